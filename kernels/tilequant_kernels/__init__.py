@@ -1,0 +1,1 @@
+"""Descriptors, decoders and kernels behind tilequant. Private: nothing here is stable."""

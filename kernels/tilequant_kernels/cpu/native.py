@@ -1,0 +1,99 @@
+"""Compiles tasks for this processor, keeps their machine code on disk, and loads it.
+
+A task is `task(job, index)`: piece `index` of the work that `job`, a named tuple of integers,
+describes. Its machine code needs neither the interpreter nor its lock.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+from numba.core.registry import cpu_target
+
+from ..cache import cached, digest
+from .isa import ISAS, Isa
+from .jit import Address, Task, optimized
+
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+
+@functools.cache
+def _target() -> tuple[str, str, str]:
+    """Numba's triple, processor and features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES set."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
+def processor_name() -> str:
+    return _target()[1]
+
+
+@functools.cache
+def host_isa() -> Isa:
+    features = _target()[2].split(",")
+    return next(isa for isa in ISAS.values() if all(f"+{n}" in features for n in isa.needs))
+
+
+def _machine() -> Any:
+    triple, processor, features = _target()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, opt=3, jit=True)
+
+
+@functools.cache
+def _engine() -> Any:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    # Never freed: the pool's threads run its code until the process ends.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def _flatten(job: tuple) -> Iterator[int]:
+    for part in job:
+        yield from _flatten(part) if isinstance(part, tuple) else (part,)
+
+
+def pack_job(job: tuple) -> bytes:
+    """A job's bytes, as its task reads them."""
+    numbers = tuple(_flatten(job))
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+_loaded: dict[tuple, Address] = {}
+
+
+def compiled(make: Callable[..., Task], example: tuple, *options: Any) -> Address:
+    """The C entry point of the task `make(*options)`, for jobs shaped like `example`."""
+    key = (make, *options)
+    if key not in _loaded:
+        with _compiling:
+            if key not in _loaded:
+                _loaded[key] = _load(make, example, options)
+    return _loaded[key]
+
+
+def _load(make: Callable[..., Task], example: tuple, options: tuple) -> Address:
+    key = (make.__module__, make.__name__, options, _target())
+    name = f"{make.__name__}_{digest(key)}"
+    versions = numba.__version__, llvmlite.__version__
+
+    def build() -> bytes:
+        machine = _machine()
+        return machine.emit_object(optimized(make(*options), example, name, machine))
+
+    code = cached((key, versions), build)
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return _engine().get_function_address(name)

@@ -1,0 +1,111 @@
+"""The CPU's layout of a matrix, and the device functions that read it.
+
+A panel interleaves NR weight rows, one to each 32-bit lane. Every lane therefore finishes its
+own output, with no sum across lanes, and one layout serves every M and every strategy.
+
+    codes  uint32 [bits, panels, steps, NR]   word `i` of each row's strand, for each step of 32
+    grids  raw    [panels, width, NR]         one array for each inner grid
+    outer  float32 [panels * NR]
+
+Each word of a strand has a stream of its own, because a core reads memory faster from several
+streams than from one. Rows and columns past the matrix hold zeros.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.types import float32, int16, int32, uint8, uint32
+
+from ..layout.fields import Field, Placed
+from ..layout.scheme import Scheme
+from ..strands import Cursor, group_reader
+from ..terms import Term, Terms, block_terms, level_decoder
+from .isa import ByteLevels, Isa
+from .jit import Address, inline
+from .simd import byte_table, column_table, vector_ops
+from .vec import Tile, Vec, convert, load, signed_bytes, transpose_bytes, view
+
+MAX_GRIDS = 4
+QUAD = 4  # the columns that one lane holds at a time
+UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
+
+
+class Panels(NamedTuple):
+    """Where a matrix lies, as kernels see it."""
+
+    rows: int
+    columns: int
+    steps: int
+    codes: Address
+    stream_bytes: int
+    outer: Address
+    grids: tuple[Address, ...]
+    widths: tuple[int, ...]
+
+
+NO_PANELS = Panels(0, 0, 0, 0, 0, 0, (0,) * MAX_GRIDS, (0,) * MAX_GRIDS)
+
+
+def cell_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
+    """Make `cell(weights, panel, column)`: where an inner grid has that column's NR codes."""
+    grid = scheme.grids[scheme.inner[slot]]
+    block, line_bytes = np.uint64(grid.block or 1 << 62), isa.panel_rows * grid.dtype.itemsize
+
+    @inline
+    def cell(weights: Panels, panel: int, column: int) -> Address:
+        index = panel * weights.widths[slot] + np.int64(np.uint64(column) // block)
+        return weights.grids[slot] + index * line_bytes
+
+    return cell
+
+
+def panel_terms(scheme: Scheme, isa: Isa) -> Terms:
+    """The terms of a whole panel, for a cursor `(weights, panel, column)`."""
+
+    def fetch(slot: int) -> Term:
+        cell = cell_locator(scheme, slot, isa)
+        Codes = Vec(UNSIGNED[scheme.grids[scheme.inner[slot]].dtype.itemsize], isa.panel_rows)
+        return inline(lambda cursor: convert(load(Codes, cell(*cursor)), uint32))
+
+    return block_terms(scheme, fetch, vector_ops(isa))
+
+
+def quad_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
+    """Make `read(weights, panel, step, quad)`: four columns' codes, a byte each, for each lane."""
+    Words, line_bytes = Vec(uint32, isa.panel_rows), 4 * isa.panel_rows
+
+    @inline
+    def word(strand: Cursor, position: int) -> Tile:
+        address, stream_bytes = strand
+        return load(Words, address + position * stream_bytes)
+
+    read_group = group_reader(scheme.field.bits, 8, word, inline)
+
+    @inline
+    def read_quad(weights: Panels, panel: int, step: int, quad: int) -> Tile:
+        address = weights.codes + (panel * weights.steps + step) * line_bytes
+        return view(read_group((address, weights.stream_bytes), quad), uint8)
+
+    return read_quad
+
+
+def byte_decoder(scheme: Scheme, levels: ByteLevels, bias: int, isa: Isa) -> Callable[..., Tile]:
+    """Make `decode(codes)`, from byte codes to byte levels plus `bias`."""
+    if not scheme.has_integer_codes:
+        return byte_table(isa, levels.table + bias)
+    sign_bit, excess = scheme.sign_bit, scheme.excess - bias
+    return inline(lambda codes: (codes ^ sign_bit) - excess)
+
+
+def column_decoder(scheme: Scheme, field: Field, isa: Isa) -> tuple[Callable[..., Any], float]:
+    """Make `decode(quad)`, whose row `i` is column `i` as float32, and give its unit."""
+    if levels := ByteLevels.of(scheme, field):
+        to_bytes = byte_decoder(scheme, levels, 0, isa)
+        return inline(lambda quad: convert(signed_bytes(to_bytes(quad)), float32)), levels.unit
+    if scheme.codebook is not None and field.bits <= 4:
+        return column_table(isa, scheme.levels), 1.0
+    level = level_decoder(scheme, field, vector_ops(isa))
+    lane = int16 if isinstance(field, Placed) else int32  # placement needs only a float16's bits
+    return inline(lambda quad: level(convert(transpose_bytes(quad), lane))), 1.0

@@ -1,0 +1,207 @@
+"""Threads that run tasks without the interpreter's lock.
+
+Numba's own layers each fail somewhere: `omp` kills forked children, `workqueue` aborts under two
+Python threads, and both wait for every worker, which is slow while a BLAS spins on the cores.
+Here the caller takes tasks too, and waits only for tasks that a worker has really begun.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from ..threads import MAX_THREADS
+from .jit import Address, Task, inline
+from .native import compiled, pack_job
+from .vec import I32, I64, Definition, Value, call, primitive
+
+# The board that threads share, in bytes. Counters have a cache line each.
+UNCLAIMED, UNFINISHED, BUSY = 0, 64, 128
+ENTRY, JOB, TASKS, HELPERS = 192, 200, 208, 216
+SEATS = 256  # for each worker, whether it sleeps and the lock that it sleeps on
+SEAT_BYTES = 64
+
+SPINS = 1 << 12  # about 0.1 ms: bridges the Python between two products, then frees the core
+NAP_MICROSECONDS = 50
+
+
+class _Crew(NamedTuple):
+    """`wait` and `wake` are CPython's portable lock functions, which need no interpreter."""
+
+    board: Address
+    wait: Address
+    wake: Address
+    held_lock: Address  # never released: waiting for it is a nap
+
+
+def _slot(b: Any, address: Value) -> Value:
+    return b.inttoptr(address, I64.as_pointer())
+
+
+def _atomic(operation: str) -> Any:
+    @primitive
+    def update(address: Any, operand: Any) -> Definition:
+        return types.int64, lambda b, row, at, value: b.atomic_rmw(
+            operation, _slot(b, at), value, "seq_cst"
+        )
+
+    return update
+
+
+_fetch_add, _exchange = _atomic("add"), _atomic("xchg")
+
+
+@primitive
+def _peek(address: Any) -> Definition:
+    return types.int64, lambda b, row, at: b.load_atomic(_slot(b, at), "acquire", 8, typ=I64)
+
+
+@primitive
+def _call(function: Any, *arguments: Any) -> Definition:
+    def emit(b: Any, row: int, address: Value, *values: Value) -> Value:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
+        b.call(b.inttoptr(address, kind.as_pointer()), values)
+        return I64(0)
+
+    return types.int64, emit
+
+
+@primitive
+def _relax() -> Definition:
+    """Tell the core that this is a spin loop."""
+
+    def emit(b: Any, row: int) -> Value:
+        if b.module.triple.startswith("x86"):
+            call(b, "llvm.x86.sse2.pause", ir.VoidType())
+        elif b.module.triple.startswith(("aarch64", "arm64")):
+            call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+        return I64(0)
+
+    return types.int64, emit
+
+
+@inline
+def _take_tasks(board: Address) -> None:
+    # The job is read after a task is claimed, when it can no longer end or change.
+    while True:
+        unclaimed = _fetch_add(board + UNCLAIMED, -1)
+        if unclaimed <= 0:
+            return
+        _call(_peek(board + ENTRY), _peek(board + JOB), _peek(board + TASKS) - unclaimed)
+        _fetch_add(board + UNFINISHED, -1)
+
+
+def _worker() -> Task:
+    @inline
+    def serve(crew: _Crew, number: int) -> None:
+        board, idle = crew.board, 0
+        seat = board + SEATS + number * SEAT_BYTES
+        while True:
+            if _peek(board + UNCLAIMED) > 0 and number < _peek(board + HELPERS):
+                _take_tasks(board)
+                idle = 0
+            elif idle < SPINS:
+                _relax()
+                idle += 1
+            else:  # a job posted just now is missed, which costs only time
+                _exchange(seat, 1)
+                _call(crew.wait, _peek(seat + 8), -1, 0)
+                idle = 0
+
+    return serve
+
+
+class _Request(NamedTuple):
+    crew: _Crew
+    entry: Address
+    tasks: int
+    helpers: int
+
+
+def _leader() -> Task:
+    @inline
+    def lead(request: _Request, job: Address) -> None:
+        crew, entry, tasks, helpers = request
+        board = crew.board
+        if helpers == 0 or _exchange(board + BUSY, 1):  # another Python thread has the crew
+            for index in range(tasks):
+                _call(entry, job, index)
+            return
+        _exchange(board + ENTRY, entry)
+        _exchange(board + JOB, job)
+        _exchange(board + TASKS, tasks)
+        _exchange(board + HELPERS, helpers)
+        _exchange(board + UNFINISHED, tasks)
+        _exchange(board + UNCLAIMED, tasks)
+        for number in range(helpers):
+            seat = board + SEATS + number * SEAT_BYTES
+            if _peek(seat) and _exchange(seat, 0):
+                _call(crew.wake, _peek(seat + 8))
+        _take_tasks(board)
+        waited = 0
+        while _peek(board + UNFINISHED):
+            _relax()
+            waited += 1
+            if waited > 4 * SPINS:  # the last task's thread may need this very core
+                _call(crew.wait, crew.held_lock, NAP_MICROSECONDS, 0)
+        _exchange(board + BUSY, 0)
+
+    return lead
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _python_address(name: str) -> Address:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
+def _held_lock() -> Address:
+    lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)()
+    _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+    return lock
+
+
+class _Pool:
+    def __init__(self) -> None:
+        # Never freed, since workers read the board for as long as the process lives.
+        calloc = _python_function("PyMem_RawCalloc", *[ctypes.c_size_t] * 3)
+        board = (calloc(SEATS + MAX_THREADS * SEAT_BYTES + 64, 1) + 63) & -64
+        locks = map(_python_address, ("PyThread_acquire_lock_timed", "PyThread_release_lock"))
+        self.crew = _Crew(board, next(locks), next(locks), _held_lock())
+        self.crew_bytes = pack_job(self.crew)
+        self.workers = 0
+        self.hiring = threading.Lock()
+        entry = compiled(_leader, _Request(self.crew, 0, 0, 0))
+        self.lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry)
+
+    def hire(self, workers: int) -> None:
+        entry = compiled(_worker, self.crew)
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(entry)
+        with self.hiring:
+            for number in range(self.workers, workers):
+                seat = self.crew.board + SEATS + number * SEAT_BYTES
+                ctypes.c_int64.from_address(seat + 8).value = _held_lock()
+                arguments = self.crew_bytes, number
+                threading.Thread(None, serve, f"tilequant-{number}", arguments, daemon=True).start()
+                self.workers += 1
+
+
+_pool = functools.cache(_Pool)
+if hasattr(os, "register_at_fork"):  # a child inherits no threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+_REQUEST_TAIL = struct.Struct("3q")
+
+
+def run(entry: Address, job: bytes, tasks: int, threads: int) -> None:
+    """Call `entry(job, index)` for each index below `tasks`, on up to `threads` threads."""
+    pool, helpers = _pool(), max(0, min(threads, tasks) - 1)
+    if helpers > pool.workers:
+        pool.hire(helpers)
+    pool.lead(pool.crew_bytes + _REQUEST_TAIL.pack(entry, tasks, helpers), job)

@@ -1,0 +1,250 @@
+"""The vector operations that depend on the instruction set, each with a portable fallback."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ..decoders import Ops
+from .isa import DotKind, Isa
+from .jit import inline
+from .vec import (
+    I8,
+    I16,
+    I32,
+    Definition,
+    Value,
+    Vec,
+    bit_width,
+    broadcast,
+    call,
+    maximum,
+    primitive,
+    recast,
+    shuffle,
+    tile_primitive,
+)
+
+_BYTE_SHUFFLES = {
+    "avx512vnni": "llvm.x86.avx512.pshuf.b.512",
+    "avx2": "llvm.x86.avx2.pshuf.b",
+    "neon": "llvm.aarch64.neon.tbl1.v16i8",
+}
+
+
+def _per_register(b: Any, isa: Isa, emit: Callable[..., Value], *values: Value) -> Value:
+    """Apply `emit` to each register-sized piece of equally wide values, and join the results."""
+    pieces = bit_width(values[0].type) // isa.register_bits
+
+    def piece(value: Value, index: int) -> Value:
+        size = value.type.count // pieces
+        return shuffle(b, value, value, range(index * size, (index + 1) * size))
+
+    parts = [emit(*(piece(value, index) for value in values)) for index in range(pieces)]
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        parts = [shuffle(b, *parts[at : at + 2], lanes) for at in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _as_words(b: Any, value: Value) -> Value:
+    return b.zext(value, ir.VectorType(I32, value.type.count))
+
+
+# Look-ups.
+
+
+def _gather(b: Any, table: np.ndarray, element: Any, indices: Value) -> Value:
+    entries = ir.ArrayType(element, len(table))(table.tolist())
+    constant = cgutils.global_constant(b, "table", entries)
+    result = ir.VectorType(element, indices.type.count)(ir.Undefined)
+    for lane in map(I32, range(indices.type.count)):
+        index = b.zext(b.extract_element(indices, lane), I32)
+        result = b.insert_element(result, b.load(b.gep(constant, [I32(0), index])), lane)
+    return result
+
+
+def _look_up_bytes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> Value:
+    entries = np.resize(table.astype(np.uint8), 16)
+    if isa.name not in _BYTE_SHUFFLES:
+        return _gather(b, entries, I8, indices)
+
+    def emit(piece: Value) -> Value:
+        repeated = piece.type(np.resize(entries, piece.type.count).tolist())
+        return call(b, _BYTE_SHUFFLES[isa.name], piece.type, repeated, piece)
+
+    return _per_register(b, isa, emit, indices)
+
+
+def byte_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
+    """Make `look_up(codes)` for byte codes and up to 16 byte entries."""
+
+    @primitive
+    def look_up(codes: Vec) -> Definition:
+        return codes, lambda b, row, indices: _look_up_bytes(b, isa, table, indices)
+
+    return look_up
+
+
+def _interleave(b: Any, x: Value, y: Value, half: int) -> Value:
+    """Alternate the lanes of one half of every 16 bytes, which is one instruction anywhere."""
+    count, group = x.type.count, 128 // bit_width(x.type.element)
+    starts = range(half * group // 2, count, group)
+    lanes = (at + lane + side for at in starts for lane in range(group // 2) for side in (0, count))
+    return recast(b, shuffle(b, x, y, lanes), ir.IntType(2 * bit_width(x.type.element)))
+
+
+def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
+    """Make `look_up(codes)`: row `i` is the float32 entry for byte `i` of each 32-bit lane.
+
+    Up to 16 entries. Each byte of the floats is a shuffle of its own, which beats a gather.
+    """
+    planes = table.astype("<f4").view(np.uint8).reshape(-1, 4).T
+
+    @tile_primitive
+    def look_up(codes: Vec) -> Definition:
+        result = Vec(types.float32, codes.lanes // 4, 4)
+
+        def emit(b: Any, tile: Value) -> Value:
+            value = b.extract_value(tile, 0)
+            by_column = (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(codes.lanes))
+            indices = shuffle(b, value, value, by_column)
+            found = [_look_up_bytes(b, isa, plane, indices) for plane in planes]
+            columns = []
+            for half in (0, 1):
+                low, high = _interleave(b, *found[:2], half), _interleave(b, *found[2:], half)
+                columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
+            return cgutils.pack_array(b, [b.bitcast(column, result.llvm) for column in columns])
+
+        return result, emit
+
+    return look_up
+
+
+# The decoders' vocabulary. Codes may come in lanes of any width up to 32 bits.
+
+
+def _to_floats(emit: Callable[[Any, Value, Any], Value]) -> Callable[..., Any]:
+    @primitive
+    def operation(x: Vec) -> Definition:
+        result = Vec(types.float32, x.lanes, x.rows)
+        return result, lambda b, row, value: emit(b, value, result.llvm)
+
+    return operation
+
+
+def _hardware_half(b: Any, bits: Value, floats: Any) -> Value:
+    halves = b.trunc(bits, ir.VectorType(I16, floats.count))
+    return b.fpext(recast(b, halves, ir.HalfType()), floats)
+
+
+def _software_half(b: Any, bits: Value, floats: Any) -> Value:
+    """Without hardware support, `fpext` calls a routine that the JIT lacks, and aborts."""
+    half = _as_words(b, bits)
+    word = half.type
+    magnitude = b.and_(half, word(0x7FFF))
+    is_special = b.icmp_signed(">=", magnitude, word(0x7C00))
+    rebias = b.select(is_special, word(255 - 31 << 23), word(127 - 15 << 23))
+    normal = b.add(b.shl(magnitude, word(13)), rebias)
+    subnormal = b.bitcast(b.fmul(b.sitofp(magnitude, floats), floats(2.0**-24)), word)
+    unsigned = b.select(b.icmp_signed("<", magnitude, word(0x400)), subnormal, normal)
+    return b.bitcast(b.or_(unsigned, b.shl(b.and_(half, word(0x8000)), word(16))), floats)
+
+
+@functools.cache
+def vector_ops(isa: Isa) -> Ops:
+    def table(values: np.ndarray) -> Callable[..., Any]:
+        return _to_floats(lambda b, codes, floats: _gather(b, values, floats.element, codes))
+
+    return Ops(
+        jit=inline,
+        to_float=_to_floats(lambda b, codes, floats: b.sitofp(_as_words(b, codes), floats)),
+        from_bits=_to_floats(lambda b, bits, floats: b.bitcast(bits, floats)),
+        from_half=_to_floats(_software_half if isa.name == "generic" else _hardware_half),
+        maximum=maximum,
+        table=table,
+    )
+
+
+# Byte dot products. Each emitter adds four products to each 32-bit lane of `sums`.
+
+
+def _pin(b: Any, value: Value) -> Value:
+    """An empty asm statement. Without it LLVM reassociates chains of adds, and spills."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], True)
+
+
+def _pair_products(b: Any, unsigned: Value, signed: Value) -> Value:
+    return call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+
+
+def _add_pairs(b: Any, pairs: Value) -> Value:
+    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, pairs.type(1))
+
+
+def _dot_vnni(b: Any, sums: Value, w: Value, x: Value) -> Value:
+    # Older LLVMs take the bytes as words, and newer ones upgrade that spelling.
+    words = recast(b, w, I32), recast(b, x, I32)
+    return call(b, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, *words)
+
+
+def _dot_narrow(b: Any, sums: Value, w: Value, x: Value) -> Value:
+    """A lane holds two wrapping int16 sums: of bytes 0 and 1, and of bytes 2 and 3."""
+    return recast(b, _pin(b, b.add(recast(b, sums, I16), _pair_products(b, w, x))), I32)
+
+
+def _dot_signed(b: Any, sums: Value, w: Value, x: Value) -> Value:
+    """Move each weight's sign to its activation, which is never -128."""
+    magnitudes, flipped = (call(b, "llvm.x86.avx2.psign.b", w.type, value, w) for value in (w, x))
+    return _pin(b, b.add(sums, _add_pairs(b, _pair_products(b, magnitudes, flipped))))
+
+
+def _dot_sdot(b: Any, sums: Value, w: Value, x: Value) -> Value:
+    return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, w, x)
+
+
+def _dot_portable(b: Any, sums: Value, w: Value, x: Value) -> Value:
+    def halves(value: Value, element: Any) -> tuple[Value, Value]:
+        lanes = recast(b, value, element)
+        half = lanes.type(element.width // 2)
+        return b.ashr(b.shl(lanes, half), half), b.ashr(lanes, half)
+
+    pairs = b.add(*map(b.mul, halves(w, I16), halves(x, I16)))
+    return b.add(sums, b.add(*halves(pairs, I32)))
+
+
+_DOTS = {
+    "vnni": _dot_vnni,
+    "narrow": _dot_narrow,
+    "signed": _dot_signed,
+    "sdot": _dot_sdot,
+    "portable": _dot_portable,
+}
+
+
+@functools.cache
+def byte_dot(isa: Isa, kind: DotKind) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Make `dot4(sums, weights, activations)`, and `dot4_total(sums)` to read the int32 result."""
+
+    @primitive
+    def dot4(sums: Vec, weights: Vec, activations: Vec) -> Definition:
+        def emit(b: Any, row: int, total: Value, w: Value, x: Value) -> Value:
+            dot = functools.partial(_DOTS[kind], b)
+            return _per_register(b, isa, dot, total, recast(b, w, I8), recast(b, x, I8))
+
+        return broadcast(sums, weights, activations), emit
+
+    @primitive
+    def dot4_total(sums: Vec) -> Definition:
+        def emit(b: Any, row: int, total: Value) -> Value:
+            if kind != "narrow":
+                return total
+            return _per_register(b, isa, functools.partial(_add_pairs, b), recast(b, total, I16))
+
+        return sums, emit
+
+    return dot4, dot4_total

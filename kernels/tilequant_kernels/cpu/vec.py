@@ -1,0 +1,332 @@
+"""Register tiles for Numba: `Vec(dtype, lanes, rows)` values with operators, inside `@njit`.
+
+A tile is `rows` LLVM vectors. One-row tiles and scalars broadcast as in NumPy, so an expression
+on tiles unrolls by construction. Lanes may exceed the hardware's width: LLVM splits them.
+Memory is addressed in bytes, by plain integers. Nothing here checks bounds, or depends on the
+instruction set.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+Tile = Any  # a value of some Vec type
+Value = Any  # an LLVM value
+Definition = tuple[Any, Callable[..., Value]]
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+
+
+class Vec(types.Type):
+    def __init__(self, dtype: Any, lanes: int, rows: int = 1) -> None:
+        self.dtype, self.lanes, self.rows = dtype, lanes, rows
+        self.is_float = isinstance(dtype, types.Float)
+        super().__init__(f"Vec({dtype}, {lanes}, {rows})")
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(_element(self.dtype), self.lanes)
+
+
+@register_model(Vec)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vec: Vec) -> None:
+        super().__init__(manager, vec, ir.ArrayType(vec.llvm, vec.rows))
+
+
+def _element(dtype: Any) -> Any:
+    return ir.FloatType() if dtype == types.float32 else ir.IntType(dtype.bitwidth)
+
+
+def _register(key: Any, define: Callable[..., Definition], by_row: bool) -> None:
+    """A typing template, unlike `@overload`, costs no compilation per signature."""
+
+    def plan(arguments: Iterable[Any]) -> Definition:
+        return define(*(getattr(kind, "instance_type", kind) for kind in arguments))
+
+    class Template(AbstractTemplate):
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            if key is define or any(isinstance(kind, Vec) for kind in arguments):
+                return plan(arguments)[0](*arguments)
+
+    def lower(context: Any, b: Any, signature: Any, values: Any) -> Value:
+        result, emit = plan(signature.args)
+        if not by_row:
+            return emit(b, *values)
+
+        def operands(row: int) -> Iterable[Value]:
+            for kind, value in zip(signature.args, values, strict=True):
+                yield b.extract_value(value, row % kind.rows) if isinstance(kind, Vec) else value
+
+        rows = [emit(b, row, *operands(row)) for row in range(_rows(result, *signature.args))]
+        return cgutils.pack_array(b, rows) if isinstance(result, Vec) else rows[0]
+
+    Template.key = key
+    infer_global(key, types.Function(Template))
+    operands = [(Vec, Vec), (Vec, types.Number), (types.Number, Vec)]
+    for pattern in [(types.VarArg(types.Any),)] if key is define else operands:
+        lower_builtin(key, *pattern)(lower)
+
+
+def primitive(define: Callable[..., Definition]) -> Callable[..., Any]:
+    """Make `define(*types) -> (result type, emit)` callable from jitted code.
+
+    `emit(builder, row, *values)` builds one row of the result from that row of each tile.
+    """
+    _register(define, define, by_row=True)
+    return define
+
+
+def tile_primitive(define: Callable[..., Definition]) -> Callable[..., Any]:
+    """Like `primitive`, but `emit(builder, *values)` takes and builds whole tiles."""
+    _register(define, define, by_row=False)
+    return define
+
+
+def _rows(*kinds: Any) -> int:
+    return max((kind.rows for kind in kinds if isinstance(kind, Vec)), default=1)
+
+
+def broadcast(*kinds: Any) -> Vec:
+    first = next(kind for kind in kinds if isinstance(kind, Vec))
+    return Vec(first.dtype, first.lanes, _rows(*kinds))
+
+
+# Helpers for emitters.
+
+
+def call(b: Any, name: str, result: Any, *values: Value) -> Value:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
+
+
+def shuffle(b: Any, x: Value, y: Value, lanes: Iterable[int]) -> Value:
+    chosen = list(lanes)
+    return b.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
+
+
+def bit_width(kind: Any) -> int:
+    if isinstance(kind, ir.VectorType):
+        return kind.count * bit_width(kind.element)
+    return {ir.HalfType(): 16, ir.FloatType(): 32}.get(kind) or kind.width
+
+
+def recast(b: Any, value: Value, element: Any) -> Value:
+    return b.bitcast(value, ir.VectorType(element, bit_width(value.type) // bit_width(element)))
+
+
+def _fill(b: Any, vector: Any, value: Value) -> Value:
+    """A scalar in every lane. Vectors pass through."""
+    if isinstance(value.type, ir.VectorType):
+        return value
+    narrow = b.trunc if isinstance(vector.element, ir.IntType) else b.fptrunc
+    single = b.insert_element(vector(ir.Undefined), narrow(value, vector.element), I32(0))
+    return shuffle(b, single, single, [0] * vector.count)
+
+
+def _pointer(b: Any, pointee: Any, address: Value, stride: Value, row: int) -> Value:
+    return b.inttoptr(b.add(address, b.mul(stride, I64(row))), pointee.as_pointer())
+
+
+_NO_STRIDE = I64(0)
+
+# Memory. Row `i` of a tile lies `i * stride` bytes after `address`.
+
+
+@primitive
+def zeros(kind: Vec) -> Definition:
+    return kind, lambda b, row, _: kind.llvm(None)
+
+
+@primitive
+def load(kind: Any, address: Any, stride: Any = None) -> Definition:
+    """A tile, or a scalar if `kind` is a number type."""
+    pointee = kind.llvm if isinstance(kind, Vec) else _element(kind)
+
+    def emit(b: Any, row: int, _: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
+        return b.load(_pointer(b, pointee, address, stride, row), align=1, typ=pointee)
+
+    return kind, emit
+
+
+@primitive
+def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
+    """Fill each row with one element from memory."""
+    element = kind.llvm.element
+
+    def emit(b: Any, row: int, _: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
+        pointer = _pointer(b, element, address, stride, row)
+        return _fill(b, kind.llvm, b.load(pointer, align=1, typ=element))
+
+    return kind, emit
+
+
+@primitive
+def store(value: Any, address: Any, stride: Any = None) -> Definition:
+    def emit(b: Any, row: int, x: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
+        b.store(x, _pointer(b, x.type, address, stride, row), align=1)
+        return I8(0)
+
+    return types.int8, emit
+
+
+@primitive
+def copy_bytes(target: Any, source: Any, count: Any) -> Definition:
+    def emit(b: Any, row: int, target: Value, source: Value, count: Value) -> Value:
+        pointers = (b.inttoptr(address, I8.as_pointer()) for address in (target, source))
+        cgutils.raw_memcpy(b, *pointers, count, 1)
+        return I8(0)
+
+    return types.int8, emit
+
+
+@primitive
+def scratch(kind: Vec) -> Definition:
+    """The address of stack space for a tile, aligned to a cache line. It ends with the caller."""
+
+    def emit(b: Any, row: int, _: Value) -> Value:
+        space = cgutils.alloca_once(b, kind.llvm.element, size=kind.lanes * kind.rows)
+        space.align = 64
+        return b.ptrtoint(space, I64)
+
+    return types.int64, emit
+
+
+# Arithmetic. One operand may be a scalar.
+
+
+def _binary(keys: tuple[Any, ...], unsigned: str, signed: str, floating: str = "") -> None:
+    def define(x: Any, y: Any) -> Definition:
+        result = broadcast(x, y)
+        name = floating if result.is_float else signed if result.dtype.signed else unsigned
+
+        def emit(b: Any, row: int, *values: Value) -> Value:
+            return getattr(b, name)(*(_fill(b, result.llvm, value) for value in values))
+
+        return result, emit
+
+    for key in keys:
+        _register(key, define, by_row=True)
+
+
+_binary((operator.add, operator.iadd), "add", "add", "fadd")
+_binary((operator.sub, operator.isub), "sub", "sub", "fsub")
+_binary((operator.mul, operator.imul), "mul", "mul", "fmul")
+_binary((operator.truediv,), "", "", "fdiv")
+_binary((operator.and_,), "and_", "and_")
+_binary((operator.or_, operator.ior), "or_", "or_")
+_binary((operator.xor,), "xor", "xor")
+_binary((operator.lshift,), "shl", "shl")
+_binary((operator.rshift,), "lshr", "ashr")
+
+
+@primitive
+def fma(*operands: Any) -> Definition:
+    result = broadcast(*operands)
+
+    def emit(b: Any, row: int, *values: Value) -> Value:
+        vectors = (_fill(b, result.llvm, value) for value in values)
+        return call(b, f"llvm.fmuladd.v{result.lanes}f32", result.llvm, *vectors)
+
+    return result, emit
+
+
+def _larger(b: Any, x: Value, y: Value) -> Value:
+    return b.select(b.icmp_signed(">", x, y), x, y)
+
+
+@primitive
+def maximum(x: Vec, y: Any) -> Definition:
+    """Of signed integers."""
+    return x, lambda b, row, left, right: _larger(b, left, _fill(b, x.llvm, right))
+
+
+@primitive
+def view(x: Vec, dtype: Any) -> Definition:
+    """Reinterpret the bits."""
+    result = Vec(dtype, x.lanes * x.dtype.bitwidth // dtype.bitwidth, x.rows)
+    return result, lambda b, row, value, _: b.bitcast(value, result.llvm)
+
+
+@primitive
+def convert(x: Vec, dtype: Any) -> Definition:
+    """Convert each integer lane to float32, or to an integer of another width."""
+    result = Vec(dtype, x.lanes, x.rows)
+    if result.is_float:
+        name = "sitofp" if x.dtype.signed else "uitofp"
+    elif dtype.bitwidth < x.dtype.bitwidth:
+        name = "trunc"
+    else:
+        name = "sext" if x.dtype.signed else "zext"
+    return result, lambda b, row, value, _: getattr(b, name)(value, result.llvm)
+
+
+# Across lanes and rows.
+
+
+def _fold(b: Any, value: Value, lanes: int, combine: Callable[..., Value]) -> Value:
+    while (half := value.type.count // 2) >= lanes:
+        low, high = (shuffle(b, value, value, range(at, at + half)) for at in (0, half))
+        value = combine(low, high)
+    return value
+
+
+@primitive
+def largest(x: Vec) -> Definition:
+    """The maximum of a one-row tile of signed integers, in every lane."""
+
+    def emit(b: Any, row: int, value: Value) -> Value:
+        single = _fold(b, value, 1, lambda low, high: _larger(b, low, high))
+        return shuffle(b, single, single, [0] * x.lanes)
+
+    return x, emit
+
+
+@primitive
+def fold(x: Vec, kind: Vec) -> Definition:
+    """Add the upper half of the lanes to the lower until only `kind.lanes` remain."""
+    add = "fadd" if x.is_float else "add"
+    return kind, lambda b, row, value, _: _fold(b, value, kind.lanes, getattr(b, add))
+
+
+@primitive
+def lane(x: Vec, index: Any) -> Definition:
+    return x.dtype, lambda b, row, value, index: b.extract_element(value, index)
+
+
+@tile_primitive
+def row_of(x: Vec, index: Any) -> Definition:
+    """One row of a tile. It is free once `index` is a constant."""
+
+    def emit(b: Any, tile: Value, index: Value) -> Value:
+        chosen = b.extract_value(tile, 0)
+        for row in range(1, x.rows):
+            is_wanted = b.icmp_signed("==", index, I64(row))
+            chosen = b.select(is_wanted, b.extract_value(tile, row), chosen)
+        return cgutils.pack_array(b, [chosen])
+
+    return Vec(x.dtype, x.lanes), emit
+
+
+@primitive
+def signed_bytes(x: Vec) -> Definition:
+    """Row `i` is byte `i` of each 32-bit lane, sign-extended."""
+    result = Vec(types.int32, x.lanes // 4, 4)
+
+    def emit(b: Any, row: int, value: Value) -> Value:
+        words = recast(b, value, I32)
+        return b.ashr(b.shl(words, words.type(24 - 8 * row)), words.type(24))
+
+    return result, emit
+
+
+@primitive
+def transpose_bytes(x: Vec) -> Definition:
+    """Row `i` is byte `i` of each 32-bit lane, still as bytes."""
+    result = Vec(x.dtype, x.lanes // 4, 4)
+    return result, lambda b, row, value: shuffle(b, value, value, range(row, x.lanes, 4))

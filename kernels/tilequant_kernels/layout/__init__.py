@@ -1,0 +1,1 @@
+"""Immutable, hashable descriptions of data and devices. They key the compiled kernels."""

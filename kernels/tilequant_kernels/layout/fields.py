@@ -1,0 +1,199 @@
+"""Fields: the slot that one value takes in a 32-bit word, and the strategy that reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from .numbers import (
+    E2M1,
+    E4M3,
+    E5M2,
+    F16,
+    HALVED_UE4M3,
+    HALVED_UE8M0,
+    SCALE_FORMATS,
+    SMALL_FLOATS,
+    UE4M3,
+    UE8M0,
+    VALUE_FORMATS,
+    WIDE_FLOATS,
+    FloatFormat,
+    IntegerFormat,
+    NumberFormat,
+)
+
+if TYPE_CHECKING:
+    from .target import Device
+
+
+def _require(field: str, format: object, allowed: Sequence[NumberFormat]) -> None:
+    if format not in allowed:
+        names = ", ".join(option.name for option in allowed)
+        raise ValueError(f"{field} cannot hold {format!r}. Give it one of {names}.")
+
+
+class Field:
+    """A slot of `bits` bits. Values fill a word from its lowest bits and never straddle two."""
+
+    @property
+    def bits(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def strategy(self) -> str:
+        """The name of the decoder, as `decode=` and `Plan.decode` spell it."""
+        raise NotImplementedError
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def lift(self) -> int:
+        """The factor that this field's decoder leaves for its consumer to apply."""
+        return 1
+
+    @property
+    def holds_e2m1(self) -> bool:
+        return isinstance(self, Quant | Placed | ConvertedE2M1) and self.format == E2M1
+
+    @property
+    def value_format(self) -> NumberFormat:
+        """The format that quantizing into this field targets."""
+        if isinstance(self, Quant | Placed | ConvertedE2M1):
+            return self.format
+        raise ValueError(f"{self} is not a quantization target. Use a Quant field.")
+
+    @property
+    def scale_format(self) -> FloatFormat:
+        """The format of the scales that this field holds."""
+        if isinstance(self, Float | Fp8) and self.format != E5M2:
+            return UE4M3 if self.format == E4M3 else self.format
+        raise ValueError(f"{self} cannot hold scales. Use Field.of_scale.")
+
+    def read_on(self, device: Device) -> Field:
+        """The field that reads the same bits best on `device`."""
+        if isinstance(self, Quant):
+            if isinstance(self.format, FloatFormat) and self.format in device.emulated:
+                return Placed(self.format, lifted=True)
+            if self.format == E2M1 and device.converts_e2m1_pairs:
+                return ConvertedE2M1()
+        return self
+
+    def placed(self) -> Field:
+        """This field with the lift left to the consumer, if it has one."""
+        return replace(self, lifted=False) if isinstance(self, Placed) else self
+
+    @staticmethod
+    def of_float(format: FloatFormat) -> Field:
+        """The field that holds floats of `format`, special values included."""
+        return Fp8(format) if format.bits == 8 else Float(format)
+
+    @staticmethod
+    def of_scale(format: FloatFormat) -> Field:
+        """The field whose `scale_format` is `format`."""
+        _require("A scale field", format, SCALE_FORMATS)
+        return Field.of_float(E4M3 if format == UE4M3 else format)
+
+
+@dataclass(frozen=True)
+class Quant(Field):
+    """A quantized value, read by its format's complete decoder."""
+
+    format: NumberFormat
+
+    def __post_init__(self) -> None:
+        _require("Quant", self.format, VALUE_FORMATS)
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def strategy(self) -> str:
+        if isinstance(self.format, IntegerFormat):
+            return "sign-extended"
+        return "reinterpreted" if self.format == E2M1 else "byte"
+
+
+@dataclass(frozen=True)
+class Index(Field):
+    """An unsigned code: a position in a codebook, or a level counted from a zero point."""
+
+    width: int
+    strategy = "unsigned"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.width, int) or not 1 <= self.width <= 8:
+            raise ValueError(f"Index needs a width of 1 to 8 bits, but got {self.width!r}.")
+
+    @property
+    def bits(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True)
+class ConvertedE2M1(Field):
+    """E2M1 codes that the hardware converts in pairs."""
+
+    format = E2M1
+    bits = 4
+    strategy = "converted"
+
+
+@dataclass(frozen=True)
+class Placed(Field):
+    """A small float whose bits are moved into a float16, which divides it by a power of two.
+
+    A `lifted` read multiplies that power back in. An unlifted read leaves it to the consumer,
+    which folds `lift` into a scale once per block.
+    """
+
+    format: FloatFormat
+    lifted: bool = True
+    strategy = "placed"
+
+    def __post_init__(self) -> None:
+        _require("Placed", self.format, SMALL_FLOATS)
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def shortfall(self) -> int:
+        """How many times too small the placed float16 is."""
+        return 1 << (F16.bias - self.format.bias)
+
+    @property
+    def lift(self) -> int:
+        return 1 if self.lifted else self.shortfall
+
+
+@dataclass(frozen=True)
+class Fp8(Field):
+    """An 8-bit float that no device may read by placement, so special values always survive."""
+
+    format: FloatFormat
+    bits = 8
+    strategy = "byte"
+
+    def __post_init__(self) -> None:
+        _require("Fp8", self.format, (E4M3, E5M2, UE8M0, HALVED_UE4M3, HALVED_UE8M0))
+
+
+@dataclass(frozen=True)
+class Float(Field):
+    """A 16- or 32-bit float, viewed in place."""
+
+    format: FloatFormat
+    strategy = "bits"
+
+    def __post_init__(self) -> None:
+        _require("Float", self.format, WIDE_FLOATS)
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits

@@ -1,0 +1,52 @@
+"""The dispatcher's answer: everything a back end needs to compile and launch a product."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .layout.axes import Partitioning
+from .layout.fields import Field
+from .layout.scheme import Scheme
+from .layout.target import Device
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a product runs. Print it for the table of tiles.
+
+    backend       "cpu" or "cuda"
+    isa           such as "avx2" or "sm_90"
+    decode        the strategy that reads the codes
+    kernel        the loop nest
+    activations   the type that the kernel multiplies the weights by
+    partitioning  the tiles along M, N and K
+    """
+
+    device: Device
+    scheme: Scheme
+    field: Field
+    kernel: str
+    activations: str
+    partitioning: Partitioning
+    tuning: Any = None  # what else the kernel is compiled for
+
+    @property
+    def backend(self) -> str:
+        return self.device.backend
+
+    @property
+    def isa(self) -> str:
+        return self.device.isa
+
+    @property
+    def decode(self) -> str:
+        return self.field.strategy
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel} kernel on {self.backend} ({self.isa}), "
+            f"{self.decode} decoding, {self.activations} activations\n{self.partitioning}"
+        )
+
+    def __repr__(self) -> str:
+        shown = ("backend", "isa", "kernel", "decode", "activations")
+        return f"Plan({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"

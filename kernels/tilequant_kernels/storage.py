@@ -1,0 +1,102 @@
+"""What the back ends have in common: a matrix is held once, in its device's kernel layout.
+
+It goes in and comes out in bands of rows, one code to a byte. Bands are the only meeting
+point of layouts, so encoders, files and devices add up rather than multiply.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .layout.fields import Placed, Quant
+from .layout.numbers import E4M3, F32, SMALL_FLOATS
+from .layout.packing import round_up
+from .layout.scheme import Scheme
+
+BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
+
+
+class Band(NamedTuple):
+    """Some rows of a matrix.
+
+    codes  uint8 [rows, columns]
+    grids  the codes of each of the scheme's grids, unsigned [rows, grid width]
+    """
+
+    codes: np.ndarray
+    grids: tuple[np.ndarray, ...]
+
+
+def bands(rows: int, columns: int, multiple: int = BAND_ROWS) -> Iterator[slice]:
+    """Slices of rows that keep temporaries small, and let Ctrl-C through between them."""
+    values = min(max(rows * columns // 64, 1 << 17), 1 << 22)
+    height = round_up(max(1, values // max(1, columns)), multiple)
+    return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
+
+
+def padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """A contiguous matrix, grown with zeros to whole multiples of `rows` and `columns`."""
+    shape = round_up(array.shape[0], rows), round_up(array.shape[1], columns)
+    if shape == array.shape:
+        return np.ascontiguousarray(array)
+    grown = np.zeros(shape, array.dtype)
+    grown[: array.shape[0], : array.shape[1]] = array
+    return grown
+
+
+def outer_scales(scheme: Scheme, grids: tuple[np.ndarray, ...]) -> np.ndarray:
+    """float32 [rows]: the product of the scales that are constant along each row."""
+    product = np.ones(len(grids[0]), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for position in scheme.outer:
+            product *= scheme.grids[position].decode(grids[position][:, 0])
+    return product
+
+
+class Hazards(NamedTuple):
+    """What in a matrix's data would make placed decoding wrong."""
+
+    nan_codes: bool = False  # placement reads E4M3's NaN as 480
+    huge_scales: bool = False  # a scale times the lift would overflow float32
+
+    def including(self, scheme: Scheme, band: Band) -> Hazards:
+        field = scheme.field
+        if not isinstance(field, Quant) or field.format not in SMALL_FLOATS:
+            return self
+        nan_codes = field.format == E4M3 and (band.codes & 0x7F).max(initial=0) == 0x7F
+        limit = F32.largest / Placed(field.format).shortfall
+        huge_scales = any(
+            (abs(scheme.grids[position].decode(band.grids[position])) > limit).any()
+            for position in scheme.inner
+        )
+        return Hazards(self.nan_codes or bool(nan_codes), self.huge_scales or huge_scales)
+
+
+class Storage(ABC):
+    """A matrix on one device. It is written once, band by band, and then only read."""
+
+    device: str
+
+    def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
+        self.scheme, self.rows, self.columns = scheme, rows, columns
+        self.hazards = Hazards()
+        self.products: dict[Any, Any] = {}  # ready launches, by what they were planned for
+
+    @abstractmethod
+    def write(self, first_row: int, band: Band) -> None:
+        """Store a band. `first_row` is a multiple of `BAND_ROWS`."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Make the written bands visible to every later product."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray) -> Band:
+        """The rows with these indices, exactly as they were written."""
+
+    @abstractmethod
+    def dequantize(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The values, as an array on this device."""
