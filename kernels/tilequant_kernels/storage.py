@@ -16,6 +16,7 @@ from .layout.fields import Placed, Quant
 from .layout.numbers import E4M3, F32, SMALL_FLOATS
 from .layout.packing import round_up
 from .layout.scheme import Scheme
+from .plan import Plan
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
 
@@ -98,5 +99,9 @@ class Storage(ABC):
         """The rows with these indices, exactly as they were written."""
 
     @abstractmethod
-    def dequantize(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        """The values, as an array on this device."""
+    def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The values, as an array on this device: given `shape`, then transposed to `axes`."""
+
+    @abstractmethod
+    def bind(self, plan: Plan) -> Any:
+        """Compile a product. Its `from_host(x, bias, out)` takes contiguous NumPy arrays."""

@@ -86,7 +86,7 @@ class HostMatrix(Storage):
         )
         return Band(codes[:, : self.columns], tuple(grids))
 
-    def dequantize(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         out = np.empty((self.rows, self.columns), dtype)
         for band in [slice(0, self.rows)] if dtype == np.float32 else bands(*out.shape):
             values = out[band] if dtype == np.float32 else np.empty(out[band].shape, np.float32)
@@ -95,7 +95,10 @@ class HostMatrix(Storage):
             if dtype != np.float32:
                 with np.errstate(over="ignore", invalid="ignore"):
                     out[band] = values
-        return out.reshape(shape)
+        return out.reshape(shape).transpose(axes)
+
+    def bind(self, plan: Plan) -> "HostProduct":
+        return HostProduct(self.panels, plan)
 
     def _transfer(
         self, make: Callable[..., Task], option: Any, rows: np.ndarray, plain: np.ndarray
@@ -129,7 +132,7 @@ class HostProduct:
         self._record_bytes = m * panels.steps * record.nbytes
         self._head = pack_job((panels, m, task.size(M), task.size(N) // isa.panel_rows))
 
-    def __call__(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
+    def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
         """`x` and `out` are contiguous float32 of the planned shapes. They may overlap."""
         records = np.empty(self._record_bytes, np.uint8)
         bias_address = 0

@@ -1,0 +1,1 @@
+"""Chooses the GPU's kernel and tiles."""

@@ -1,0 +1,124 @@
+"""Interleaved blocks: where GGML's and tract's formats keep each bit of a block."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Bits:
+    """`width` bits of successive numbers, from bit `low` of each, starting at byte `at`.
+
+    Numbers step through `run` bytes, then return for the next `width` bits of those bytes.
+    `first` and `count` select some of the numbers, and `shift` skips a byte's lowest bits.
+    """
+
+    at: int
+    width: int
+    run: int = 1
+    low: int = 0
+    shift: int = 0
+    first: int = 0
+    count: int | None = None
+
+    def _slots(self, numbers: np.ndarray, blocks: np.ndarray) -> Iterator[tuple]:
+        """For each slot of a byte: its numbers, their bytes, and its lowest bit."""
+        count = self.count or numbers.shape[1]
+        slots = min(8 // self.width, count // self.run)
+        runs = count // slots // self.run
+        chosen = numbers[:, self.first :][:, :count].reshape(len(blocks), runs, slots, self.run)
+        held = blocks[:, self.at :][:, : runs * self.run].reshape(len(blocks), runs, self.run)
+        for slot in range(slots):
+            yield chosen[:, :, slot], held, self.shift + slot * self.width
+
+    def read(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        for part, held, bit in self._slots(numbers, blocks):
+            part |= ((held >> bit) & (1 << self.width) - 1).astype(part.dtype) << self.low
+
+    def write(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        for part, held, bit in self._slots(numbers, blocks):
+            held |= ((part >> self.low) & (1 << self.width) - 1).astype(np.uint8) << bit
+
+
+@dataclass(frozen=True)
+class Trits:
+    """`run` bytes, each a base-3 fraction of 256. Digit `d` of byte `j` is number `d*run + j`."""
+
+    at: int
+    run: int
+    digits: int
+    first: int
+
+    def _digit(self, numbers: np.ndarray, digit: int) -> np.ndarray:
+        return numbers[:, self.first + digit * self.run :][:, : self.run]
+
+    def read(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        held = blocks[:, self.at :][:, : self.run]
+        for digit in range(self.digits):
+            self._digit(numbers, digit)[:] = (held * 3**digit).astype(np.uint16) * 3 >> 8
+
+    def write(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        digits = (self._digit(numbers, digit).astype(np.uint16) for digit in range(self.digits))
+        fraction = sum(value * 3 ** (4 - place) for place, value in enumerate(digits))
+        blocks[:, self.at :][:, : self.run] = (fraction * 256 + 242) // 243
+
+
+Place = tuple[Bits | Trits, ...]  # all the bits of the codes, or of one grid
+
+
+def half(at: int) -> Place:
+    """One little-endian 16-bit number."""
+    return Bits(at, 8), Bits(at + 1, 8, low=8)
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """A block of `values` values in `nbytes` bytes.
+
+    `places` locates the codes and then each of the scheme's grids; `counts` says how many
+    numbers each has in a block.
+    """
+
+    values: int
+    nbytes: int
+    places: tuple[Place, ...]
+    counts: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        claims = np.zeros((self.nbytes, 8), int)
+        for place, count in zip(self.places, self.counts, strict=True):
+            for piece in place:
+                block = np.zeros((1, self.nbytes), np.uint8)
+                if isinstance(piece, Trits):
+                    block[:, piece.at :][:, : piece.run] = 0xFF
+                else:
+                    piece.write(block, np.full((1, count), 0xFFFF, np.uint16))
+                claims += np.unpackbits(block.T, axis=1)
+        if faulty := np.flatnonzero((claims != 1).any(axis=1)).tolist():
+            raise ValueError(f"Bytes {faulty} of the block have bits claimed twice, or never.")
+
+    @property
+    def largest_code(self) -> int:
+        codes = self.places[0]
+        return (1 << sum(piece.width for piece in codes if isinstance(piece, Bits))) - 1 or 2
+
+    def split(self, rows: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
+        """uint8 [rows, blocks * nbytes] to the codes and the grids, each [rows, its width]."""
+        blocks, across = rows.reshape(-1, self.nbytes), rows.shape[1] // self.nbytes
+        arrays = []
+        for place, count, dtype in zip(self.places, self.counts, dtypes, strict=True):
+            numbers = np.zeros((len(blocks), count), dtype)
+            for piece in place:
+                piece.read(blocks, numbers)
+            arrays.append(numbers.reshape(len(rows), across * count))
+        return arrays
+
+    def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The inverse of `split`."""
+        rows, across = len(arrays[0]), arrays[0].shape[1] // self.values
+        blocks = np.zeros((rows * across, self.nbytes), np.uint8)
+        for place, count, numbers in zip(self.places, self.counts, arrays, strict=True):
+            for piece in place:
+                piece.write(blocks, numbers.reshape(-1, count))
+        return blocks.reshape(rows, across * self.nbytes)

@@ -1,0 +1,33 @@
+"""Block-quantized tensors that multiply while still packed, on CPU and CUDA.
+
+>>> import tilequant as tq
+>>> w = tq.quantize(np.ones((8, 64)), "q4_0")
+>>> np.ones(64) @ w.T
+array([64., 64., 64., 64., 64., 64., 64., 64.], dtype=float32)
+"""
+
+from tilequant_kernels.plan import Plan
+
+from . import layout
+from .format import Format
+from .hardware import devices, get_num_threads, set_num_threads
+from .interleaved import frombuffer
+from .presets import FORMATS
+from .product import explain, matmul
+from .tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FORMATS",
+    "Format",
+    "Plan",
+    "QuantizedTensor",
+    "devices",
+    "explain",
+    "frombuffer",
+    "get_num_threads",
+    "layout",
+    "matmul",
+    "set_num_threads",
+]

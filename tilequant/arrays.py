@@ -1,0 +1,112 @@
+"""Other libraries' arrays in host memory: reading them, and answering in kind."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.layout.numbers import BF16, F32
+
+FLOAT32 = F32.dtype
+_FLOATS = {"float64", "float32", "float16", "bfloat16"}
+
+
+def is_torch(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_on_gpu(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return False
+    return x.is_cuda if is_torch(x) else hasattr(x, "__cuda_array_interface__")
+
+
+def require_no_gradient(op: str, what: str, x: Any) -> None:
+    if is_torch(x) and x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{op}: {what} requires a gradient, which this call would drop. "
+            "Use .detach(), or run under torch.no_grad()."
+        )
+
+
+def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
+    """`x` as a NumPy array, sharing its memory where it has any."""
+    if is_torch(x):
+        torch = sys.modules["torch"]
+        if x.device.type != "cpu" or x.layout != torch.strided:
+            raise ValueError(
+                f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
+                "host memory. Use .cpu() or .to_dense()."
+            )
+        x, name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
+        if name.startswith(("bfloat", "float8")):  # NumPy knows these only through ml_dtypes
+            return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(name)
+        return x.numpy()
+    if is_on_gpu(x):
+        raise ValueError(f"{op}: {what} is on a GPU, but must be in host memory. Copy it over.")
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{op}: {what} is masked, and the mask would be lost. Use .filled(0).")
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{op}: {what} is not a rectangular array of numbers: {error}") from None
+
+
+def as_floats(op: str, what: str, x: Any) -> np.ndarray:
+    """A NumPy array of real floats. Lists may hold integers; arrays of them may be codes."""
+    array = x if type(x) is np.ndarray else as_numpy(op, what, x)
+    if array.dtype == FLOAT32:
+        return array
+    if isinstance(x, list | tuple) and array.dtype.kind in "iu":
+        return array.astype(FLOAT32)
+    require_float(op, what, array.dtype.name)
+    return array
+
+
+def require_float(op: str, what: str, dtype: str) -> None:
+    if dtype not in _FLOATS:
+        raise not_floats(op, what, dtype)
+
+
+def not_floats(op: str, what: str, dtype: str) -> TypeError:
+    return TypeError(
+        f"{op}: {what} holds {dtype}, but must hold float32, float16, bfloat16 or float64. "
+        "If these are values, convert them to float32 first."
+    )
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    """Contiguous, native float32. What is too large for it becomes infinity."""
+    if array.dtype == FLOAT32:
+        return np.ascontiguousarray(array)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.ascontiguousarray(array, FLOAT32)
+
+
+def result_dtype(dtype: np.dtype) -> np.dtype:
+    return FLOAT32 if dtype.itemsize > 2 else dtype if dtype.isnative else np.dtype(dtype.name)
+
+
+def as_result_dtype(op: str, dtype: Any) -> np.dtype:
+    """A dtype that values can be decoded to, from NumPy's or torch's name for it."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        chosen = np.dtype(name if name in _FLOATS else dtype)
+    except TypeError:
+        chosen = np.dtype(object)
+    if chosen.name not in _FLOATS or not chosen.isnative:
+        raise TypeError(
+            f"{op}: cannot decode to {dtype!r}. Use float32, float16, bfloat16 or float64."
+        )
+    return chosen
+
+
+def in_kind(example: Any, result: np.ndarray) -> Any:
+    """`result` as a torch tensor if `example` is one."""
+    if not is_torch(example):
+        return result
+    torch = sys.modules["torch"]
+    if result.dtype == BF16.dtype:
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)

@@ -1,0 +1,70 @@
+"""The dispatcher: a pure function from a problem and a device's capabilities to a plan."""
+
+from typing import Any, NamedTuple
+
+from tilequant_kernels.cpu import tiles as cpu_tiles
+from tilequant_kernels.cuda import tiles as cuda_tiles
+from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
+from tilequant_kernels.layout.numbers import FloatFormat
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.plan import Plan
+from tilequant_kernels.storage import Hazards
+
+from .format import Format
+
+ACTIVATIONS = (None, "int8", "fp8")
+
+
+class Request(NamedTuple):
+    """`m` rows of `dtype` times an (n, k) weight, with the caller's options."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str
+    activations: str | None = None
+    decode: str | None = None
+
+
+def require_options(op: str, activations: Any, decode: Any) -> None:
+    if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
+        raise ValueError(
+            f"{op}: cannot round activations to {activations!r}. Use 'int8', 'fp8' or None."
+        )
+    if not isinstance(decode, str | None):
+        raise TypeError(f"{op}: decode names a strategy, such as 'placed', but got {decode!r}.")
+
+
+def plan(op: str, device: Device, format: Format, hazards: Hazards, request: Request) -> Plan:
+    field = _field(op, device, format, hazards, request.decode)
+    shape = request.m, request.n, request.k
+    if device.backend == "cpu":
+        may_round = request.activations == "int8"
+        return cpu_tiles.plan_product(device, format.scheme, field, shape, may_round)
+    return cuda_tiles.plan_product(device, format.scheme, field, shape, request.dtype)
+
+
+def strategies(stored: Field, device: Device) -> dict[str, Field]:
+    """Every way that `device` can read a stored field, by name."""
+    fields = [stored]
+    if isinstance(stored, Quant) and isinstance(stored.format, FloatFormat):
+        fields.append(Placed(stored.format))
+    if stored.holds_e2m1 and device.converts_e2m1_pairs:
+        fields.append(ConvertedE2M1())
+    return {field.strategy: field for field in fields}
+
+
+def _field(op: str, device: Device, format: Format, hazards: Hazards, decode: str | None) -> Field:
+    stored = format.scheme.field
+    available = strategies(stored, device)
+    if decode is not None and decode not in available:
+        is_old = decode == "converted" and stored.holds_e2m1
+        raise ValueError(
+            f"{op}: {format} has no {decode!r} decoding on {device.backend} ({device.isa})"
+            f"{', since that needs sm_100 or later' * is_old}. "
+            f"Use {' or '.join(map(repr, available))}, or leave decode out."
+        )
+    field = stored.read_on(device) if decode is None else available[decode]
+    if hazards.nan_codes:
+        return stored
+    return field if hazards.huge_scales else field.placed()

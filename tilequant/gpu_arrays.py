@@ -1,0 +1,112 @@
+"""Other libraries' arrays in GPU memory: where they lie, their stream, and how to make one."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.cuda.views import View, dense_strides
+
+from . import arrays
+
+Shape = tuple[int, ...]
+
+
+class Library:
+    """Any array with `__cuda_array_interface__`. Results are Numba device arrays."""
+
+    def view(self, op: str, what: str, x: Any) -> View:
+        from tilequant_kernels.cuda.runtime import runtime
+
+        interface = x.__cuda_array_interface__
+        # The interface has no name for bfloat16, so ask the array first.
+        named = getattr(x, "dtype", None)
+        dtype = named if isinstance(named, np.dtype) else np.dtype(interface["typestr"])
+        arrays.require_float(op, what, dtype.name if dtype.isnative else dtype.str)
+        (address, read_only), shape = interface["data"], tuple(interface["shape"])
+        strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
+        if any(offset % dtype.itemsize for offset in (address, *strides)):
+            raise ValueError(f"{op}: {what} is not aligned to its {dtype} elements. Copy it.")
+        return View(address, shape, strides, dtype, runtime.owner(address), not read_only)
+
+    def stream(self, x: Any) -> int:
+        return x.__cuda_array_interface__.get("stream") or 0
+
+    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+        """A new array beside `like`, and its view."""
+        from tilequant_kernels.cuda.runtime import runtime
+
+        device = runtime.owner(like.__cuda_array_interface__["data"][0])
+        return runtime.new_array(device, shape, dtype, self.stream(like))
+
+
+class _CuPy(Library):
+    def view(self, op: str, what: str, x: Any) -> View:
+        arrays.require_float(op, what, x.dtype.name)
+        if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
+            raise ValueError(f"{op}: {what} is not aligned to its {x.dtype} elements. Copy it.")
+        return View(x.data.ptr, x.shape, x.strides, x.dtype, f"cuda:{x.device.id}")
+
+    def stream(self, x: Any) -> int:
+        return sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
+
+    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+        with like.device:
+            made = sys.modules["cupy"].empty(shape, dtype)
+        return made, View(made.data.ptr, shape, made.strides, dtype)
+
+
+class _Torch(Library):
+    def __init__(self) -> None:
+        self.torch = torch = sys.modules["torch"]
+        names = "float64", "float32", "float16", "bfloat16"
+        self.dtypes = {getattr(torch, name): np.dtype(name) for name in names}
+        self.own_dtypes = {ours: theirs for theirs, ours in self.dtypes.items()}
+
+    def view(self, op: str, what: str, x: Any) -> View:
+        if (dtype := self.dtypes.get(x.dtype)) is None:
+            raise arrays.not_floats(op, what, str(x.dtype))
+        if x.layout is not self.torch.strided or x.is_neg():
+            raise ValueError(f"{op}: {what} is not a plain tensor. Use .to_dense() or .clone().")
+        strides = tuple([stride * dtype.itemsize for stride in x.stride()])
+        return View(x.data_ptr(), tuple(x.shape), strides, dtype, f"cuda:{x.get_device()}")
+
+    def stream(self, x: Any) -> int:
+        # The public accessor builds a Stream object, which costs more than the launch.
+        return self.torch._C._cuda_getCurrentRawStream(x.get_device())
+
+    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+        made = like.new_empty(shape, dtype=self.own_dtypes[dtype])
+        return made, View.dense(made.data_ptr(), shape, dtype)
+
+
+@functools.cache
+def _library_of_type(kind: type) -> Library:
+    roots = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    return _Torch() if "torch" in roots else _CuPy() if "cupy" in roots else Library()
+
+
+def library_of(x: Any) -> Library:
+    return _library_of_type(type(x))  # type: ignore[arg-type]
+
+
+def require_beside(op: str, what: str, view: View, device: str) -> None:
+    """Refuse an array that is not on the weights' GPU."""
+    if device == "cpu" or view.device not in (device, None):
+        there = view.device or "cuda"
+        raise ValueError(
+            f"{op}: {what} is on {there}, but the weights are on {device}. "
+            f"Move them with w.to({there!r})."
+        )
+
+
+def view_beside(op: str, what: str, x: Any, device: str) -> View:
+    if not arrays.is_on_gpu(x):
+        raise ValueError(
+            f"{op}: the float operand is on {device}, but {what} is a {type(x).__name__} in host "
+            "memory. Copy it to the GPU."
+        )
+    view = library_of(x).view(op, what, x)
+    require_beside(op, what, view, device)
+    return view

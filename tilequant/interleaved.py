@@ -1,0 +1,70 @@
+"""Tensors to and from the interleaved block bytes of GGML and tract."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.layout.blocks import BlockLayout
+from tilequant_kernels.storage import Band, bands
+
+from . import arrays
+from .facts import fact_for
+from .format import Format
+from .presets import as_format
+from .tensor import QuantizedTensor, assemble
+
+
+def frombuffer(data: Any, format: str | Format, shape: Sequence[int]) -> QuantizedTensor:
+    """A tensor of `shape` (in values) from the blocks of a GGML or tract format.
+
+    `data` is bytes or an array of them. It is copied, so it may change afterwards.
+
+    >>> tq.frombuffer(bytes.fromhex("003c" + "9a" * 16), "q4_0", (32,)).dequantize()[[0, 16]]
+    array([2., 1.], dtype=float32)
+    """
+    layout = layout_of("frombuffer", as_format("frombuffer", format), instead="from_parts")
+    fact, raw = fact_for("frombuffer", format, shape), as_bytes("frombuffer", data)
+    fact.require_nbytes("frombuffer", raw.size)
+    rows = raw.reshape(fact.m, fact.format.nbytes((fact.k,)))
+    dtypes = np.dtype(np.uint8), *(grid.dtype for grid in fact.format.scheme.grids)
+
+    def band_of(chosen: slice) -> Band:
+        codes, *grids = layout.split(rows[chosen], dtypes)
+        return Band(codes, tuple(grids))
+
+    return assemble(fact, "cpu", band_of)
+
+
+def to_bytes(tensor: QuantizedTensor) -> bytes:
+    layout = layout_of("tobytes", tensor.format, instead="parts()")
+    tensor._require_stored_order("tobytes")
+    pieces = map(tensor._read, bands(tensor.fact.m, tensor.fact.k))
+    return b"".join(layout.join((band.codes, *band.grids)).tobytes() for band in pieces)
+
+
+def layout_of(op: str, format: Format, instead: str) -> BlockLayout:
+    if format.layout is None:
+        raise ValueError(
+            f"{op}: needs a format of interleaved blocks, such as q4_0, but {format} keeps its "
+            f"scales apart from its codes. Use {instead}."
+        )
+    return format.layout
+
+
+def as_bytes(op: str, data: Any) -> np.ndarray:
+    if isinstance(data, np.ndarray) or arrays.is_torch(data):
+        array = arrays.as_numpy(op, "data", data)
+        if array.dtype.kind not in "iu" or not array.dtype.isnative:
+            raise TypeError(
+                f"{op}: data must be raw bytes, but holds {array.dtype}. "
+                "For values use quantize; for blocks, .view(np.uint8)."
+            )
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    try:
+        view = memoryview(data)
+    except TypeError:
+        raise TypeError(
+            f"{op}: data must be bytes or a uint8 array, but got {type(data).__name__}."
+        ) from None
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
