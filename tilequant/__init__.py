@@ -9,9 +9,12 @@ array([64., 64., 64., 64., 64., 64., 64., 64.], dtype=float32)
 from tilequant_kernels.plan import Plan
 
 from . import layout
+from .encoding import quantize
 from .format import Format
 from .hardware import devices, get_num_threads, set_num_threads
+from .indexing import concatenate
 from .interleaved import frombuffer
+from .parts import from_parts
 from .presets import FORMATS
 from .product import explain, matmul
 from .tensor import QuantizedTensor
@@ -23,11 +26,14 @@ __all__ = [
     "Format",
     "Plan",
     "QuantizedTensor",
+    "concatenate",
     "devices",
     "explain",
+    "from_parts",
     "frombuffer",
     "get_num_threads",
     "layout",
     "matmul",
+    "quantize",
     "set_num_threads",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tilequant_kernels.encode.recipes import Recipe
 from tilequant_kernels.layout.blocks import BlockLayout
 from tilequant_kernels.layout.fields import Field, Index, Quant
 from tilequant_kernels.layout.numbers import (
@@ -64,7 +64,7 @@ class Format:
     name: str = field(compare=False)
     scheme: Scheme = field(hash=False)  # what kernels see
     layout: BlockLayout | None = field(hash=False)  # the bytes of an interleaved block
-    recipe: Any = field(hash=False)  # the owner's encoder; None for method="up"
+    recipe: Recipe = field(hash=False)  # the owner's encoder
 
     def __init__(
         self,
@@ -86,7 +86,9 @@ class Format:
             value, codes = f"u{codes.bits}", Index(codes.bits)
         levels = None if codebook is None else _levels(codebook, codes.bits)
 
-        columns = shape[1] if isinstance(shape, tuple) else None if isinstance(shape, str) else shape
+        columns = (
+            shape[1] if isinstance(shape, tuple) else None if isinstance(shape, str) else shape
+        )
         grids = (
             Grid("scale", Field.of_scale(_SCALES[scale]), columns),
             *[Grid("zero", codes, columns)] * bool(zero_point),
@@ -106,13 +108,13 @@ class Format:
             name=f"Format({', '.join(shown)})",
             scheme=Scheme(codes, grids, codebook=levels),
             layout=None,
-            recipe=None,
+            recipe=Recipe("up"),
         )
 
     def _with(self, **changes: Any) -> Format:
         """A copy with what only the named formats may set."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(Format)
+        vars(changed).update(vars(self), **changes)
         return changed
 
     @property
@@ -151,6 +153,11 @@ class Format:
         scales = ceil_div(prod(self.grid_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
         return rows * ceil_div(columns * self.scheme.field.bits, 8) + scales
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .pickling import describe, restore_format
+
+        return restore_format, (describe(self),)
+
     def __str__(self) -> str:
         return self.name
 
@@ -170,7 +177,9 @@ def _block(block: Any) -> Block:
     if isinstance(block, str) and block.lower() in ("row", "tensor"):
         return "row" if block.lower() == "row" else "tensor"
     sizes = list(block) if isinstance(block, tuple | list) else [block]
-    are_counts = all(isinstance(size, Integral) and 0 < int(size) <= LONGEST_BLOCK for size in sizes)
+    are_counts = all(
+        isinstance(size, Integral) and 0 < int(size) <= LONGEST_BLOCK for size in sizes
+    )
     while are_counts and len(sizes) > 1 and sizes[0] == 1:
         del sizes[0]
     if not are_counts or len(sizes) not in (1, 2):

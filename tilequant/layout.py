@@ -46,6 +46,7 @@ from tilequant_kernels.layout.packing import Packing
 from tilequant_kernels.layout.target import Device, TargetProperties
 
 from .facts import BlockQuantFact
+from .panels import PackedBlockQuantFact, PackedFormat, extract_value, simulate_precision_loss
 
 __all__ = [  # noqa: RUF022
     # Numbers
@@ -58,6 +59,7 @@ __all__ = [  # noqa: RUF022
     "Cut", "Dynamic", "Partitioning", "Space", "axis_name", "batch_axis", "blocked", "labels",
     # Targets
     "NVIDIA", "RDNA3", "RDNA4", "Device", "Matrix", "MmaProperties", "TargetProperties",
-    # Facts
-    "BlockQuantFact",
+    # Facts and panels
+    "BlockQuantFact", "PackedBlockQuantFact", "PackedFormat", "extract_value",
+    "simulate_precision_loss",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from tilequant_kernels.encode.recipes import QUICK, Recipe
 from tilequant_kernels.layout.blocks import Bits, BlockLayout, Place, Trits, half
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index, Quant
 from tilequant_kernels.layout.numbers import E2M1, F16, HALVED_UE4M3, HALVED_UE8M0, Q8F
@@ -25,8 +26,10 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 PlacedGrid = tuple[Grid, Place]
 
+_UP, _OCP, _SEARCHED = Recipe("up"), Recipe("floor"), Recipe("up", efforts=(QUICK,))
 
-def _separate(name: str, format: Format, recipe: Any = None, unit: float = 1.0) -> Format:
+
+def _separate(name: str, format: Format, recipe: Recipe = _UP, unit: float = 1.0) -> Format:
     return format._with(name=name, recipe=recipe, scheme=replace(format.scheme, unit=unit))
 
 
@@ -35,7 +38,7 @@ def _interleaved(
     size: tuple[int, int],
     codes: tuple[Field, Place],
     *grids: PlacedGrid,
-    recipe: Any = None,
+    recipe: Recipe,
     **formula: Any,
 ) -> Format:
     """`size` is a block's values and bytes, and `formula` the rest of the `Scheme`."""
@@ -85,6 +88,7 @@ _GGML = (
         (Index(4), _split_nibbles(at=2)),
         _f16("scale", 32, at=0),
         zero_point=8,
+        recipe=Recipe("signed peak", -8, "up"),
     ),
     _interleaved(
         "q4_1",
@@ -92,6 +96,7 @@ _GGML = (
         (Index(4), _split_nibbles(at=4)),
         _f16("scale", 32, at=0),
         _f16("offset", 32, at=2),
+        recipe=Recipe("span", 15, "up"),
     ),
     _interleaved(
         "q5_0",
@@ -99,6 +104,7 @@ _GGML = (
         (Index(5), (*_split_nibbles(at=6), Bits(2, 1, low=4))),
         _f16("scale", 32, at=0),
         zero_point=16,
+        recipe=Recipe("signed peak", -16, "up"),
     ),
     _interleaved(
         "q5_1",
@@ -106,12 +112,14 @@ _GGML = (
         (Index(5), (*_split_nibbles(at=8), Bits(4, 1, low=4))),
         _f16("scale", 32, at=0),
         _f16("offset", 32, at=2),
+        recipe=Recipe("span", 31, "up"),
     ),
     _interleaved(
         "q8_0",
         (32, 34),
         (Quant(Q8F), (Bits(2, 8),)),
         _f16("scale", 32, at=0),
+        recipe=Recipe("peak", 127, "away"),
     ),
     _interleaved(
         "q8_1",
@@ -119,6 +127,7 @@ _GGML = (
         (Quant(Q8F), (Bits(4, 8),)),
         _f16("scale", 32, at=0),
         _f16("spare", 32, at=2),  # the block's sum
+        recipe=Recipe("signed peak", 127, "away"),
     ),
     _interleaved(
         "q2_k",
@@ -129,6 +138,7 @@ _GGML = (
         (Grid("offset", Index(4), 16), (Bits(0, 4, run=16, shift=4),)),
         _f16("offset", 256, at=82),
         offset_sign=-1,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "q3_k",
@@ -137,6 +147,7 @@ _GGML = (
         (Grid("scale", Index(6), 16, 32), (Bits(96, 4, run=8), Bits(104, 2, run=4, low=4))),
         _f16("scale", 256, at=108),
         zero_point=4,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "q4_k",
@@ -144,6 +155,7 @@ _GGML = (
         (Index(4), _split_nibbles(at=16, run=32)),
         *_K_HEADER,
         offset_sign=-1,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "q5_k",
@@ -151,6 +163,7 @@ _GGML = (
         (Index(5), (*_split_nibbles(at=48, run=32), Bits(16, 1, run=32, low=4))),
         *_K_HEADER,
         offset_sign=-1,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "q6_k",
@@ -159,6 +172,7 @@ _GGML = (
         (Grid("scale", Quant(Q8F), 16), (Bits(192, 8),)),
         _f16("scale", 256, at=208),
         zero_point=32,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "iq4_nl",
@@ -166,6 +180,7 @@ _GGML = (
         (Index(4), _split_nibbles(at=2)),
         _f16("scale", 32, at=0),
         codebook=IQ4_LEVELS,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "iq4_xs",
@@ -174,6 +189,7 @@ _GGML = (
         (Grid("scale", Index(6), 32, 32), (Bits(4, 4), Bits(2, 2, low=4))),
         _f16("scale", 256, at=0),
         codebook=IQ4_LEVELS,
+        recipe=_SEARCHED,
     ),
     _interleaved(
         "tq1_0",
@@ -181,6 +197,8 @@ _GGML = (
         (Index(2), (Trits(0, 32, 5, 0), Trits(32, 16, 5, 160), Trits(48, 4, 4, 240))),
         _f16("scale", 256, at=52),
         zero_point=1,
+        is_ternary=True,
+        recipe=Recipe("peak", 1, "away"),
     ),
     _interleaved(
         "tq2_0",
@@ -188,6 +206,8 @@ _GGML = (
         (Index(2), (Bits(0, 2, run=32),)),
         _f16("scale", 256, at=64),
         zero_point=1,
+        is_ternary=True,
+        recipe=Recipe("peak", 1, "away"),
     ),
     _interleaved(
         "ggml_mxfp4",
@@ -195,6 +215,7 @@ _GGML = (
         (Quant(E2M1), _split_nibbles(at=1)),
         (Grid("scale", Fp8(HALVED_UE8M0), 32), (Bits(0, 8),)),
         unit=2.0,
+        recipe=Recipe("log2", ties="inward"),
     ),
     _interleaved(
         "ggml_nvfp4",
@@ -202,6 +223,7 @@ _GGML = (
         (Quant(E2M1), _split_nibbles(at=4, run=8)),
         (Grid("scale", Fp8(HALVED_UE4M3), 16), (Bits(0, 8),)),
         unit=2.0,
+        recipe=Recipe("half up", 6, "inward"),
     ),
 )
 
@@ -212,14 +234,16 @@ _OTHERS = (
         (Index(2), (Bits(2, 2),)),
         _f16("scale", 32, at=0),
         zero_point=1,
+        is_ternary=True,
+        recipe=Recipe("mean", 1, "away"),
     ),
-    _separate("mxfp4", Format("e2m1", 32, "ue8m0")),
-    _separate("mxfp6_e2m3", Format("e2m3", 32, "ue8m0")),
-    _separate("mxfp6_e3m2", Format("e3m2", 32, "ue8m0")),
-    _separate("mxfp8", Format("e4m3", 32, "ue8m0")),
-    _separate("mxfp8_e5m2", Format("e5m2", 32, "ue8m0")),
-    _separate("mxint8", Format("q8f", 32, "ue8m0"), unit=1 / 64),
-    _separate("nvfp4", Format("e2m1", 16, "ue4m3", tensor_scale=True)),
+    _separate("mxfp4", Format("e2m1", 32, "ue8m0"), _OCP),
+    _separate("mxfp6_e2m3", Format("e2m3", 32, "ue8m0"), _OCP),
+    _separate("mxfp6_e3m2", Format("e3m2", 32, "ue8m0"), _OCP),
+    _separate("mxfp8", Format("e4m3", 32, "ue8m0"), _OCP),
+    _separate("mxfp8_e5m2", Format("e5m2", 32, "ue8m0"), _OCP),
+    _separate("mxint8", Format("q8f", 32, "ue8m0"), _OCP, unit=1 / 64),
+    _separate("nvfp4", Format("e2m1", 16, "ue4m3", tensor_scale=True), Recipe("nearest")),
     _separate("nf4", Format("u4", 64, "f32", codebook=NF4_LEVELS)),
     _separate("int2", Format("q2f", 128, "f16")),
     _separate("int4", Format("q4f", 128, "f16")),

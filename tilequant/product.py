@@ -106,10 +106,15 @@ def _from_host(
     given: Any, w: QuantizedTensor, is_left: bool, bias: Any, options: tuple, out: Any
 ) -> Any:
     x = arrays.as_floats("matmul", "the float operand", given)
-    arrangement, dtype = operands.arrange("matmul", x.shape, w, is_left), arrays.result_dtype(x.dtype)
+    arrangement, dtype = (
+        operands.arrange("matmul", x.shape, w, is_left),
+        arrays.result_dtype(x.dtype),
+    )
     if bias is not None:
         bias = arrays.as_float32(_host_bias(bias, w, arrangement))
-    result = np.empty(arrangement.result, dtype) if out is None else _host_out(out, arrangement, dtype)
+    result = (
+        np.empty(arrangement.result, dtype) if out is None else _host_out(out, arrangement, dtype)
+    )
     x, target = x.swapaxes(-1, -2) if arrangement.swapped else x, _as_rows(result, w, arrangement)
 
     kernel_dtype = arrays.FLOAT32 if w.device == "cpu" else dtype
@@ -146,7 +151,10 @@ def _on_gpu(
     library = gpu_arrays.library_of(given)
     x = library.view("matmul", "the float operand", given)
     gpu_arrays.require_beside("matmul", "the float operand", x, w.device)
-    arrangement, dtype = operands.arrange("matmul", x.shape, w, is_left), arrays.result_dtype(x.dtype)
+    arrangement, dtype = (
+        operands.arrange("matmul", x.shape, w, is_left),
+        arrays.result_dtype(x.dtype),
+    )
     if bias is not None:
         bias = gpu_arrays.view_beside("matmul", "bias", bias, w.device)
         operands.require_bias("matmul", bias.shape, w, arrangement)

@@ -38,6 +38,9 @@ class Ops(NamedTuple):
     from_half: Callable[[Lanes], Lanes]
     maximum: Callable[[Lanes, Lanes], Lanes]
     table: Callable[[np.ndarray], Decoder]  # makes a look-up in constant float32 values
+    to_bits: Callable[[Lanes], Lanes]  # sign-extended
+    truncate: Callable[[Lanes], Lanes]
+    above: Callable[[Lanes, Lanes, Lanes, Lanes], Lanes]  # `c if a > b else d`, of floats
 
 
 NUMPY = Ops(
@@ -47,6 +50,9 @@ NUMPY = Ops(
     from_half=lambda bits: np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32),
     maximum=np.maximum,
     table=lambda values: values.take,
+    to_bits=lambda value: np.asarray(value, np.float32).view(np.int32).astype(np.int64),
+    truncate=lambda value: np.asarray(value).astype(np.int64),
+    above=lambda a, b, c, d: np.where(a > b, c, d),
 )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.types import float32, int8, int32
 
+from ..encode.rounding import ROUNDER
 from ..layout.scheme import Scheme
 from ..strands import STRAND
 from ..unroll import unroll
@@ -31,8 +32,6 @@ from .vec import (
     view,
     zeros,
 )
-
-ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
 
 class Product(NamedTuple):

@@ -13,8 +13,8 @@ from ..strands import STRAND
 from ..unroll import unroll
 from .activations import Product, Record
 from .isa import ByteLevels, Dot, Isa
-from .microkernels import FloatTiles, TileKernel, int8_tiles
 from .jit import Task, inline, routine
+from .microkernels import FloatTiles, TileKernel, int8_tiles
 from .tiles import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
 from .vec import Tile, Vec, copy_bytes, load, row_of, scratch, store
 

@@ -19,9 +19,11 @@ from .vec import (
     Definition,
     Value,
     Vec,
+    above,
     bit_width,
     broadcast,
     call,
+    fill,
     maximum,
     primitive,
     recast,
@@ -125,16 +127,30 @@ def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
     return look_up
 
 
-# The decoders' vocabulary. Codes may come in lanes of any width up to 32 bits.
+# The portable vocabulary. Codes may come in lanes of any width up to 32 bits.
 
 
-def _to_floats(emit: Callable[[Any, Value, Any], Value]) -> Callable[..., Any]:
+def _lanewise(dtype: Any, emit: Callable[[Any, Value, Any], Value]) -> Callable[..., Any]:
+    """An operation on tiles or on scalars, from `emit(builder, vector, result type)`."""
+
     @primitive
-    def operation(x: Vec) -> Definition:
-        result = Vec(types.float32, x.lanes, x.rows)
-        return result, lambda b, row, value: emit(b, value, result.llvm)
+    def operation(x: Any) -> Definition:
+        if isinstance(x, Vec):
+            result = Vec(dtype, x.lanes, x.rows)
+            return result, lambda b, row, value: emit(b, value, result.llvm)
+        is_float = isinstance(x, types.Float)
+        single = Vec(types.float32 if is_float else types.int32, 1).llvm
+
+        def emit_scalar(b: Any, row: int, value: Value) -> Value:
+            answer = emit(b, fill(b, single, value), Vec(dtype, 1).llvm)
+            return b.extract_element(answer, I32(0))
+
+        return dtype, emit_scalar
 
     return operation
+
+
+_to_floats = functools.partial(_lanewise, types.float32)
 
 
 def _hardware_half(b: Any, bits: Value, floats: Any) -> Value:
@@ -167,6 +183,9 @@ def vector_ops(isa: Isa) -> Ops:
         from_half=_to_floats(_software_half if isa.name == "generic" else _hardware_half),
         maximum=maximum,
         table=table,
+        to_bits=_lanewise(types.int32, lambda b, floats, words: b.bitcast(floats, words)),
+        truncate=_lanewise(types.int32, lambda b, floats, words: b.fptosi(floats, words)),
+        above=above,
     )
 
 

@@ -101,7 +101,10 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
     Codes, Values, Chunk = Vec(uint8, _RUN), Vec(float32, _RUN), Vec(uint8, _CHUNK_STEPS * STRAND)
 
     def fetch(slot: int) -> Term:
-        cell, size = cell_locator(scheme, slot, isa), scheme.grids[scheme.inner[slot]].dtype.itemsize
+        cell, size = (
+            cell_locator(scheme, slot, isa),
+            scheme.grids[scheme.inner[slot]].dtype.itemsize,
+        )
         Repeated = Vec(UNSIGNED[size], _RUN)
 
         @inline

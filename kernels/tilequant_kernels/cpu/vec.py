@@ -120,11 +120,13 @@ def recast(b: Any, value: Value, element: Any) -> Value:
     return b.bitcast(value, ir.VectorType(element, bit_width(value.type) // bit_width(element)))
 
 
-def _fill(b: Any, vector: Any, value: Value) -> Value:
+def fill(b: Any, vector: Any, value: Value) -> Value:
     """A scalar in every lane. Vectors pass through."""
     if isinstance(value.type, ir.VectorType):
         return value
-    narrow = b.trunc if isinstance(vector.element, ir.IntType) else b.fptrunc
+    narrow = b.fptrunc
+    if isinstance(vector.element, ir.IntType):
+        narrow = b.trunc if value.type.width > vector.element.width else b.zext
     single = b.insert_element(vector(ir.Undefined), narrow(value, vector.element), I32(0))
     return shuffle(b, single, single, [0] * vector.count)
 
@@ -161,7 +163,7 @@ def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
 
     def emit(b: Any, row: int, _: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
         pointer = _pointer(b, element, address, stride, row)
-        return _fill(b, kind.llvm, b.load(pointer, align=1, typ=element))
+        return fill(b, kind.llvm, b.load(pointer, align=1, typ=element))
 
     return kind, emit
 
@@ -206,7 +208,7 @@ def _binary(keys: tuple[Any, ...], unsigned: str, signed: str, floating: str = "
         name = floating if result.is_float else signed if result.dtype.signed else unsigned
 
         def emit(b: Any, row: int, *values: Value) -> Value:
-            return getattr(b, name)(*(_fill(b, result.llvm, value) for value in values))
+            return getattr(b, name)(*(fill(b, result.llvm, value) for value in values))
 
         return result, emit
 
@@ -230,7 +232,7 @@ def fma(*operands: Any) -> Definition:
     result = broadcast(*operands)
 
     def emit(b: Any, row: int, *values: Value) -> Value:
-        vectors = (_fill(b, result.llvm, value) for value in values)
+        vectors = (fill(b, result.llvm, value) for value in values)
         return call(b, f"llvm.fmuladd.v{result.lanes}f32", result.llvm, *vectors)
 
     return result, emit
@@ -241,9 +243,24 @@ def _larger(b: Any, x: Value, y: Value) -> Value:
 
 
 @primitive
-def maximum(x: Vec, y: Any) -> Definition:
+def maximum(x: Any, y: Any) -> Definition:
     """Of signed integers."""
-    return x, lambda b, row, left, right: _larger(b, left, _fill(b, x.llvm, right))
+    if not isinstance(x, Vec):
+        return types.int64, lambda b, row, *values: _larger(b, *(b.sext(v, I64) for v in values))
+    return x, lambda b, row, left, right: _larger(b, left, fill(b, x.llvm, right))
+
+
+@primitive
+def above(*operands: Any) -> Definition:
+    """`above(a, b, c, d)` is `c if a > b else d`, of floats."""
+    is_tile = any(isinstance(kind, Vec) for kind in operands)
+    result = broadcast(*operands) if is_tile else types.float32
+
+    def emit(b: Any, row: int, *values: Value) -> Value:
+        left, right, yes, no = (fill(b, result.llvm, v) if is_tile else v for v in values)
+        return b.select(b.fcmp_ordered(">", left, right), yes, no)
+
+    return result, emit
 
 
 @primitive

@@ -62,6 +62,8 @@ class Scheme:
     zero    the number in the zero grid, or else `zero_point`
     scale   the product of the scale grids, which go from fine to coarse
     offset  the product of the offset grids, or else nothing
+
+    A ternary scheme's encoders keep to three of the four codes.
     """
 
     field: Field
@@ -70,6 +72,7 @@ class Scheme:
     unit: float = 1.0
     offset_sign: int = 1
     codebook: tuple[float, ...] | None = None
+    is_ternary: bool = False
 
     def with_role(self, role: Role) -> tuple[Grid, ...]:
         return tuple(grid for grid in self.grids if grid.role == role)

@@ -1,0 +1,62 @@
+"""The float arrays that `quantize` reads, a band of rows at a time, wherever they are."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.encode.job import Encoding, Report
+from tilequant_kernels.storage import Storage
+
+from . import arrays
+
+
+class HostSource:
+    """An array in host memory, of any float type and strides. It is never copied whole."""
+
+    device = "cpu"
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def values(self, rows: slice) -> np.ndarray:
+        """Flat rows, in the array's own dtype."""
+        array, leading = np.atleast_2d(self.array), self.shape[:-1]
+        if array.ndim == 2:
+            return array[rows]
+        if array.flags.c_contiguous:
+            return array.reshape(prod(leading), self.shape[-1])[rows]
+        return array[np.unravel_index(np.arange(rows.start, rows.stop), leading)]
+
+    def ranges(self, rows: slice, length: int | None) -> np.ndarray:
+        from tilequant_kernels.cpu.encode import block_ranges
+
+        return block_ranges(arrays.as_float32(self.values(rows)), length)
+
+    def encode(
+        self, rows: slice, encoding: Encoding, ranges: np.ndarray | None, target: Storage
+    ) -> Report:
+        from tilequant_kernels.cpu.encode import encode_band
+
+        band, report = encode_band(arrays.as_float32(self.values(rows)), encoding, ranges)
+        target.write(rows.start, band)
+        return report
+
+    def errors(
+        self, rows: slice, encoding: Encoding, ranges: np.ndarray, norms: np.ndarray
+    ) -> np.ndarray:
+        """Each block's squared error under these ranges, once multiplied by its norm."""
+        from tilequant_kernels.cpu.encode import encode_band
+
+        errors = norms.astype(np.float32, order="C")
+        encode_band(arrays.as_float32(self.values(rows)), encoding, ranges, errors)
+        return errors
+
+
+def source_of(x: Any, needs_host: bool) -> Any:
+    """A source for `x`. One that `needs_host` is encoded on the CPU, wherever it lives."""
+    if not arrays.is_on_gpu(x):
+        return HostSource(arrays.as_floats("quantize", "x", x))
+    from .gpu_sources import gpu_source
+
+    return gpu_source(x, needs_host)
