@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tilequant_kernels.cpu import tiles as cpu_tiles
-from tilequant_kernels.cuda import tiles as cuda_tiles
+from tilequant_kernels.cuda import planning as cuda_tiles
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import FloatFormat
 from tilequant_kernels.layout.target import Device

@@ -33,12 +33,14 @@ class Library:
     def stream(self, x: Any) -> int:
         return x.__cuda_array_interface__.get("stream") or 0
 
-    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         """A new array beside `like`, and its view."""
         from tilequant_kernels.cuda.runtime import runtime
 
-        device = runtime.owner(like.__cuda_array_interface__["data"][0])
-        return runtime.new_array(device, shape, dtype, self.stream(like))
+        strides = dense_strides(shape, dtype.itemsize)
+        with runtime.using(device):
+            made = runtime.new_array(shape, strides, dtype, self.stream(like))
+        return made, View(made.__cuda_array_interface__["data"][0], shape, strides, dtype)
 
 
 class _CuPy(Library):
@@ -51,7 +53,7 @@ class _CuPy(Library):
     def stream(self, x: Any) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
 
-    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         with like.device:
             made = sys.modules["cupy"].empty(shape, dtype)
         return made, View(made.data.ptr, shape, made.strides, dtype)
@@ -76,7 +78,7 @@ class _Torch(Library):
         # The public accessor builds a Stream object, which costs more than the launch.
         return self.torch._C._cuda_getCurrentRawStream(x.get_device())
 
-    def empty(self, like: Any, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         made = like.new_empty(shape, dtype=self.own_dtypes[dtype])
         return made, View.dense(made.data_ptr(), shape, dtype)
 

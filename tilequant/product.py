@@ -159,7 +159,7 @@ def _on_gpu(
         bias = gpu_arrays.view_beside("matmul", "bias", bias, w.device)
         operands.require_bias("matmul", bias.shape, w, arrangement)
     if out is None:
-        out, result = library.empty(given, arrangement.result, dtype)
+        out, result = library.empty(given, w.device, arrangement.result, dtype)
     else:
         result = gpu_arrays.view_beside("matmul", "out", out, w.device)
         operands.require_out("matmul", result.shape, result.dtype, arrangement.result, dtype)

@@ -53,10 +53,10 @@ class HostSource:
         return errors
 
 
-def source_of(x: Any, needs_host: bool) -> Any:
+def source_of(x: Any, needs_host: bool) -> HostSource:
     """A source for `x`. One that `needs_host` is encoded on the CPU, wherever it lives."""
     if not arrays.is_on_gpu(x):
         return HostSource(arrays.as_floats("quantize", "x", x))
-    from .gpu_sources import gpu_source
+    from .gpu_sources import GpuSource, RemoteSource
 
-    return gpu_source(x, needs_host)
+    return RemoteSource(x) if needs_host else GpuSource(x)

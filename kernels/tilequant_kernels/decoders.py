@@ -6,7 +6,8 @@ No decoder passes through a float32 subnormal on the way to a normal value, so f
 changes nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ class Ops(NamedTuple):
     to_bits: Callable[[Lanes], Lanes]  # sign-extended
     truncate: Callable[[Lanes], Lanes]
     above: Callable[[Lanes, Lanes, Lanes, Lanes], Lanes]  # `c if a > b else d`, of floats
+    converters: Mapping[Field, Decoder] = MappingProxyType({})  # the hardware's own decoders
 
 
 NUMPY = Ops(
@@ -63,6 +65,8 @@ def decode_array(field: Field, codes: np.ndarray) -> np.ndarray:
 
 def decoder(field: Field, ops: Ops) -> Decoder:
     """A function from a code, alone in the low bits of its lane, to `value / field.lift`."""
+    if field in ops.converters:
+        return ops.converters[field]
     match field:
         case Index():
             return ops.to_float

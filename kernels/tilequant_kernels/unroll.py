@@ -55,8 +55,11 @@ def _next_index(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 def _mark_jumps_back(builder: Any, header: Any) -> None:
-    """LLVM reads the hint from the loop's back edges, which Numba has yet to emit."""
-    module, branch = builder.module, builder.branch
+    """LLVM reads the hint from the loop's back edges, which Numba has yet to emit.
+
+    The header's test is marked too: NVVM rotates it into the back edge, and forgets the old one.
+    """
+    module, branch, cbranch = builder.module, builder.branch, builder.cbranch
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
     loop = ir.MDValue(module, [hint], name=str(len(module.metadata)))
     loop.operands = (loop, hint)  # a loop's identity refers to itself
@@ -67,4 +70,10 @@ def _mark_jumps_back(builder: Any, header: Any) -> None:
             jump.set_metadata("llvm.loop", loop)
         return jump
 
-    builder.branch = marked_branch
+    def marked_test(*arguments: Any) -> Any:
+        jump = cbranch(*arguments)
+        if jump.parent is header:
+            jump.set_metadata("llvm.loop", loop)
+        return jump
+
+    builder.branch, builder.cbranch = marked_branch, marked_test

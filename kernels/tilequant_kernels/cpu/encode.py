@@ -7,21 +7,24 @@ import numpy as np
 from numba.types import float32, uint8
 
 from .. import threads
-from ..encode.job import MAX_GRIDS, RUN, Encoding, Report
-from ..encode.recipes import Recipe, is_nested, outer_block
+from ..encode.cells import Block, Cells
+from ..encode.job import RUN, Encoding, Report
+from ..encode.recipes import Recipe, has_tensor_scale, is_nested, outer_block
 from ..encode.rounding import MAGNITUDE, nearest, owner_rounder
 from ..encode.rules import BlockAccess, Rules
+from ..jobs import WHOLE_ROW, per_grid
 from ..layout.packing import ceil_div
 from ..layout.scheme import Scheme
 from ..storage import Band, padded
 from . import pool
-from .blocks import NO_JOB, WHOLE_ROW, Block, Cells, Job, Run, measure, run_at, start_of, value_at
+from .blocks import NO_JOB, Job, Run, measure, run_at, start_of, value_at
 from .fitting import Float, normaliser
 from .isa import Isa
 from .jit import Task, inline
 from .matrix import address_of
 from .native import compiled, host_isa, pack_job
 from .search import Nested, flat_search, stored_error
+from .simd import vector_ops
 from .vec import convert, load, store, zeros
 
 TASK_VALUES = 1 << 14  # ten microseconds of the quickest encoder
@@ -52,8 +55,8 @@ def measure_blocks(length: int | None) -> Task:
     @inline
     def visit(block: Block) -> tuple[int, int]:
         low, high = measure(block)
-        store(low, block.job.ranges + 8 * block.index)
-        store(high, block.job.ranges + 8 * block.index + 4)
+        store(low, block.job.ranges + 8 * block.number)
+        store(high, block.job.ranges + 8 * block.number + 4)
         return 0, 0
 
     return _over_blocks(length, visit)
@@ -65,10 +68,10 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
 
     @inline
     def write_nearest(block: Block, factor: Float, origin: Float) -> None:
-        for first in range(0, block.count, span):
-            part = Block(block.job, block.row, block.column + first, 0, block.index)
+        for first in range(0, block.length, span):
+            part = Block(block.job, block.row, block.column + first, 0, block.number)
             step, zero, offset = line(part)
-            for at in range(first, min(first + span, block.count), RUN):
+            for at in range(first, min(first + span, block.length), RUN):
                 t = (run_at(block, at) - offset) / step if step != 0 else zeros(Run)
                 store(convert(code(t, zero), uint8), block.job.codes + start_of(block) + at)
 
@@ -78,7 +81,7 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
 
     @inline
     def write_as_owner(block: Block, factor: Float, origin: Float) -> None:
-        for at in range(0, block.count, RUN):
+        for at in range(0, block.length, RUN):
             codes = owner_code(run_at(block, at), factor, origin)
             store(convert(codes, uint8), block.job.codes + start_of(block) + at)
 
@@ -87,7 +90,7 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
 
 def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool, isa: Isa) -> Task:
     """With `rates`, it writes each block's error in place of its codes."""
-    cells = Cells(scheme, isa)
+    cells = Cells(scheme, vector_ops(isa), load, store)
     if is_nested(scheme):
         rule, search = Nested(cells, isa).up(), Nested(cells, isa).search()
     else:
@@ -107,8 +110,8 @@ def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool
 
     @inline
     def rate(block: Block, factor: Float, origin: Float) -> None:
-        norm = load(float32, block.job.errors + 4 * block.index)
-        store(error(block, norm), block.job.errors + 4 * block.index)
+        norm = load(float32, block.job.errors + 4 * block.number)
+        store(error(block, norm), block.job.errors + 4 * block.number)
 
     refine = improve if efforts else inline(lambda block, peak: None)
     finish = rate if rates else write_codes
@@ -118,7 +121,7 @@ def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool
         low, high = measure(block)
         peak = max(to_bits(low) & MAGNITUDE, to_bits(high) & MAGNITUDE)
         if block.job.ranges:
-            given = block.job.ranges + 8 * block.index
+            given = block.job.ranges + 8 * block.number
             low, high = load(float32, given), load(float32, given + 4)
         held, factor, origin = rule(block, low, high, from_bits(block.job.tensor_scale_bits))
         refine(block, from_bits(peak))
@@ -166,7 +169,7 @@ def encode_band(
     (rows, columns), values = x.shape, padded(x, 1, RUN)
     codes = np.empty(values.shape, np.uint8)
     grids = [np.zeros((rows, grid.width(columns)), grid.dtype) for grid in scheme.grids]
-    if len(scheme.with_role("scale")) > 1 and not is_nested(scheme):
+    if has_tensor_scale(scheme):
         grids[-1][:] = tensor_scale.view(np.uint32)
     weights = np.zeros(values.shape[1] * (bool(recipe.efforts) or errors is not None), np.float32)
     weights[:columns] = 1 if importance is None else importance
@@ -181,6 +184,6 @@ def encode_band(
         ranges=0 if ranges is None else address_of(ranges),
         importance=address_of(weights),
         errors=0 if errors is None else address_of(errors),
-        grids=(*map(address_of, grids), *(0,) * (MAX_GRIDS - len(grids))),
+        grids=per_grid([address_of(grid) for grid in grids]),
     )
     return Band(codes[:, :columns], tuple(grids)), report

@@ -11,11 +11,12 @@ from math import log2
 import numpy as np
 from numba.types import float32
 
+from ..encode.cells import Block
 from ..encode.job import RUN
 from ..encode.recipes import Reach
 from ..encode.rounding import nearest
 from ..layout.scheme import Scheme
-from .blocks import Block, Run, measure, run_at
+from .blocks import Run, measure, run_at
 from .isa import Isa
 from .jit import inline, routine
 from .simd import vector_ops
@@ -50,7 +51,7 @@ def error_meter(scheme: Scheme, isa: Isa) -> Callable[..., Float]:
     @inline
     def error(block: Block, norm: Float, step: Float, shift: Float) -> Float:
         inverse, sums = ONE / step if step != 0 else ZERO, zeros(Run)
-        for offset in range(0, block.count, RUN):
+        for offset in range(0, block.length, RUN):
             shifted = run_at(block, offset) * norm - shift
             miss = shifted - level(shifted * inverse) * step
             sums += miss * miss * _weights_at(block, offset)
@@ -124,7 +125,7 @@ def _refitter(scheme: Scheme, isa: Isa) -> Callable[..., tuple[Float, Float, Flo
     def refit(block: Block, norm: Float, step: Float, shift: Float) -> tuple[Float, Float, Float]:
         inverse = ONE / step if step != 0 else ZERO
         w = wl = wll = wm = wlm = wmm = zeros(Run)  # sums over weights, levels and misses
-        for offset in range(0, block.count, RUN):
+        for offset in range(0, block.length, RUN):
             shifted, weights = run_at(block, offset) * norm - shift, _weights_at(block, offset)
             levels = level(shifted * inverse)
             miss, weighted = shifted - levels * step, weights * levels

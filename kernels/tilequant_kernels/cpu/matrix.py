@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import threads
+from ..jobs import per_grid
 from ..layout.axes import M, N
 from ..layout.packing import ceil_div, round_up
 from ..layout.scheme import Scheme
@@ -17,7 +18,7 @@ from . import activations, loops, pool, transfer
 from .isa import ByteLevels, Dot
 from .jit import Address, Task
 from .native import compiled, host_isa, pack_job
-from .panels import MAX_GRIDS, Panels
+from .panels import Panels
 
 _CACHE_LINE = 64
 
@@ -51,7 +52,6 @@ class HostMatrix(Storage):
             for grid in scheme.grids
         )
         inner = [self._grids[position] for position in scheme.inner]
-        unused = (0,) * (MAX_GRIDS - len(inner))
         self.panels = Panels(
             rows,
             columns,
@@ -59,8 +59,8 @@ class HostMatrix(Storage):
             address_of(self._codes),
             stream_bytes,
             address_of(self._outer),
-            grids=(*map(address_of, inner), *unused),
-            widths=(*(grid.shape[1] for grid in inner), *unused),
+            grids=per_grid([address_of(grid) for grid in inner]),
+            widths=per_grid([grid.shape[1] for grid in inner]),
         )
 
     def write(self, first_row: int, band: Band) -> None:

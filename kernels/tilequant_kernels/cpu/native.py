@@ -9,7 +9,7 @@ import functools
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite
@@ -18,6 +18,7 @@ import numba
 from numba.core.registry import cpu_target
 
 from ..cache import cached, digest
+from ..jobs import flatten
 from .isa import ISAS, Isa
 from .jit import Address, Task, optimized
 
@@ -60,14 +61,9 @@ def _engine() -> Any:
     return engine
 
 
-def _flatten(job: tuple) -> Iterator[int]:
-    for part in job:
-        yield from _flatten(part) if isinstance(part, tuple) else (part,)
-
-
 def pack_job(job: tuple) -> bytes:
     """A job's bytes, as its task reads them."""
-    numbers = tuple(_flatten(job))
+    numbers = flatten(job)
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 

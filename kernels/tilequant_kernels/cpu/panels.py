@@ -18,6 +18,7 @@ import numpy as np
 from numba import types
 from numba.types import float32, int16, int32, uint8, uint32
 
+from ..jobs import WHOLE_ROW, per_grid
 from ..layout.fields import Field, Placed
 from ..layout.scheme import Scheme
 from ..strands import Cursor, group_reader
@@ -27,7 +28,6 @@ from .jit import Address, inline
 from .simd import byte_table, column_table, vector_ops
 from .vec import Tile, Vec, convert, load, signed_bytes, transpose_bytes, view
 
-MAX_GRIDS = 4
 QUAD = 4  # the columns that one lane holds at a time
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
@@ -45,13 +45,13 @@ class Panels(NamedTuple):
     widths: tuple[int, ...]
 
 
-NO_PANELS = Panels(0, 0, 0, 0, 0, 0, (0,) * MAX_GRIDS, (0,) * MAX_GRIDS)
+NO_PANELS = Panels(0, 0, 0, 0, 0, 0, per_grid([]), per_grid([]))
 
 
 def cell_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
     """Make `cell(weights, panel, column)`: where an inner grid has that column's NR codes."""
     grid = scheme.grids[scheme.inner[slot]]
-    block, line_bytes = np.uint64(grid.block or 1 << 62), isa.panel_rows * grid.dtype.itemsize
+    block, line_bytes = np.uint64(grid.block or WHOLE_ROW), isa.panel_rows * grid.dtype.itemsize
 
     @inline
     def cell(weights: Panels, panel: int, column: int) -> Address:

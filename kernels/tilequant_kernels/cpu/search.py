@@ -9,11 +9,12 @@ from collections.abc import Callable
 import numpy as np
 from numba.types import float32
 
+from ..encode.cells import Block, Cells
 from ..encode.recipes import Reach
 from ..encode.rounding import ROUNDER, scale_coder
 from ..encode.rules import HALF_LIMIT
 from ..layout.scheme import Grid
-from .blocks import Block, Cells, measure
+from .blocks import measure
 from .fitting import ONE, WORST, ZERO, Float, error_meter, line_fitter
 from .isa import Isa
 from .jit import inline, routine
@@ -97,7 +98,7 @@ class Nested:
 
         @inline
         def part_of(block: Block, part: int) -> Block:
-            return Block(block.job, block.row, block.column + part * length, length, block.index)
+            return Block(block.job, block.row, block.column + part * length, length, block.number)
 
         self.part_of = part_of
 

@@ -24,15 +24,37 @@ class View(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
-    @property
-    def is_dense(self) -> bool:
-        """Whether the elements follow one another in row-major order."""
-        step = self.dtype.itemsize
-        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if size != 1 and stride != step:
-                return False
-            step *= size
-        return True
+    def row_pitch(self, width: int) -> int | None:
+        """The bytes between rows of `width` elements, if rows are dense and evenly spaced."""
+        axes = [
+            (size, step) for size, step in zip(self.shape, self.strides, strict=True) if size > 1
+        ]
+        if width > 1 and axes.pop()[1] != self.dtype.itemsize:
+            return None
+        pitch = expected = axes[-1][1] if axes else -(-width * self.dtype.itemsize // 16) * 16
+        for size, step in axes[::-1]:
+            if step != expected:
+                return None
+            expected *= size
+        return pitch if pitch >= width * self.dtype.itemsize else None
+
+    def overlaps(self, other: "View") -> bool:
+        """Whether the ranges of addresses meet."""
+        (start, stop), (other_start, other_stop) = self._bounds(), other._bounds()
+        return start < other_stop and other_start < stop
+
+    def _bounds(self) -> tuple[int, int]:
+        start, stop = self.address, self.address + self.dtype.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                start += (size - 1) * stride
+            else:
+                stop += (size - 1) * stride
+        return start, stop
+
+    def item(self, index: int) -> "View":
+        address = self.address + index * self.strides[0]
+        return self._replace(address=address, shape=self.shape[1:], strides=self.strides[1:])
 
     def transpose(self, axes: tuple[int, ...]) -> "View":
         shape, strides = (tuple(row[axis] for axis in axes) for row in (self.shape, self.strides))

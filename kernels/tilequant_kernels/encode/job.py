@@ -8,7 +8,6 @@ from ..layout.scheme import Scheme
 from .recipes import Recipe
 
 RUN = 16  # the values that are handled together; every block is a whole number of runs
-MAX_GRIDS = 4
 
 
 class Encoding(NamedTuple):

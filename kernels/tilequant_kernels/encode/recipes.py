@@ -10,7 +10,8 @@ from ..layout.numbers import HALVED_UE8M0, UE8M0
 from ..layout.scheme import Scheme
 
 Rule = Literal[
-    "up", "nearest", "floor", "even", "ceil", "log2", "half up", "peak", "signed peak", "mean", "span"
+    "up", "nearest", "floor", "even", "ceil",
+    "log2", "half up", "peak", "signed peak", "mean", "span",
 ]  # fmt: skip
 Ties = Literal["even", "up", "away", "inward"]
 
@@ -61,6 +62,11 @@ def has_power_scales(scheme: Scheme) -> bool:
 def is_nested(scheme: Scheme) -> bool:
     """Whether blocks have sub-blocks, whose small integer scales share a float one."""
     return sum(grid.block is not None for grid in scheme.with_role("scale")) > 1
+
+
+def has_tensor_scale(scheme: Scheme) -> bool:
+    """If so, it is the last grid."""
+    return len(scheme.with_role("scale")) > 1 and not is_nested(scheme)
 
 
 def outer_block(scheme: Scheme) -> int | None:

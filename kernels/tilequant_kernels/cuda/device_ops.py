@@ -1,0 +1,83 @@
+"""The portable kernels' vocabulary on a real GPU. `simulator.py` has the same names."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numba.cuda import types
+from numba.cuda.extending import intrinsic
+
+from ..decoders import Decoder, Ops
+from ..layout.fields import ConvertedE2M1, Field, Fp8, Quant
+from ..layout.numbers import E4M3, E5M2
+from ..layout.target import cuda_device
+from .ptx import device, ptx, registers
+
+__all__ = ["atomic_max", "device", "fma", "load", "ops_for", "registers", "store", "to_half"]
+
+_GLOBAL = 1  # NVVM's address space
+
+
+@intrinsic
+def load(typing_context: Any, kind: Any, address: Any) -> Any:
+    """`load(np.uint16, address)`, from global memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element = context.get_value_type(signature.return_type)
+        return builder.load(builder.inttoptr(values[1], element.as_pointer(_GLOBAL)), typ=element)
+
+    return kind.instance_type(kind, types.int64), emit
+
+
+@intrinsic
+def store(typing_context: Any, value: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[0], builder.inttoptr(values[1], values[0].type.as_pointer(_GLOBAL)))
+        return context.get_dummy_value()
+
+    return types.void(value, types.int64), emit
+
+
+atomic_max = ptx("red.global.max.u32 [$0], $1;", "", "lr")
+fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
+to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)
+
+_from_half = ptx("cvt.f32.f16 $0, $1;", "f", "h", pure=True)
+_from_bits = ptx("mov.b32 $0, $1;", "f", "r", pure=True)
+_to_bits = ptx("mov.b32 $0, $1;", "r", "f", pure=True)
+
+
+def _table(values: np.ndarray) -> Decoder:
+    return device(lambda code: cuda.const.array_like(values)[code])
+
+
+def _converter(text: str) -> Callable[[int], np.float32]:
+    convert = ptx(text, "r", "h", pure=True)
+    return device(lambda code: _from_half(convert(code)))
+
+
+@functools.cache
+def ops_for(capability: int) -> Ops:
+    gpu = cuda_device(capability, 1)
+    converters: dict[Field, Decoder] = {}
+    for number in (E4M3, E5M2):
+        if number not in gpu.emulated:
+            text = f"cvt.rn.f16x2.{number.name.lower()}x2 $0, $1;"
+            converters[Quant(number)] = converters[Fp8(number)] = _converter(text)
+    if gpu.converts_e2m1_pairs:
+        text = "{.reg .b8 low, high; mov.b16 {low, high}, $1; cvt.rn.f16x2.e2m1x2 $0, low;}"
+        converters[ConvertedE2M1()] = _converter(text)
+    return Ops(
+        jit=device,
+        to_float=device(lambda integer: np.float32(np.int32(integer))),
+        from_bits=_from_bits,
+        from_half=_from_half,
+        maximum=device(lambda a, b: np.int64(max(np.int32(a), np.int32(b)))),
+        table=_table,
+        to_bits=device(lambda value: np.int32(_to_bits(value))),
+        truncate=device(lambda value: np.int32(value)),
+        above=device(lambda a, b, c, d: c if a > b else d),
+        converters=converters,
+    )

@@ -1,0 +1,156 @@
+"""The PTX instructions that the tensor-core kernels use, by name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..layout.numbers import BF16, F16, FloatFormat
+from .build import TENSOR_MAP
+from .ptx import device, ptx, vector
+from .slabs import pieces
+
+Instruction = Callable[..., Any]
+
+# Bits.
+and_xor = ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", "r", "rrr", pure=True)  # (a & b) ^ c
+bit_select = ptx("lop3.b32 $0, $1, $2, $3, 0xE4;", "r", "rrr", pure=True)  # a where c, else b
+permute_bytes = ptx("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
+lane_zero_has = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")  # ptxas knows it is uniform
+
+
+class Halves(NamedTuple):
+    """Arithmetic on pairs of 16-bit floats. sm_80 has only `fma` for bfloat16, so all use that."""
+
+    number: FloatFormat
+    name: str  # as PTX spells the type
+    fma: Instruction
+    pack: Instruction  # (low, high), from float32
+    mma: Instruction  # (a, b, sums), m16n8k16
+
+    def pair(self, value: float) -> int:
+        """The bits of `value` in both halves."""
+        return int(np.array(value).astype(self.number.dtype).view(np.uint16)) * 0x10001
+
+
+@functools.cache
+def halves_of(dtype: str) -> Halves:
+    number, name = (F16, "f16") if dtype == "float16" else (BF16, "bf16")
+    operands = f"{vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)}"
+    mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
+    return Halves(
+        number,
+        name,
+        fma=ptx(f"fma.rn.{name}x2 $0, $1, $2, $3;", "r", "rrr", pure=True),
+        pack=ptx(f"cvt.rn.{name}x2.f32 $0, $2, $1;", "r", "ff", pure=True),
+        mma=ptx(mma, "ffff", "rrrrrrffff", pure=True),
+    )
+
+
+def on_each_half(instruction: str, outputs: str) -> Instruction:
+    """Apply an instruction to the low and the high 16 bits of a word."""
+    text = f".reg .b16 a, b; mov.b32 {{a, b}}, $2; {instruction} $0, a; {instruction} $1, b;"
+    return ptx("{" + text + "}", outputs, "r", pure=True)
+
+
+convert_e2m1 = ptx(  # sm_100a and sm_120a: each byte's two codes become a pair of float16
+    "{.reg .b8 b0, b1, b2, b3; mov.b32 {b0, b1, b2, b3}, $4;"
+    + "".join(f"cvt.rn.f16x2.e2m1x2 ${byte}, b{byte};" for byte in range(4))
+    + "}",
+    "rrrr",
+    "r",
+    pure=True,
+)
+
+# Memory.
+STREAMED = "global.nc.L1::no_allocate"  # each weight is read once, so leave L1 to `x`
+
+
+def _if(guard: int, text: str) -> str:
+    return f"{{.reg .pred p; setp.ne.u32 p, ${guard}, 0; {text.replace('@', '@p ')}}}"
+
+
+def words_loader(space: str, words: int, lanes: int) -> Instruction:
+    """Make `load(address, lane, is_wanted)` for one lane's words, stored in pieces.
+
+    Unwanted words are undefined. A tuple cannot be empty, so no words come as one.
+    """
+    if not words:
+        return device(lambda address, lane, is_wanted: (np.uint32(0),))
+    kind, text = "r" if space == "shared" else "l", ""
+    for first, width in pieces(words):
+        operand, size = words + (4, 2, 1).index(width), f".v{width}" * (width > 1)
+        text += f"@ld.{space}{size}.b32 {vector(first, width)}, [${operand}+{4 * lanes * first}];"
+    load = ptx(_if(words + 3, text), "r" * words, 3 * kind + "r", as_tuple=True)
+    return device(
+        lambda at, lane, wanted: load(at + 16 * lane, at + 8 * lane, at + 4 * lane, wanted)
+    )
+
+
+load_four = ptx(f"ld.global.nc.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l", pure=True)
+store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
+load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")
+store_shared_four = ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", "", "rffff")
+shared_offset = ptx(
+    "{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True
+)
+load_matrices = ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];", "rrrr", "r")
+# (target, source, exists, is_wanted): 16 bytes, or zeros if they do not exist. Caching in L1 (.ca)
+# is up to 1.6 times faster than not (.cg) at 16 rows.
+_COPY = ".reg .pred q; setp.eq.u32 q, $2, 0; @cp.async.ca.shared.global [$0], [$1], 16, q;"
+copy_async_if = ptx(_if(3, _COPY), "", "rlrr")
+commit_copies = ptx("cp.async.commit_group;")
+
+
+def copies_waiter(in_flight: int) -> Instruction:
+    return ptx(f"cp.async.wait_group {in_flight}; bar.warp.sync -1;")
+
+
+# sm_90: dependent launch, barriers in shared memory, the copy engine (TMA) and clusters.
+let_next_kernel_start = ptx("griddepcontrol.launch_dependents;")
+wait_for_previous_kernel = ptx("griddepcontrol.wait;")
+
+barrier_init = ptx("mbarrier.init.shared.b64 [$0], $1; fence.proxy.async.shared::cta;", "", "rr")
+barrier_arrive_if = ptx(_if(1, "@mbarrier.arrive.shared.b64 _, [$0];"), "", "rr")
+barrier_expect = ptx("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "", "rr")
+barrier_wait = ptx(
+    "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra AGAIN;}",
+    "",
+    "rr",
+)
+sync_threads_of = ptx("bar.sync 1, $0;", "", "r")
+
+_BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
+copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
+copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
+tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
+
+sync_cluster = ptx("barrier.cluster.arrive; barrier.cluster.wait;")
+load_neighbour_four = ptx(  # (offset, rank of the block in its cluster)
+    "{.reg .u32 t; mapa.shared::cluster.u32 t, $4, $5;"
+    f"ld.shared::cluster.v4.f32 {vector(0, 4)}, [t];}}",
+    "ffff",
+    "rr",
+)
+
+# sm_90a: warpgroup MMA.
+wgmma_fence = ptx("wgmma.fence.sync.aligned;")
+
+
+def wgmma(halves: Halves, tokens: int) -> Instruction:
+    """Make `sums = multiply(sums, a, descriptor of b)`, m64 by `tokens` by k16."""
+    count = tokens // 2
+    operands = f"{vector(0, count)}, {vector(2 * count, 4)}, ${2 * count + 4}"
+    shape = f"m64n{tokens}k16.f32.{halves.name}.{halves.name}"
+    text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, 1, 1, 1, 0;"
+    return ptx(text, "f" * count, "rrrrl", tied=True)
+
+
+def wgmma_waiter(in_flight: int) -> Instruction:
+    return ptx(f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {in_flight};")
+
+
+def pinner(letters: str) -> Instruction:
+    """Make `values = pin(values)`, which keeps their producers and users on either side of it."""
+    return ptx("", letters, tied=True)

@@ -1,0 +1,109 @@
+"""Launches cubins with their arguments packed in place: Numba's own launch takes 30 to 100 µs."""
+
+import ctypes
+import functools
+import struct
+import threading
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ..jobs import flatten
+from ..layout.target import Device
+from . import build
+from .driver import beside_captures, checked
+from .kernel import Address, Kernel, Maker
+
+# Programmatic dependent launch lets a product start on its weights while the kernel before it
+# ends. That is safe because weights are finished, and waited for, before anyone can use them.
+dependent_launch = True
+
+
+class _Arguments(threading.local):
+    """Each thread packs its own, so launches share no state. The driver copies them."""
+
+    def __init__(self, count: int) -> None:
+        self.buffer = ctypes.create_string_buffer(64 + build.TENSOR_MAP_BYTES + 8 * count)
+        self.map_at = -ctypes.addressof(self.buffer) % 64
+        self.job_at = self.map_at + build.TENSOR_MAP_BYTES
+        job = ctypes.addressof(self.buffer) + self.job_at
+        self.pointers = (ctypes.c_void_p * count)(*range(job, job + 8 * count, 8))
+        self.address = ctypes.addressof(self.pointers)
+        self.configs: dict[tuple, Any] = {}
+
+
+class Launcher:
+    """A kernel, loaded on one GPU."""
+
+    def __init__(self, code: bytes, kernel: Kernel) -> None:
+        with beside_captures():
+            module = checked(cu.cuModuleLoadData(code))
+            self._function = checked(cu.cuModuleGetFunction(module, build.ENTRY.encode()))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes))
+        self._kernel, count = kernel, len(flatten(kernel.example))
+        self._pack, self._arguments = struct.Struct(f"{count}q").pack_into, _Arguments(count)
+
+    @staticmethod
+    @functools.cache
+    def of(device: Device, make: Maker, options: tuple) -> "Launcher":
+        code = build.cubin(make, device.capability, *options)
+        return Launcher(code, make(device.capability, *options))
+
+    def __call__(
+        self, job: tuple, blocks: int, stream: int = 0, cluster: int = 1, tensor_map: bytes = b""
+    ) -> None:
+        """A `tensor_map` takes the place of the job's first field."""
+        if not blocks:
+            return
+        mine, key = self._arguments, (blocks, stream, cluster, dependent_launch)
+        self._pack(mine.buffer, mine.job_at, *flatten(job))
+        if tensor_map:
+            mine.buffer[mine.map_at : mine.job_at] = tensor_map  # type: ignore[call-overload]
+            mine.pointers[0] = ctypes.addressof(mine.buffer) + mine.map_at
+        if (config := mine.configs.get(key)) is None:
+            if len(mine.configs) > 1024:
+                mine.configs.clear()
+            config = mine.configs[key] = self._configure(blocks, stream, cluster)
+        checked(cu.cuLaunchKernelEx(config, self._function, mine.address, 0))
+
+    def _configure(self, blocks: int, stream: int, cluster: int) -> Any:
+        config, attributes = cu.CUlaunchConfig(), []
+        config.gridDimX, config.blockDimX, config.hStream = blocks, self._kernel.threads, stream
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self._kernel.shared_bytes
+        if self._kernel.waits_itself and dependent_launch:
+            attributes.append(_attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
+            attributes[-1].value.programmaticStreamSerializationAllowed = 1
+        if cluster > 1:
+            attributes.append(_attribute("CLUSTER_DIMENSION"))
+            extent = attributes[-1].value.clusterDim
+            extent.x, extent.y, extent.z = cluster, 1, 1
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+
+def _attribute(name: str) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
+    return attribute
+
+
+@functools.lru_cache(maxsize=1024)  # allocators reuse addresses, and encoding takes microseconds
+def tensor_map(address: Address, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
+    """Describes 16-bit rows to the TMA, in swizzled boxes 64 wide. It reads zeros past the ends."""
+    wide, narrow = cu.cuuint64_t, cu.cuuint32_t
+    encoded = cu.cuTensorMapEncodeTiled(
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        2,
+        address,
+        [wide(columns), wide(rows)],
+        [wide(pitch)],
+        [narrow(64), narrow(box_rows)],
+        [narrow(1), narrow(1)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(checked(encoded).getPtr(), build.TENSOR_MAP_BYTES)

@@ -1,0 +1,105 @@
+"""A matrix in a GPU's memory."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..jobs import per_grid
+from ..layout.packing import ceil_div, round_up
+from ..layout.scheme import Scheme
+from ..layout.target import Device
+from ..plan import Plan
+from ..storage import Band, Hazards, Storage
+from . import transfer
+from .portable import KINDS
+from .product import DeviceProduct
+from .runtime import runtime
+from .slabs import SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs
+from .transfer import QUAD, DeviceBand, Transfer
+from .views import View
+
+_ALIGNMENT = 256
+
+
+def _packed(sizes: list[int]) -> list[int]:
+    """The offsets of arrays of these sizes laid end to end, and then their total size."""
+    return np.cumsum([0, *(round_up(size, _ALIGNMENT) for size in sizes)]).tolist()
+
+
+class DeviceMatrix(Storage):
+    """Holds the layout that `slabs` describes, in one allocation."""
+
+    def __init__(self, scheme: Scheme, rows: int, columns: int, gpu: Device) -> None:
+        super().__init__(scheme, rows, columns)
+        self.gpu, self.device, geometry = gpu, gpu.name, Geometry.of(scheme)
+        tiles, slabs = ceil_div(rows, TILE), ceil_div(columns, SLAB)
+        *offsets, nbytes = _packed(
+            [
+                (max(slabs, 1) * tiles + SLACK_TILES) * geometry.code_bytes,
+                (ceil_div(max(slabs, 1), 2) * tiles + SLACK_TILES) * geometry.header_bytes,
+                (tiles + SLACK_TILES) * TILE * 8,
+                tiles * TILE * 8 * bool(scheme.outer),
+                4,
+            ]
+        )
+        with runtime.using(self.device):
+            self._memory = runtime.allocate(nbytes)
+        *arrays, self._has_nan = (self._memory.address + offset for offset in offsets)
+        self.slabs = Slabs(rows, columns, tiles, slabs, *arrays)
+
+    @contextlib.contextmanager
+    def staging(self, count: int) -> Iterator[DeviceBand]:
+        """Scratch for a band of `count` rows."""
+        widths = [grid.width(self.columns) for grid in self.scheme.grids]
+        sizes = [n * grid.dtype.itemsize for n, grid in zip(widths, self.scheme.grids, strict=True)]
+        *offsets, nbytes = _packed([count * size for size in (self.columns, *sizes)])
+        with runtime.using(self.device), runtime.borrow(nbytes) as start:
+            codes, *grids = (start + offset for offset in offsets)
+            yield DeviceBand(count, codes, per_grid(grids), per_grid(widths))
+
+    def write(self, first_row: int, band: Band) -> None:
+        with self.staging(len(band.codes)) as staged:
+            arrays, addresses = (band.codes, *band.grids), (staged.codes, *staged.grids)
+            for array, address in zip(arrays, addresses, strict=False):
+                runtime.upload(np.ascontiguousarray(array), address)
+            self.write_staged(first_row, staged)
+
+    def write_staged(self, first_row: int, band: DeviceBand) -> None:
+        blocks = ceil_div(band.height, TILE) * max(self.slabs.slabs, 1)
+        job = Transfer(self.slabs, band, first_row, self._has_nan)
+        runtime.launcher(self.gpu, transfer.write_band, self.scheme)(job, blocks)
+
+    def finish(self) -> None:
+        has_nan = np.zeros(1, np.uint32)
+        with runtime.using(self.device):
+            runtime.download(self._has_nan, has_nan)  # it waits for the writes
+        self.hazards = Hazards(nan_codes=bool(has_nan[0]))
+
+    def read(self, rows: np.ndarray) -> Band:
+        count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
+        codes = np.empty((count, self.columns), np.uint8)
+        grids = [np.empty((count, g.width(self.columns)), g.dtype) for g in self.scheme.grids]
+        with self.staging(count) as staged, runtime.borrow(indices.nbytes) as wanted:
+            runtime.upload(indices, wanted)
+            blocks = ceil_div(count * max(self.slabs.slabs, 1) * QUAD, WARP)
+            job = Transfer(self.slabs, staged, wanted, 0)
+            runtime.launcher(self.gpu, transfer.read_band, self.scheme)(job, blocks)
+            for array, address in zip((codes, *grids), (staged.codes, *staged.grids), strict=False):
+                runtime.download(address, array)
+        return Band(codes, tuple(grids))
+
+    def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
+        view = View.dense(0, shape, dtype).transpose(axes)
+        with runtime.using(self.device):
+            out = runtime.new_array(view.shape, view.strides, dtype)
+            address = out.__cuda_array_interface__["data"][0]
+            job = transfer.Decoding(self.slabs, address, KINDS[dtype])
+            blocks = self.slabs.tiles * self.slabs.slabs
+            runtime.launcher(self.gpu, transfer.read_values, self.scheme)(job, blocks)
+            runtime.synchronize()  # whichever stream reads it next, it is complete
+        return out
+
+    def bind(self, plan: Plan) -> DeviceProduct:
+        return DeviceProduct(self.slabs, plan)

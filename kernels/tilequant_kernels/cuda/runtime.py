@@ -1,0 +1,17 @@
+"""The runtime in use: the driver, or the simulator if NUMBA_ENABLE_CUDASIM is set."""
+
+from .discovery import SIMULATED
+from .kernel import Runtime
+
+
+def _chosen() -> Runtime:
+    if SIMULATED:
+        from .simulator import Simulator
+
+        return Simulator()
+    from .driver import Driver
+
+    return Driver()
+
+
+runtime = _chosen()

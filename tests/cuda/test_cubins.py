@@ -1,0 +1,67 @@
+"""The tuned kernels compile for every architecture, with no GPU, to the instructions intended."""
+
+import numpy as np
+import pytest
+from gpu_support import ALL_FORMATS, BFLOAT16
+
+import tilequant as tq
+from tilequant_kernels.cuda.discovery import SIMULATED
+
+pytest.importorskip("numba_cuda")
+pytestmark = pytest.mark.skipif(SIMULATED, reason="the simulator compiles nothing")
+
+F16, F32 = np.float16, np.float32
+CASES = [
+    ("sm_80", "int4", 1, F16, "mma.sync.aligned.m16n8k16"),
+    ("sm_80", "q8_0", 16, BFLOAT16, "fma.rn.bf16x2"),
+    ("sm_80", "fp8_e4m3", 100, F16, "mma.sync.aligned.m16n8k16"),
+    ("sm_80", "q4_k", 8, BFLOAT16, "cp.async.ca"),
+    ("sm_89", "fp8_e5m2", 1, BFLOAT16, "cvt.rn.f16x2.e5m2x2"),
+    ("sm_89", "nvfp4", 16, F16, "cvt.rn.f16x2.e4m3x2"),
+    ("sm_90a", "mxfp4", 1, BFLOAT16, "griddepcontrol.wait"),
+    ("sm_90a", "u7 book", 1, F16, "mma.sync.aligned.m16n8k16"),
+    ("sm_90a", "q4_0", 4096, F16, "wgmma.mma_async"),
+    ("sm_90a", "int8", 64, BFLOAT16, "wgmma.mma_async"),
+    ("sm_90a", "q5_k", 64, F16, "cp.async.bulk.tensor"),
+    ("sm_100a", "mxfp4", 1, F16, "cvt.rn.f16x2.e2m1x2"),
+    ("sm_100a", "nf4", 64, BFLOAT16, "prmt.b32"),
+    ("sm_120a", "nvfp4", 16, BFLOAT16, "cvt.rn.f16x2.e2m1x2"),
+    ("sm_120a", "mxfp6_e2m3", 1, F16, "mma.sync.aligned.m16n8k16"),
+    ("sm_120a", "mxfp4", 1, F32, "cvt.rn.f16x2.e2m1x2"),
+    ("sm_75", "int4", 1, F16, "fma.rn.f32"),
+]
+
+
+def compiled(make, capability, *options):
+    from tilequant_kernels.cuda import build
+
+    text = build.to_ptx(make(capability, *options), capability)
+    assert build.assemble(text, capability).startswith(b"\x7fELF")
+    return text
+
+
+@pytest.mark.parametrize(("target", "name", "m", "dtype", "instruction"), CASES)
+def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
+    from tilequant_kernels.cuda.product import kernel_of
+
+    format = ALL_FORMATS[name]
+    w = tq.quantize(np.zeros((0, 4096), F32), format)
+    plan = tq.explain(np.zeros((m, 4096), dtype), w.T, target=target)
+    make, options = kernel_of(plan)
+    text = compiled(make, plan.device.capability, *options)
+    assert instruction in text
+    if plan.kernel != "plain":
+        assert ".local" not in text  # every loop unrolled, so every array is in registers
+    if plan.kernel == "wgmma":  # these become calls, and a call serialises the wgmmas
+        assert not any(division in text for division in ("div.s64", "div.u64", "div.rn"))
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "q5_1"])
+def test_the_portable_kernels_compile(name):
+    from tilequant_kernels.cuda import encode, transfer
+
+    format = tq.FORMATS[name]
+    for make in (transfer.write_band, transfer.read_band, transfer.read_values):
+        assert "st.global" in compiled(make, 80, format.scheme)
+    text = compiled(encode.encode_blocks, 80, format.scheme, format.recipe, False)
+    assert "fma." not in text  # it would round unlike the CPU

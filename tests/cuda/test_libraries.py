@@ -1,0 +1,165 @@
+"""torch, CuPy and Numba arrays on a GPU: strides, streams, graphs and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gpu_support import assert_product, gaussian, same_parts
+
+import tilequant as tq
+
+pytestmark = pytest.mark.gpu
+each_kernel = pytest.mark.parametrize("m", [5, 40])
+N, K = 200, 544
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def w():
+    return tq.quantize(gaussian(N, K), "int4").to("cuda")
+
+
+def check(y, x, w, bias=0):
+    assert y.is_cuda
+    assert_product(y.cpu().numpy(), x.cpu().numpy(), w, bias)
+
+
+@each_kernel
+def test_strides_and_buffers_full_of_nan(torch, w, m):
+    def cut(rows, columns):
+        return torch.full((rows, columns), torch.nan, device="cuda", dtype=torch.half)
+
+    views = [
+        cut(m + 9, K + 64)[:m, :K],
+        cut(m + 9, K + 64)[1 : m + 1, 3 : K + 3],
+        cut(2 * m, K)[::2],
+        cut(K, m).T,
+        cut(m, 2 * K)[:, ::2],
+    ]
+    for x in views:
+        x.normal_()
+        check(x @ w.T, x, w)
+    repeated = views[0][:1].expand(m, K)
+    check(repeated @ w.T, repeated, w)
+
+
+@each_kernel
+def test_out_is_written_and_nothing_beside_it(torch, w, m):
+    x, bias = torch.randn(m, K, device="cuda").half(), torch.randn(2 * N, device="cuda").half()[::2]
+    for left in (0, 1, 2):
+        buffer = torch.zeros(m + 2, N + 4, device="cuda", dtype=torch.half)
+        out = buffer[1:-1, left : left + N]
+        assert tq.matmul(x, w.T, bias=bias, out=out) is out
+        check(out, x, w, bias.cpu().numpy())
+        out.zero_()
+        assert not buffer.any()
+
+
+def test_batches_and_bfloat16(torch, w):
+    x = torch.randn(2, 3, 2, 2, 2, K, device="cuda").transpose(0, 3)
+    check(x @ w.T, x, w)
+    y = x.bfloat16() @ w.T
+    assert y.dtype == torch.bfloat16
+    expected = x.bfloat16().float() @ torch.as_tensor(w.dequantize(), device="cuda").T
+    assert (y - expected).norm() < 8e-3 * expected.norm()
+
+
+def test_cupy_and_numba_get_their_own_kind(w):
+    cupy, x = pytest.importorskip("cupy"), gaussian(5, K, dtype=np.float16)
+    from numba import cuda
+
+    with cupy.cuda.Stream(non_blocking=True):
+        y = cupy.asarray(x[:, ::-1].copy())[:, ::-1] @ w.T
+        assert isinstance(y, cupy.ndarray)
+        assert_product(y.get(), x, w)
+    stream = cuda.stream()
+    y = cuda.to_device(x, stream) @ w.T
+    stream.synchronize()
+    assert cuda.devicearray.is_cuda_ndarray(y)
+    assert_product(y.copy_to_host(), x, w)
+
+
+@each_kernel
+def test_the_product_runs_on_the_callers_stream(torch, w, m):
+    x, fresh = torch.zeros(m, K, device="cuda").half(), torch.randn(m, K, device="cuda").half()
+    x @ w.T  # compiles, which would otherwise outlast the sleep
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x.copy_(fresh)
+        y = x @ w.T
+    torch.cuda.synchronize()
+    check(y, fresh, w)
+
+
+@each_kernel
+@pytest.mark.parametrize("step", [1, 2], ids=["in place", "staged"])
+def test_a_graph_sees_new_input(torch, m, step):
+    w = tq.quantize(gaussian(N, K), "int4").to("cuda")  # its first product is the captured one
+    x, graph = torch.zeros(m, step * K, device="cuda").half()[:, ::step], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x @ w.T
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        check(y, x, w)
+
+
+@each_kernel
+def test_each_product_of_a_chain_waits_for_the_last(torch, m):
+    order = np.random.default_rng(0).permutation(2048)
+    shuffle = tq.from_parts("int4", np.eye(2048, dtype=int)[order], np.ones((2048, 16))).to("cuda")
+    x = torch.randn(m, 2048, device="cuda").half()
+    expected, graph = x.cpu().numpy(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x
+        for _ in range(50):
+            y, expected = y @ shuffle.T, expected[:, order]
+    graph.replay()
+    np.testing.assert_array_equal(y.cpu().numpy(), expected)
+
+
+def test_fresh_weights_are_finished_before_the_product(torch):
+    x = torch.randn(4, 4096, device="cuda").half()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            values = torch.randn(4096, 2048, device="cuda").bfloat16().T
+            w = tq.quantize(values, "int4")
+            check(x @ w.T, x, w)
+        assert same_parts(w, tq.quantize(values.cpu(), "int4"))
+
+
+def test_threads_share_no_launch_state(torch, w):
+    def work(m):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            inputs = [torch.randn(m, K, device="cuda").half() for _ in range(50)]
+            for x, y in [(x, x @ w.T) for x in inputs]:
+                check(y, x, w)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [5, 5, 40, 40]))
+
+
+def test_indices_past_two_to_the_31(torch):
+    w = tq.quantize(gaussian(32770, 64), "int4").to("cuda")
+    x = torch.randn(70000, 64, device="cuda").half()
+    check((x @ w.T)[-3:], x[-3:], w)
+
+
+def test_running_out_of_memory_raises(w):
+    from tilequant.facts import BlockQuantFact
+    from tilequant.hardware import allocate
+
+    with pytest.raises(MemoryError, match="out of memory"):
+        allocate("cuda:0", BlockQuantFact("int4", (1 << 21, 1 << 21)))
+    x = gaussian(5, K, dtype=np.float16)
+    assert_product(x @ w.T, x, w)
+
+
+def test_gradients_are_not_dropped_in_silence(torch, w):
+    with pytest.raises(ValueError, match="requires a gradient"):
+        torch.zeros(1, K, device="cuda", requires_grad=True) @ w.T

@@ -1,0 +1,90 @@
+"""The mma.sync and wgmma kernels, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
+
+import tilequant as tq
+from tilequant.dispatch import strategies
+
+pytestmark = pytest.mark.gpu
+
+each_half = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
+each_kernel = pytest.mark.parametrize("m", [5, 40])
+
+
+@each_half
+@each_kernel
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_every_format_at_a_ragged_shape(name, m, dtype):
+    format = ALL_FORMATS[name]
+    w = tq.quantize(gaussian(555, ragged_columns(format, 1181)) * 0.05, format)
+    x, bias = gaussian(m, w.shape[1], seed=1, dtype=dtype), gaussian(555, seed=2)
+    assert tq.explain(x, w.to("cuda").T).kernel != "plain"
+    assert_product(tq.matmul(x, w.to("cuda").T, bias=bias), x, w, bias)
+
+
+@pytest.mark.parametrize("m", [1, 8, 9, 16, 17, 33, 64, 100, 257, 3000])
+def test_every_tile_shape(m):
+    for n, k in [(1, 32), (7, 96), (554, 544), (4096, 2880), (20000, 256), (192, 9000)]:
+        w, x = tq.quantize(gaussian(n, k), "int4"), gaussian(m, k, seed=1, dtype=np.float16)
+        on_gpu = w.to("cuda")
+        y = x @ on_gpu.T
+        assert_product(y, x, w)
+        np.testing.assert_array_equal(x @ on_gpu.T, y)
+
+
+@each_half
+@each_kernel
+@pytest.mark.parametrize("value", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "q8f", "q4f", "q2f"])
+def test_every_strategy_reads_every_finite_code_exactly(value, m, dtype):
+    format = tq.Format(value, "row", "f32")
+    field, count = format.scheme.field, 1 << format.scheme.field.bits
+    codes = np.arange(count)[np.isfinite(format.scheme.levels)] - count // 2 * (value[0] == "q")
+    in_every_column = codes.take(np.add.outer(np.arange(count), np.arange(64)), mode="wrap")
+    w = tq.from_parts(format, in_every_column, np.ones(count))
+    on_gpu = w.to("cuda")
+    for decode in strategies(field, tq.devices()[1]):
+        for first in range(0, 64, m):
+            picks = np.eye(64 + m, 64, dtype=dtype)[first : first + m]
+            expected = picks.astype(np.float32) @ w.dequantize().T
+            got = tq.matmul(picks, on_gpu.T, decode=decode)
+            np.testing.assert_array_equal(got.astype(np.float32), expected, decode)
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "q4_0"])
+def test_scales_beyond_float16_with_a_lift(name, m):
+    for weight, activation in [(1000, 1e-3), (1e5, 1e-3), (1e-4, 1e3)]:
+        w = tq.quantize(gaussian(64, 256) * weight, name)
+        x = (gaussian(m, 256, seed=1) * activation).astype(np.float16)
+        assert_product(x @ w.to("cuda").T, x, w)
+
+
+@each_kernel
+def test_the_ends_of_e8m0(m):
+    w = tq.from_parts("mxfp4", np.full((3, 32), 2), np.array([[0], [134], [255]], np.uint8))
+    y = np.eye(m, 32, dtype=BFLOAT16) @ w.to("cuda").T
+    np.testing.assert_array_equal(y[0].astype(float), [2.0**-127, 128, np.nan])
+
+
+@each_kernel
+@pytest.mark.parametrize("name", ["int4", "q4_1"])
+def test_nan_stays_in_its_row(name, m):
+    w, x = tq.quantize(gaussian(40, 96), name), gaussian(m, 96, dtype=np.float16)
+    x[1, 95], x[3, 0] = np.nan, np.inf
+    y = x @ w.to("cuda").T
+    assert np.flatnonzero(~np.isfinite(y).all(axis=1)).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["int4", "fp8_e4m3", "nvfp4"])
+def test_the_kernel_for_cards_without_wgmma(name):
+    w, x = tq.quantize(gaussian(300, 544), name), gaussian(70, 544, dtype=np.float16)
+    on_gpu = w.to("cuda")
+    plan = tq.explain(x, on_gpu.T, target="sm_80")
+    assert plan.kernel == "mma.sync"
+    y = np.full((70, 300), np.nan, np.float16)
+    on_gpu._storage.bind(replace(plan, device=tq.devices()[1])).from_host(x, None, y)
+    assert_product(y, x, w)
