@@ -57,7 +57,7 @@ def _next_index(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 def _mark_jumps_back(builder: Any, header: Any) -> None:
     """LLVM reads the hint from the loop's back edges, which Numba has yet to emit.
 
-    The header's test is marked too: NVVM rotates it into the back edge, and forgets the old one.
+    NVVM needs it on the header's test too, which it rotates into the back edge.
     """
     module, branch, cbranch = builder.module, builder.branch, builder.cbranch
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
@@ -72,7 +72,7 @@ def _mark_jumps_back(builder: Any, header: Any) -> None:
 
     def marked_test(*arguments: Any) -> Any:
         jump = cbranch(*arguments)
-        if jump.parent is header:
+        if jump.parent is header and module.triple.startswith("nvptx"):
             jump.set_metadata("llvm.loop", loop)
         return jump
 

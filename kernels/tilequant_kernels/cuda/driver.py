@@ -31,7 +31,7 @@ def describe_devices() -> tuple[Device, ...]:
 def _describe(ordinal: int) -> Device:
     handle = checked(cu.cuDeviceGet(ordinal))
     names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
-    attributes = (cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"] for name in names)
+    attributes = (getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names)
     major, minor, processors = (checked(cu.cuDeviceGetAttribute(a, handle)) for a in attributes)
     model = checked(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
     return cuda_device(10 * major + minor, processors, ordinal, model)

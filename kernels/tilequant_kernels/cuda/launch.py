@@ -85,7 +85,7 @@ class Launcher:
 
 def _attribute(name: str) -> Any:
     attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
+    attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
     return attribute
 
 
