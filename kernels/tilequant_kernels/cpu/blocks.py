@@ -129,7 +129,8 @@ class Cells:
         @inline
         def line(block: Block) -> tuple[np.float32, np.float32, np.float32]:
             step = row_scale(block) * from_bits(block.job.tensor_scale_bits) * unit
-            return step, zero(block), offset(block)
+            # An absent offset is -0.0, and subtracting that would lose the sign of a zero.
+            return step, zero(block), offset(block) + np.float32(0)
 
         return line
 
