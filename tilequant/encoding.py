@@ -121,6 +121,7 @@ def _settle_shared_scales(
     if spans_rows and encoding.recipe.efforts:
         encoding = encoding._replace(recipe=replace(encoding.recipe, efforts=()))
         ranges = _search_ranges(source, fact, encoding, ranges)
+        encoding = encoding._replace(importance=None)
     return encoding, ranges if spans_rows else None
 
 
