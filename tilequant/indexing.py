@@ -80,8 +80,13 @@ def _axes_taken(part: Any) -> int:
     return part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1
 
 
+def _block_length(format: Format) -> int:
+    """The columns that must stay together."""
+    return format.layout.values if format.layout else outer_block(format.scheme) or 1
+
+
 def _whole_blocks(fact: BlockQuantFact, cut: slice) -> range:
-    columns, block = range(fact.k)[cut], outer_block(fact.format.scheme) or 1
+    columns, block = range(fact.k)[cut], _block_length(fact.format)
     if not columns:
         return range(0)
     if (
@@ -183,7 +188,7 @@ def _joined_axis(pieces: list[QuantizedTensor], axis: int) -> int:
 
 
 def _last_axis(pieces: list[QuantizedTensor]) -> int:
-    block = outer_block(pieces[0].format.scheme) or 1
+    block = _block_length(pieces[0].format)
     for piece in [piece for piece in pieces if piece.fact.k][:-1]:
         if piece.fact.k % block:
             raise ValueError(
