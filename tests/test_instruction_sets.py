@@ -1,0 +1,118 @@
+"""A few formats that between them reach all the code that depends on the instruction set.
+
+Run these again with NUMBA_CPU_NAME and NUMBA_CPU_FEATURES naming another processor.
+"""
+
+import hashlib
+import os
+
+import numpy as np
+import pytest
+
+import tilequant as tq
+from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
+
+pytestmark = pytest.mark.cpu_kernels
+
+
+def scrambled(*shape):
+    """Numbers in [-1, 1) that depend on no library's generator."""
+    data = hashlib.shake_128(b"tilequant").digest(2 * int(np.prod(shape)))
+    return (np.frombuffer(data, "<i2") / np.float32(1 << 15)).reshape(shape)
+
+
+def any_codes(name, n, k):
+    """Every finite code under ordinary scales, with no encoder to compile."""
+    format, random = EVERY_FORMAT[name], np.random.default_rng(0)
+    if format.layout:
+        blocks = random.integers(0, 256, (n * k // 256, format.layout.nbytes), np.uint8)
+        blocks[:, -4:] = np.float16(random.uniform(0.5, 2, (len(blocks), 2))).view(np.uint8)
+        return tq.frombuffer(blocks, format, (n, k))
+    codes = random.integers(0, 1 << format.scheme.field.bits, (n, k), np.uint8)
+    if format.value == "e4m3":
+        codes[codes & 0x7F == 0x7F] = 0
+    grid = format.grid_shape((n, k))
+    return tq.from_parts(
+        format,
+        codes.view(np.int8) if format.value == "q8s" else codes,
+        2.0 ** random.integers(-2, 3, grid),
+        zeros=random.integers(0, 256, grid) if format.zero_point else None,
+        tensor_scale=0.3 if format.tensor_scale else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "activations"),
+    [
+        ("q2_k", None),  # offsets, two levels and spans of 16
+        ("q2_k", "int8"),
+        ("q4_0", "int8"),  # sums that fit 16 bits
+        ("int8", "int8"),  # sums that do not, with -128; a scale for the row
+        ("u8-zero", "int8"),
+        ("nvfp4", None),  # a byte shuffle
+        ("nvfp4", "int8"),
+        ("nf4", None),  # a codebook of floats, by shuffles
+        ("u5-codebook", None),  # and by a gather
+        ("mxfp8", None),  # placement
+    ],
+)
+def test_products(name, activations):
+    k = 768 if EVERY_FORMAT[name].layout else 555
+    w = tq.quantize(scrambled(70, k), name) if name == "q4_0" else any_codes(name, 70, k)
+    for m in (1, 2, 7, 19, 300):
+        x, bias = np.rint(127 * scrambled(m, k)), scrambled(70)
+        x[:, ::16] = 127  # rounding to int8 now changes nothing
+        x[m // 2] = -127
+        with threads(3):
+            y = tq.matmul(x, w.T, bias=bias, activations=activations)
+        assert_close(y, reference_product(x, w) + bias)
+        with threads(1):
+            assert_same(tq.matmul(x, w.T, bias=bias, activations=activations), y)
+    x[3, 40] = np.nan
+    y = tq.matmul(x, w.T, activations=activations)
+    assert_same(np.isnan(y), np.broadcast_to(np.arange(300)[:, None] == 3, y.shape))
+
+
+def test_the_largest_int8_sums():
+    for name, codes in [("q4_0", [0, 15]), ("int8", [-128, 127])]:
+        w = tq.from_parts(name, np.repeat(codes, 32).reshape(2, 32), np.ones((2, 1)))
+        x = np.float32([[127] * 32, [-127] * 32])
+        assert_same(tq.matmul(x, w.T, activations="int8"), reference_product(x, w))
+
+
+def test_every_float16_scale():
+    scales = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[:, None]
+    w = tq.from_parts("q4_0", np.full((len(scales), 32), 9), scales)
+    with np.errstate(invalid="ignore"):
+        assert_same(w.dequantize()[:, :1], scales)
+
+
+@pytest.mark.parametrize("decode", ["byte", "placed"])
+def test_every_e4m3_code(decode):
+    codes = np.arange(256, dtype=np.uint8)[:, None]
+    codes = codes[codes[:, 0] & 0x7F != 0x7F] if decode == "placed" else codes
+    w = tq.from_parts("mxfp8", codes, np.ones(codes.shape))
+    expected = codes.view(tq.layout.E4M3.dtype)
+    assert_same(w.dequantize(), expected)
+    for m in (1, 19):
+        assert_same(tq.matmul(np.ones((m, 1)), w.T, decode=decode), expected.repeat(m, 1).T)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "digest"),
+    [
+        ("q4_0", None, "ec75b726e00515fb"),
+        ("nvfp4", None, "8c6623aa46f08b9a"),
+        ("q4_k", "search", "00505c403662c7ea"),
+    ],
+)
+def test_encoders_give_the_same_bytes_everywhere(name, method, digest):
+    x = scrambled(40, 512)
+    x = np.ldexp(x * x * x, np.arange(40)[:, None] // 2 - 14)
+    w = tq.quantize(x, name, method=method)
+    assert hashlib.sha256(contents(w)).hexdigest()[:16] == digest
+
+
+@pytest.mark.skipif(os.environ.get("NUMBA_CPU_NAME") != "generic", reason="runs on the host's set")
+def test_asking_for_a_generic_processor_is_obeyed():
+    assert tq.devices()[0].isa == "generic"
