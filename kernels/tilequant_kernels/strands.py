@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from .decoders import Lanes
-from .unroll import unroll
 
 STRAND = 32
 Cursor = Any  # whatever a back end needs to find a strand or a block
@@ -28,6 +27,8 @@ def _planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
 
 def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Callable:
     """Make `read_group(strand, index)`, given `word(strand, position)`."""
+    from .unroll import unroll  # planning reads this module, and must not import Numba
+
     planes = _planes(bits, lane_bits)
     count = len(planes)
 
