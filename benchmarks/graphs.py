@@ -1,0 +1,39 @@
+"""Times GPU work by replaying a graph of calls, each on its own copy of the weights."""
+
+import statistics
+import time
+
+import torch
+
+WORKING_SET = 400 << 20  # eight times an H100's L2
+
+
+def copies(nbytes: int) -> int:
+    return min(max(2, WORKING_SET // nbytes), 64)
+
+
+class Replay:
+    """Calling it replays the graph once, and notes the device's time for each call."""
+
+    def __init__(self, calls: list, m: int):
+        # Long products would meet the power limit, and are not limited by memory anyway.
+        self.calls = (calls * 4)[:4] if m > 256 else calls * max(1, 24 // len(calls))
+        self.graph, self.times = torch.cuda.CUDAGraph(), []
+        self.result = self.calls[0]()
+        with torch.cuda.graph(self.graph):
+            for call in self.calls:
+                call()
+
+    def __call__(self):
+        start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
+        time.sleep(0.02)  # the same rest for every engine
+        self.graph.replay()  # keeps the card busy while the timed replay is queued
+        start.record()
+        self.graph.replay()
+        stop.record()
+        stop.synchronize()
+        self.times.append(start.elapsed_time(stop) / 1e3 / len(self.calls))
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)

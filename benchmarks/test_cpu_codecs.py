@@ -1,0 +1,66 @@
+"""Encoding and decoding on one thread, beside ggml's C, and the memory that encoding takes."""
+
+import tracemalloc
+
+import ggml_peer
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilequant as tq
+
+SHAPE = (1024, 4096)
+ENGINES = [f"tilequant {name}" for name in tq.FORMATS] + [
+    f"ggml {name}" for name in ggml_peer.TYPES
+]
+each_engine = pytest.mark.parametrize("engine", ENGINES, ids=lambda name: name.replace(" ", "-"))
+
+
+@pytest.fixture(scope="module")
+def values():
+    threads = tq.get_num_threads()
+    tq.set_num_threads(1)
+    yield np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+    tq.set_num_threads(threads)
+
+
+@each_engine
+def test_encode(benchmark, record, values, engine):
+    library, name = engine.split()
+    encode = (
+        ggml_peer.library().encode if library == "ggml" else lambda name, x: tq.quantize(x, name)
+    )
+    encode(name, values[:1])
+    benchmark.group = f"encoding {SHAPE} on one thread"
+    assert len(benchmark(encode, name, values)) == len(values)
+    record(benchmark.group, engine, benchmark.stats["median"])
+
+
+@each_engine
+def test_decode(benchmark, record, values, engine):
+    library, name = engine.split()
+    benchmark.group = f"decoding {SHAPE} on one thread"
+    if library == "ggml":
+        ggml = ggml_peer.library()
+        decoded = benchmark(ggml.decode, name, ggml.encode(name, values), SHAPE)
+    else:
+        w = tq.quantize(values, name)
+        w.dequantize()
+        decoded = benchmark(w.dequantize)
+    assert np.linalg.norm(decoded - values) < np.linalg.norm(values)
+    record(benchmark.group, engine, benchmark.stats["median"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("name", ["q4_0", "nvfp4", "q4_k", "fp8_block"])
+def test_encoding_memory(benchmark, values, name, dtype):
+    """The peak beyond the input and the result, as a share of those two."""
+    x = np.tile(values.astype(dtype), (4, 1))
+    tq.quantize(x[:1], name)
+    tracemalloc.start()
+    w = benchmark.pedantic(tq.quantize, (x, name))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    extra = benchmark.extra_info["extra_memory"] = (peak - w.nbytes) / (x.nbytes + w.nbytes)
+    print(f" {name} from {x.dtype}: {extra:.1%} extra memory")
+    assert extra < 0.1
