@@ -10,10 +10,10 @@ import itertools
 import sys
 
 import torch
-from conftest import SHAPES
-from graphs import Replay, copies
 
 import tilequant as tq
+from conftest import SHAPES
+from graphs import Replay, copies
 from tilequant.gpu_arrays import library_of
 from tilequant_kernels.cuda import planning
 

@@ -2,11 +2,11 @@
 
 import tracemalloc
 
-import ggml_peer
 import ml_dtypes
 import numpy as np
 import pytest
 
+import ggml_peer
 import tilequant as tq
 
 SHAPE = (1024, 4096)

@@ -7,10 +7,10 @@ import functools
 import itertools
 import time
 
-import ggml_peer
 import numpy as np
 import pytest
 
+import ggml_peer
 import tilequant as tq
 
 WORKING_SET = 400 << 20

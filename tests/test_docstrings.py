@@ -25,7 +25,7 @@ EXAMPLES = [
     found
     for name in MODULES
     for found in doctest.DocTestFinder().find(importlib.import_module(name), extraglobs=NAMES)
-    if found.examples and found.name != "tilequant.product.explain"  # it plans for a GPU
+    if found.examples
 ]
 
 

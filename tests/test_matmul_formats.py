@@ -272,3 +272,9 @@ def test_any_shape(kernel, batch, n, k, count, seed):
     # A lone output may cancel to nothing, so measure against the size of its terms.
     size = np.linalg.norm(x, axis=-1)[..., None] * np.linalg.norm(w.dequantize(), axis=-1)
     assert (abs(y - reference_product(x, w) - bias) <= 1e-6 * (size + abs(bias))).all()
+
+
+def test_sparse_rows_under_a_zero_point_do_not_cancel():
+    w = tq.quantize(np.eye(64, 4096), tq.Format("u4", "row", "f16", zero_point=True))
+    x = np.random.default_rng(0).standard_normal((1, 4096), np.float32) + 3
+    np.testing.assert_allclose(x @ w.T, x.astype(float) @ w.dequantize().T, rtol=1e-6)

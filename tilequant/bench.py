@@ -64,12 +64,12 @@ def _measure(
     for name in names:
         report(f"quantizing to {name}")
         w = quantize(weights, name)
-        ring = itertools.cycle([w[:].T for _ in _copies(w.nbytes)])
+        packed = itertools.cycle([w[:].T for _ in _copies(w.nbytes)])
         for activations in ACTIVATIONS:
             label = activations or "float32"
             report(f"compiling and timing {name} with {label} activations")
             error = _error(matmul(inputs[1], w.T, activations=activations), exact)
-            times = [_seconds(partial(matmul, x, activations=activations), ring) for x in inputs]
+            times = [_seconds(partial(matmul, x, activations=activations), packed) for x in inputs]
             speeds = [
                 f"{theirs / ours:.1f}x" for theirs, ours in zip(baselines, times, strict=True)
             ]

@@ -1,15 +1,14 @@
 """`quantize`: checks the request, settles the scales that span rows, and encodes in bands."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilequant_kernels.encode import recipes
 from tilequant_kernels.encode.job import Encoding, Report
-from tilequant_kernels.encode.recipes import MX_RULES, THOROUGH, Recipe
-from tilequant_kernels.storage import bands
+from tilequant_kernels.encode.recipes import MX_RULES, THOROUGH, Recipe, Rule
 
 from . import arrays, hardware
 from .facts import BlockQuantFact, fact_for
@@ -48,7 +47,7 @@ def quantize(
     encoding, shared = _settle_shared_scales(source, fact, encoding)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
-    for rows in bands(fact.m, fact.k):
+    for rows in source.bands():
         ranges = None if shared is None else shared[_cells(fact, rows)]
         report = source.encode(rows, encoding, ranges, storage)
         _require_held(source, rows, format, report)
@@ -73,7 +72,7 @@ def _recipe(format: Format, method: Any, has_importance: bool) -> Recipe:
         )
     if method == "search":
         return replace(format.recipe, efforts=(*format.recipe.efforts, THOROUGH))
-    return format.recipe if method is None else Recipe(method)
+    return format.recipe if method is None else Recipe(cast(Rule, method))
 
 
 def _weights(importance: Any, columns: int) -> np.ndarray:
@@ -106,7 +105,7 @@ def _settle_shared_scales(
         return encoding, None
     shape = format.grid_shape(fact.shape) if spans_rows else (1, 1)
     ranges = np.zeros((int(np.prod(shape[:-1])), shape[-1], 2), np.float32)
-    for rows in bands(fact.m, fact.k):
+    for rows in source.bands():
         found = source.ranges(rows, format.scheme.grids[0].block if spans_rows else None)
         _require_held(source, rows, format, Report(abs(found).max(initial=0), 0))
         cells = _cells(fact, rows) * spans_rows
@@ -132,7 +131,7 @@ def _search_ranges(
     exponents = np.frexp(abs(ranges).max(axis=-1))[1]
     norms = np.ldexp(1.0, -exponents.clip(-126, 126))
     errors = np.zeros((len(_NARROWINGS), *norms.shape))
-    for rows in bands(fact.m, fact.k):
+    for rows in source.bands():
         cells = _cells(fact, rows)
         for total, factor in zip(errors, _NARROWINGS, strict=True):
             np.add.at(

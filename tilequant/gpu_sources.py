@@ -1,5 +1,6 @@
 """The arrays on a GPU that `quantize` reads."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
@@ -10,6 +11,7 @@ from tilequant_kernels.cuda.copying import copy
 from tilequant_kernels.cuda.runtime import runtime
 from tilequant_kernels.cuda.views import View
 from tilequant_kernels.encode.job import Encoding, Report
+from tilequant_kernels.storage import bands
 
 from . import gpu_arrays, hardware
 from .sources import HostSource
@@ -32,6 +34,9 @@ class RemoteSource(HostSource):
                 copy(self.gpu, view, dense, 0)
                 view = dense
         self._matrix = View.dense(view.address, (prod(view.shape[:-1]), columns), view.dtype)
+
+    def bands(self) -> Iterator[slice]:
+        return bands(prod(self.shape[:-1]), self.shape[-1], count=4)
 
     def _band(self, rows: slice) -> View:
         first = self._matrix.item(rows.start)

@@ -22,7 +22,7 @@ class Parts(NamedTuple):
 
     codes         the tensor's shape. int8 for signed integers; otherwise uint8, a float's bits
     scales        one for each block, in the scale's own dtype. A GGML format with several kinds
-                  has a tuple: its scales from fine to coarse, then its offsets likewise, or its sums
+                  has a tuple: its scales from fine to coarse, then any offsets likewise, or sums
     zeros         uint8, one for each block, if the format has zero points
     tensor_scale  a float32, if the format has one; shape (..., 1) if joined rows differ in it
     """

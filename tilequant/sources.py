@@ -1,12 +1,13 @@
 """The float arrays that `quantize` reads, a band of rows at a time, wherever they are."""
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.encode.job import Encoding, Report
-from tilequant_kernels.storage import Storage
+from tilequant_kernels.encode.job import RUN, Encoding, Report
+from tilequant_kernels.storage import Storage, bands
 
 from . import arrays
 
@@ -18,6 +19,12 @@ class HostSource:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def bands(self) -> Iterator[slice]:
+        """Each band costs some Python, so they are larger when they need no conversion."""
+        is_ready = self.dtype == arrays.FLOAT32 and self.array.flags.c_contiguous
+        rows, columns = prod(self.shape[:-1]), self.shape[-1]
+        return bands(rows, columns, count=5 if is_ready and columns % RUN == 0 else 32)
 
     def values(self, rows: slice) -> np.ndarray:
         """Flat rows, in the array's own dtype."""

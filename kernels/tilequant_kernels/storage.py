@@ -32,9 +32,9 @@ class Band(NamedTuple):
     grids: tuple[np.ndarray, ...]
 
 
-def bands(rows: int, columns: int, multiple: int = BAND_ROWS) -> Iterator[slice]:
-    """Slices of rows that keep temporaries small, and let Ctrl-C through between them."""
-    values = min(max(rows * columns // 64, 1 << 17), 1 << 22)
+def bands(rows: int, columns: int, multiple: int = BAND_ROWS, count: int = 32) -> Iterator[slice]:
+    """About `count` slices of rows, which keep temporaries small and let Ctrl-C through."""
+    values = min(max(rows * columns // count, 1 << 17), 1 << 22)
     height = round_up(max(1, values // max(1, columns)), multiple)
     return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
 

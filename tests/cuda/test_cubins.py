@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from gpu_support import ALL_FORMATS, BFLOAT16
 
 import tilequant as tq
+from gpu_support import ALL_FORMATS, BFLOAT16
 from tilequant_kernels.cuda.discovery import SIMULATED
 
 pytest.importorskip("numba_cuda")

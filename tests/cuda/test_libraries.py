@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpu_support import assert_product, gaussian, same_parts
 
 import tilequant as tq
+from gpu_support import assert_product, gaussian, same_parts
 
 pytestmark = pytest.mark.gpu
 each_kernel = pytest.mark.parametrize("m", [5, 40])

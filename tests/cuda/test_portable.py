@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
+
+import tilequant as tq
 from gpu_support import (
     ALL_FORMATS,
     BFLOAT16,
@@ -13,8 +15,6 @@ from gpu_support import (
     same_parts,
     to_device,
 )
-
-import tilequant as tq
 
 pytestmark = pytest.mark.portable
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 
 import tilequant as tq
+from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from tilequant.dispatch import strategies
 
 pytestmark = pytest.mark.gpu

@@ -5,6 +5,7 @@ Rows are packed in strips of MR, the last one shorter. A strip of `height` rows 
 A record holds one row's 32 columns, then a trailer for each span of them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -
     return pack_strip
 
 
-def _copier(record: Record) -> Task:
+def _copier(record: Record) -> Callable[..., None]:
     span, total, has_total, One = record.span, record.total, record.has_total, Vec(float32, 1)
 
     @inline
@@ -114,7 +115,7 @@ def _copier(record: Record) -> Task:
     return copy_span
 
 
-def _rounder(record: Record, dot: Dot, unit: float) -> Task:
+def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
     span, correction_at, scale_at, total_at, _ = record
     has_total, is_narrow, bias = record.has_total, dot.kind == "narrow", dot.bias
     ByPosition, top, weight_unit = Vec(int32, 4), np.float32(127), np.float32(unit)

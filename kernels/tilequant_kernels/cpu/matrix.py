@@ -117,6 +117,7 @@ class HostProduct:
     def __init__(self, panels: Panels, plan: Plan) -> None:
         scheme, field, isa = plan.scheme, plan.field, host_isa()
         levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
+        rounding: tuple[int, Dot | None, float]
         if levels:
             rounding = isa.int8_rows, Dot.of(isa, scheme, levels), levels.unit * scheme.unit
             make = loops.multiply_int8

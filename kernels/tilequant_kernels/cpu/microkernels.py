@@ -75,9 +75,20 @@ class FloatTiles:
 
     def fused(self, height: int) -> TileKernel:
         """Decoding inside the dot product: best for few rows, where a weight is used once."""
-        read_quad, decode, (scale_of, _, _, shift_of) = self.read_quad, self.decode, self.terms
+        read_quad, decode, (scale_of, zero_of, _, shift_of) = (
+            self.read_quad,
+            self.decode,
+            self.terms,
+        )
         span, _, _, x_total, stride = self.record
-        quads, is_affine, unit, lift = span // QUAD, self.scheme.is_affine, self.unit, self.lift
+        quads, unit, lift, centre = (
+            span // QUAD,
+            self.unit,
+            self.lift,
+            np.float32(self.scheme.centre),
+        )
+        # A zero point comes off each level: as a shift, it would cancel in sparse rows.
+        has_zero, has_offset = (bool(self.scheme.with_role(role)) for role in ("zero", "offset"))
         Floats = Vec(float32, self.lanes, height)
         two_chains = height == 1  # one row has too few sums to hide the latency of an FMA
 
@@ -87,9 +98,12 @@ class FloatTiles:
             for step in range(weights.steps):
                 for part in unroll(STRAND // span):
                     sums = other = zeros(Floats)
+                    cursor = weights, panel, step * STRAND + part * span
                     for within in unroll(quads):
                         quad = part * quads + within
                         columns = decode(read_quad(weights, panel, step, quad))
+                        if has_zero:
+                            columns += centre - zero_of(cursor)
                         for column in unroll(QUAD):
                             x = splat(Floats, records + 4 * (QUAD * quad + column), stride)
                             sums = fma(row_of(columns, column), x, sums)
@@ -97,10 +111,9 @@ class FloatTiles:
                                 sums, other = other, sums
                     if two_chains:
                         sums += other
-                    cursor = weights, panel, step * STRAND + part * span
                     scale = scale_of(cursor)
                     total = fma(sums * unit, scale * lift, total)
-                    if is_affine:
+                    if has_offset:
                         x_sums = splat(Floats, records + x_total + 4 * part, stride)
                         total = fma(x_sums, shift_of(cursor, scale), total)
                 records += step_bytes

@@ -18,6 +18,7 @@ import numpy as np
 from numba import types
 from numba.types import float32, int16, int32, uint8, uint32
 
+from ..casts import i64
 from ..jobs import WHOLE_ROW, per_grid
 from ..layout.fields import Field, Placed
 from ..layout.scheme import Scheme
@@ -55,7 +56,7 @@ def cell_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
 
     @inline
     def cell(weights: Panels, panel: int, column: int) -> Address:
-        index = panel * weights.widths[slot] + np.int64(np.uint64(column) // block)
+        index = panel * weights.widths[slot] + i64(np.uint64(column) // block)
         return weights.grids[slot] + index * line_bytes
 
     return cell

@@ -12,7 +12,7 @@ from numba.types import float32
 from ..encode.cells import Block, Cells
 from ..encode.recipes import Reach
 from ..encode.rounding import ROUNDER, scale_coder
-from ..encode.rules import HALF_LIMIT
+from ..encode.rules import HALF_LIMIT, Choice, Rule
 from ..layout.scheme import Grid
 from .blocks import measure
 from .fitting import ONE, WORST, ZERO, Float, error_meter, line_fitter
@@ -113,7 +113,7 @@ class Nested:
         )
         return inline(lambda block, number: put(block, int(number) + zero_point & mask))
 
-    def up(self) -> Callable[..., tuple[bool, Float, Float]]:
+    def up(self) -> Rule:
         """The rule that clips nothing."""
         part_of, parts, is_affine = self.part_of, self.parts, self.scheme.is_affine
         put_scale, put_offset = self.put_scale, self.put_offset
@@ -136,7 +136,7 @@ class Nested:
             return abs(high + count * base) / (top - bottom), count
 
         @inline
-        def rule(block: Block, low: Float, high: Float, _: Float) -> tuple[bool, Float, Float]:
+        def rule(block: Block, low: Float, high: Float, _: Float) -> Choice:
             depth = abs(min(low, ZERO)) / most if is_affine else ZERO
             base, largest = decode(up(depth)), ZERO
             for part in range(parts):

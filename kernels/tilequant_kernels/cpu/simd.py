@@ -49,7 +49,7 @@ def _per_register(b: Any, isa: Isa, emit: Callable[..., Value], *values: Value) 
     parts = [emit(*(piece(value, index) for value in values)) for index in range(pieces)]
     while len(parts) > 1:
         lanes = range(2 * parts[0].type.count)
-        parts = [shuffle(b, *parts[at : at + 2], lanes) for at in range(0, len(parts), 2)]
+        parts = [shuffle(b, parts[at], parts[at + 1], lanes) for at in range(0, len(parts), 2)]
     return parts[0]
 
 
@@ -118,7 +118,7 @@ def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
             found = [_look_up_bytes(b, isa, plane, indices) for plane in planes]
             columns = []
             for half in (0, 1):
-                low, high = _interleave(b, *found[:2], half), _interleave(b, *found[2:], half)
+                low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
                 columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
             return cgutils.pack_array(b, [b.bitcast(column, result.llvm) for column in columns])
 

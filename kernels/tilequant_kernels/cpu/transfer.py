@@ -14,7 +14,7 @@ from .isa import Isa
 from .jit import Address, Task, inline
 from .panels import NO_PANELS, QUAD, UNSIGNED, Panels, cell_locator
 from .simd import vector_ops
-from .vec import Tile, Vec, convert, copy_bytes, load, scratch, splat, store
+from .vec import Tile, Vec, convert, copy_bytes, load, prefetch, scratch, splat, store
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the shortest span of any scheme
@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
     """Row `i` of the array at `plain` is row `indices[i]` of the matrix."""
 
     weights: Panels
-    count: int
+    height: int
     indices: Address
     plain: Address
 
@@ -42,7 +42,7 @@ def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
         weights, start = job.weights, number * ROWS_PER_TASK
         for first in range(0, weights.steps, _CHUNK_STEPS):
             limit = min(first + _CHUNK_STEPS, weights.steps)
-            for index in range(start, min(start + ROWS_PER_TASK, job.count)):
+            for index in range(start, min(start + ROWS_PER_TASK, job.height)):
                 row = load(np.int64, job.indices + 8 * index)
                 strand = weights.codes + 4 * (row // lanes * weights.steps * lanes + row % lanes)
                 visit(job, index, row, strand, first, limit)
@@ -51,7 +51,7 @@ def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
 
 
 def write_codes(bits: int, isa: Isa) -> Task:
-    """From uint8 [count, steps * 32]."""
+    """From uint8 [height, steps * 32]."""
     line_bytes = 4 * isa.panel_rows
     quad_at = inline(lambda codes, quad: load(uint32, codes + QUAD * quad))
     make_word = word_writer(bits, 8, quad_at, inline)
@@ -84,7 +84,7 @@ def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
 
 
 def read_codes(bits: int, isa: Isa) -> Task:
-    """To uint8 [count, steps * 32]."""
+    """To uint8 [height, steps * 32]."""
     unpack = _chunk_unpacker(bits, isa)
 
     @inline
@@ -96,7 +96,7 @@ def read_codes(bits: int, isa: Isa) -> Task:
 
 
 def read_values(scheme: Scheme, isa: Isa) -> Task:
-    """To float32 [count, columns], by the field's complete decoder."""
+    """To float32 [height, columns], by the field's complete decoder."""
     lanes, unpack, ops = isa.panel_rows, _chunk_unpacker(scheme.field.bits, isa), vector_ops(isa)
     Codes, Values, Chunk = Vec(uint8, _RUN), Vec(float32, _RUN), Vec(uint8, _CHUNK_STEPS * STRAND)
 
@@ -127,6 +127,7 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
             run = convert(load(Codes, codes + column - first * STRAND), uint32)
             values = value(run, (weights, row, column), outer)
             target = job.plain + 4 * (index * weights.columns + column)
+            prefetch(target + 4 * weights.columns)  # the next row's piece is too short to foresee
             if column + _RUN <= weights.columns:
                 store(values, target)
             else:

@@ -188,6 +188,18 @@ def copy_bytes(target: Any, source: Any, count: Any) -> Definition:
 
 
 @primitive
+def prefetch(address: Any) -> Definition:
+    """Start a line on its way to the cache. Any address is safe."""
+
+    def emit(b: Any, row: int, address: Value) -> Value:
+        pointer = b.inttoptr(address, I8.as_pointer())
+        call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        return I8(0)
+
+    return types.int8, emit
+
+
+@primitive
 def scratch(kind: Vec) -> Definition:
     """The address of stack space for a tile, aligned to a cache line. It ends with the caller."""
 

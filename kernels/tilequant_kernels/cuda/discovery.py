@@ -33,7 +33,9 @@ def found() -> Found:
         gpus = driver.describe_devices()
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).strip().splitlines()[0]
-        return Found((), f"No NVIDIA GPU with a working driver was found. Check nvidia-smi. {cause}")
+        return Found(
+            (), f"No NVIDIA GPU with a working driver was found. Check nvidia-smi. {cause}"
+        )
     return Found(gpus, "" if gpus else "The NVIDIA driver reports no GPU. Check nvidia-smi.")
 
 

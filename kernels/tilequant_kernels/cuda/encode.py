@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
+from ..decoders import Lanes
 from ..encode.cells import Block, Cells
 from ..encode.job import Encoding, Report
 from ..encode.recipes import Recipe, has_tensor_scale
@@ -49,12 +50,12 @@ class Job(NamedTuple):
 NO_JOB = Job(0, 0, 0, 0, 0, 0, 0)
 
 
-def _to_key(bits: int) -> int:
+def _to_key(bits: Lanes) -> Lanes:
     """A float's bits as an unsigned integer that sorts as the float does, with NaN at the ends."""
     return (bits ^ (bits >> 31 | _SIGN)) & _WORD
 
 
-def _from_key(key: int) -> int:
+def _from_key(key: Lanes) -> Lanes:
     return (key ^ ((key >> 31) - 1 | _SIGN)) & _WORD
 
 

@@ -54,4 +54,4 @@ def sums_writer(halves: Halves) -> Callable[..., None]:
 def place_of(job: Product, token: int, row: int) -> tuple[Address, int]:
     """Where a lane's first pair of outputs goes, and how many tokens exist from there."""
     room = min(job.m - token, 1 << 30) if row < job.weights.rows else 0
-    return job.out + 2 * (token * job.out_pitch + row), np.int32(room)
+    return job.out + 2 * (token * job.out_pitch + row), i32(room)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from ..casts import i32, i64, u32
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..unroll import unroll
@@ -39,7 +40,6 @@ from .slabs import CHUNK, PAIRS, SLAB, STEP, TILE, WARP, Geometry, Slabs
 from .tiles import NO_PRODUCT, X_PITCH, FewRows, Product
 
 STEPS = CHUNK // STEP
-i32, u32 = np.int32, np.uint32  # Numba widens arithmetic to 64 bits, which costs a GPU double
 OCTET = 8  # the tokens of one MMA
 
 
@@ -55,10 +55,10 @@ def _weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None]
     @device
     def fetch(queue: Any, slot: int, weights: Slabs, chunk: int, first: int, lane: int) -> None:
         left, passed = i32(weights.slabs - 2 * chunk), u32(chunk * weights.tiles)
-        codes = weights.codes + np.int64(u32(2 * passed + first)) * code_bytes
-        headers = weights.headers + np.int64(u32(passed + first)) * header_bytes
+        codes = weights.codes + i64(u32(2 * passed + first)) * code_bytes
+        headers = weights.headers + i64(u32(passed + first)) * header_bytes
         # A last chunk of one slab reads it twice, against zeros from `x`.
-        second = codes + np.int64(u32(weights.tiles if left > 1 else 0)) * code_bytes
+        second = codes + i64(u32(weights.tiles if left > 1 else 0)) * code_bytes
         for tile in unroll(tiles):
             queue[slot * tiles + tile] = (
                 load_strand(codes + tile * code_bytes, lane, left > 0),
@@ -66,7 +66,7 @@ def _weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None]
                 load_header(headers + tile * header_bytes, lane >> 2, left > 0),
             )
 
-    strand, header = ((np.uint32(0),) * max(n, 1) for n in (geometry.bits, geometry.header_words))
+    strand, header = ((u32(0),) * max(n, 1) for n in (geometry.bits, geometry.header_words))
     return fetch, (strand, strand, header)
 
 
@@ -75,7 +75,7 @@ def _x_fetcher(tokens: int) -> Callable[..., None]:
     def fetch(stage: int, job: Product, first: int, chunk: int, lane: int) -> None:
         token, column = lane >> 4, (lane & 15) * 8
         room = i32(min(job.m - first, tokens) - token)
-        source = job.x + 2 * ((first + token) * job.x_pitch + column) + 2 * CHUNK * np.int64(chunk)
+        source = job.x + 2 * ((first + token) * job.x_pitch + column) + 2 * CHUNK * i64(chunk)
         exists = i32(job.weights.columns - column - chunk * CHUNK) > 0
         for pair in unroll(tokens // 2):
             target = stage + (token + 2 * pair) * X_PITCH + 2 * column
@@ -92,8 +92,8 @@ def _chunk_multiplier(
     scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability))
     tiles, octets, mma = shape.tiles, shape.tokens // OCTET, halves.mma
     span, is_affine, per_gain = scheme.span(CHUNK), scheme.is_affine, np.float32(1 / gain)
-    ones, no_octets = (np.uint32(halves.pair(1)),) * 4, (NO_SUMS,) * octets
-    no_x = ((np.uint32(0),) * 2,) * (octets * STEPS)
+    ones, no_octets = (u32(halves.pair(1)),) * 4, (NO_SUMS,) * octets
+    no_x = ((u32(0),) * 2,) * (octets * STEPS)
 
     @device
     def scaled(sums: Floats, first: np.float32, second: np.float32, totals: Floats) -> Floats:
@@ -147,9 +147,9 @@ def multiply_few_rows(
     def kernel(job: Product) -> None:
         weights, lane = job.weights, cuda.threadIdx.x & 31
         warp = i32(lane_zero_has(cuda.threadIdx.x >> 5))
-        across = np.uint32((weights.tiles + tiles - 1) // tiles)
-        token_block, tile_block = divmod(np.uint32(cuda.blockIdx.x), across)
-        first_token, first_tile = np.int64(token_block) * tokens, np.int64(tile_block) * tiles
+        across = u32((weights.tiles + tiles - 1) // tiles)
+        token_block, tile_block = divmod(u32(cuda.blockIdx.x), across)
+        first_token, first_tile = i64(token_block) * tokens, i64(tile_block) * tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         ring, chunks = shared + warp * warp_bytes, i32(weights.slabs + 1 >> 1)
 

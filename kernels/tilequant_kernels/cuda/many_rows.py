@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from ..casts import i32, i64, u32
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..unroll import unroll
@@ -30,7 +31,6 @@ from .readers import Words, header_terms
 from .slabs import CHUNK, PAIRS, SLAB, STEP, TILE, WARP, Geometry
 from .tiles import NO_PRODUCT, ManyRows, Product, Stage
 
-u32 = np.uint32
 TEAM = 4 * WARP
 BAND = 8  # token blocks that run together, so that they share weights in L2
 SWIZZLED = 1 << 62 | 64 << 32  # describes rows of 128 swizzled bytes, less the address
@@ -100,7 +100,7 @@ def _producer(geometry: Geometry, shape: ManyRows) -> Callable[..., None]:
         while number < count(job):
             token, tile, first, limit = locate(job, number)
             number = u32(number + cuda.gridDim.x)
-            for chunk in range(np.int64(first), np.int64(limit)):
+            for chunk in range(i64(first), i64(limit)):
                 stage, barrier = stage_of(ring), full(ring)
                 op.barrier_wait(empty(ring), ring.phase ^ 1)
                 op.barrier_expect(barrier, used)
@@ -181,7 +181,7 @@ def _consumer(
             registers(no_fragments),
         )
         previous = empty(ring)
-        for chunk in range(np.int32(chunks)):
+        for chunk in range(i32(chunks)):
             stage = stage_of(ring)
             op.barrier_wait(full(ring), ring.phase)
             for tile in unroll(tiles):
@@ -246,7 +246,7 @@ def _finisher(scheme: Scheme, gain: float, halves: Halves, shape: ManyRows) -> C
             scales, biases = row_terms(job, row + tile * TILE)
             (target, room), mine = place_of(job, token, row + tile * TILE), registers(sums[tile])
             for octet in unroll(octets):
-                write(target, pitch, np.int32(room - 8 * octet), four(mine, octet), scales, biases)
+                write(target, pitch, i32(room - 8 * octet), four(mine, octet), scales, biases)
                 target += 8 * pitch
 
     @device
@@ -259,17 +259,17 @@ def _finisher(scheme: Scheme, gain: float, halves: Halves, shape: ManyRows) -> C
                     shared + 16 * threads * (tile * octets + octet), four(mine, octet)
                 )
         op.sync_cluster()
-        splits, pitch = np.int32(job.splits), 2 * job.out_pitch
+        splits, pitch = i32(job.splits), 2 * job.out_pitch
         for tile in unroll(tiles):
             scales, biases = row_terms(job, row + tile * TILE)
             target, room = place_of(job, token, row + tile * TILE)
-            octet = np.int32(u32(cuda.blockIdx.x) % u32(splits))
+            octet = i32(u32(cuda.blockIdx.x) % u32(splits))
             while octet < octets:
                 total, theirs = NO_SUMS, shared + 16 * threads * (tile * octets + octet)
                 for rank in range(splits):
                     total = added(total, op.load_neighbour_four(theirs, rank))
                 write(target + 8 * octet * pitch, pitch, room - 8 * octet, total, scales, biases)
-                octet = np.int32(octet + splits)
+                octet = i32(octet + splits)
         op.sync_cluster()  # a block's memory must outlive its neighbours' reads
 
     @device
@@ -313,13 +313,13 @@ def multiply_many_rows(
             while number < count(job):
                 token, first_tile, first, limit = locate(job, number)
                 number = u32(number + cuda.gridDim.x)
-                row = (np.int64(first_tile) + warp * tiles) * TILE + 2 * (lane >> 2)
+                row = (i64(first_tile) + warp * tiles) * TILE + 2 * (lane >> 2)
                 sums, normalisers = registers(no_sums), registers(no_normalisers)
                 for tile in unroll(tiles):
                     factors = factors_of(job, row + tile * TILE)
                     normalisers[tile] = factors[1], factors[3]
                 ring = consume(sums, ring, limit - first, normalisers, warp, lane)
-                finish(job, sums, np.int64(token) + 2 * (lane & 3), row, ring.base + 16 * thread)
+                finish(job, sums, i64(token) + 2 * (lane & 3), row, ring.base + 16 * thread)
 
     shared_bytes = shape.shared_bytes(geometry)
     return Kernel(kernel, NO_PRODUCT, shape.threads, shared_bytes, shape.resident, True)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..casts import i64
 from ..layout.numbers import BF16
 from .discovery import SIMULATED
 from .kernel import Address
@@ -17,7 +18,7 @@ __all__ = ["atomic_max", "device", "fma", "load", "ops_for", "registers", "store
 
 # A float's type is a run-time argument, so that one compiled kernel serves them all.
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
-KINDS = {np.dtype(dtype): kind for kind, dtype in enumerate(("f4", "f2", BF16.dtype, "f8"))}
+KINDS = {np.dtype(dtype): kind for kind, dtype in enumerate(("f4", "f2", BF16.dtype.name, "f8"))}
 
 _BASIC = ops_for(0)
 _from_half, _from_bits, _to_bits = _BASIC.from_half, _BASIC.from_bits, _BASIC.to_bits
@@ -50,10 +51,10 @@ def store_float(value: np.float32, array: Address, index: int, kind: int) -> Non
 @device
 def load_unsigned(array: Address, index: int, size: int) -> int:
     if size == 1:
-        return np.int64(load(np.uint8, array + index))
+        return i64(load(np.uint8, array + index))
     if size == 2:
-        return np.int64(load(np.uint16, array + 2 * index))
-    return np.int64(load(np.uint32, array + 4 * index))
+        return i64(load(np.uint16, array + 2 * index))
+    return i64(load(np.uint32, array + 4 * index))
 
 
 @device

@@ -44,7 +44,7 @@ class DeviceProduct:
             self._launch: Any = runtime.launcher(plan.device, make, *options)
 
     def __call__(self, x: View, bias: View | None, out: View, stream: int) -> None:
-        """The last axis of `x` is K. That of `out` is N, or is absent if the weights are a vector."""
+        """The last axis of `x` is K. That of `out` is N, unless the weights are a vector."""
         if not self._blocks:
             return
         x_pitch = self._pitch(x, self._slabs.columns, self._x_piece)

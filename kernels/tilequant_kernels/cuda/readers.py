@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..casts import i64
 from ..decoders import Ops
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
@@ -20,7 +21,7 @@ Words = Any  # a strand's or a header's words, in registers
 
 @device
 def word_of(words: Words, index: int) -> int:
-    return np.int64(words[index])
+    return i64(words[index])
 
 
 @device

@@ -4,7 +4,6 @@ Every access is checked against the live allocations, which a real GPU would not
 """
 
 import contextlib
-import ctypes
 import threading
 import warnings
 import weakref
@@ -117,10 +116,10 @@ class Simulator:
         _bytes_at(address, nbytes)[:] = 0
 
     def upload(self, array: np.ndarray, address: Address) -> None:
-        ctypes.memmove(_bytes_at(address, array.nbytes).ctypes, array.ctypes, array.nbytes)
+        _bytes_at(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
 
     def download(self, address: Address, array: np.ndarray) -> None:
-        ctypes.memmove(array.ctypes, _bytes_at(address, array.nbytes).ctypes, array.nbytes)
+        array.reshape(-1).view(np.uint8)[:] = _bytes_at(address, array.nbytes)
 
     def synchronize(self, stream: int = 0) -> None:
         """Simulated kernels end before their launch returns."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..casts import i64
 from ..decoders import Lanes, Ops, decoder
 from ..layout.fields import Field
 from ..layout.numbers import BF16, F32, HALVED_UE4M3, UE4M3, FloatFormat
@@ -22,9 +23,9 @@ class Rounder(NamedTuple):
     code: Callable[[Lanes, Lanes], Lanes]
 
 
-def clamper(low: float, high: float, ops: Ops) -> Callable[[Lanes], Lanes]:
+def clamper(reach: Reach, ops: Ops) -> Callable[[Lanes], Lanes]:
     """NaN becomes `low`."""
-    above, floor, ceiling = ops.above, np.float32(low), np.float32(high)
+    above, floor, ceiling = ops.above, np.float32(reach.bottom), np.float32(reach.top)
 
     @ops.jit
     def clamp(t: Lanes) -> Lanes:
@@ -42,7 +43,7 @@ def nearest(scheme: Scheme, ops: Ops) -> Rounder:
         assert isinstance(number, FloatFormat)
         return _to_small_float(number, ops)
     truncate, mask = ops.truncate, (1 << scheme.field.bits) - 1
-    clamp, clamp_code = clamper(*Reach.of(scheme), ops), _code_clamper(scheme, ops)
+    clamp, clamp_code = clamper(Reach.of(scheme), ops), _code_clamper(scheme, ops)
     return Rounder(
         ops.jit(lambda t: clamp(t) + ROUNDER - ROUNDER),
         ops.jit(lambda t, zero: truncate(clamp_code(t + ROUNDER - ROUNDER + zero)) & mask),
@@ -50,13 +51,13 @@ def nearest(scheme: Scheme, ops: Ops) -> Rounder:
 
 
 def _code_clamper(scheme: Scheme, ops: Ops) -> Callable[[Lanes], Lanes]:
-    return clamper(*(level + scheme.centre for level in Reach.of(scheme)), ops)
+    return clamper(Reach(*(level + scheme.centre for level in Reach.of(scheme))), ops)
 
 
 def _to_small_float(number: FloatFormat, ops: Ops) -> Rounder:
     """Saturates, sends ties to even, and keeps the sign of zero."""
     to_bits, from_bits, maximum = ops.to_bits, ops.from_bits, ops.maximum
-    clamp, dropped = clamper(number.lowest, number.largest, ops), 23 - number.mantissa_bits
+    clamp, dropped = clamper(Reach(number.lowest, number.largest), ops), 23 - number.mantissa_bits
     least_normal, sign_at = (128 - number.bias) << 23, number.bits - 1
 
     @ops.jit
@@ -83,7 +84,7 @@ def _to_small_float(number: FloatFormat, ops: Ops) -> Rounder:
 def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
     order = np.argsort(levels, kind="stable")
     ranked = levels[order].astype(np.float64)
-    midpoints = tuple(np.float32((ranked[1:] + ranked[:-1]) / 2))
+    midpoints = tuple(((ranked[1:] + ranked[:-1]) / 2).astype(np.float32))
     above, truncate, count = ops.above, ops.truncate, len(midpoints)
 
     def chooser(answers: tuple[np.float32, ...]) -> Callable[[Lanes], Lanes]:
@@ -107,7 +108,7 @@ def owner_rounder(scheme: Scheme, ties: Ties, ops: Ops) -> Callable[..., Lanes]:
     """
     to_bits, from_bits, truncate, above = ops.to_bits, ops.from_bits, ops.truncate, ops.above
     mask, zero_point = (1 << scheme.field.bits) - 1, scheme.zero_point
-    clamp_code, clamp = _code_clamper(scheme, ops), clamper(*Reach.of(scheme), ops)
+    clamp_code, clamp = _code_clamper(scheme, ops), clamper(Reach.of(scheme), ops)
     lift = np.float32(zero_point + 0.5)
     almost_half = int(np.nextafter(np.float32(0.5), np.float32(0)).view(np.int32))
     sizes = scheme.levels[:8] * np.float32(scheme.unit)  # of E2M1, the one user of "inward"
@@ -144,7 +145,7 @@ class ScaleCoder(NamedTuple):
 def scale_coder(field: Field, ops: Ops) -> ScaleCoder:
     number, decode = field.scale_format, decoder(field, ops)
     to_bits, largest = ops.to_bits, np.float32(number.largest)
-    clamp = clamper(-number.largest, number.largest, ops)
+    clamp = clamper(Reach(-number.largest, number.largest), ops)
     # Halved formats store the double of what they decode to.
     doubling = np.float32(2 if number.name.startswith("HALVED") else 1)
     if number.exponent_bits < 8:
@@ -164,7 +165,7 @@ def scale_coder(field: Field, ops: Ops) -> ScaleCoder:
         @ops.jit
         def to_code(scale: np.float32) -> int:  # rounds down, which `up` then corrects
             exponent = to_bits(clamp(scale)) >> 23
-            return exponent + bias if exponent else np.int64(bias * (scale > decode(1)))
+            return exponent + bias if exponent else i64(bias * (scale > decode(1)))
 
     @ops.jit
     def up(scale: np.float32) -> int:

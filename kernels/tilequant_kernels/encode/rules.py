@@ -19,7 +19,7 @@ from .recipes import MX_RULES, Reach, Recipe, wanted_scale_terms
 from .rounding import ROUNDER, scale_coder
 
 Float = np.float32
-Choice = tuple[bool, Float, Float]
+Choice = tuple[bool | np.bool_, Float, Float]
 Rule = Callable[[Cursor, Float, Float, Float], Choice]
 
 ZERO, ONE = Float(0), Float(1)

@@ -1,0 +1,91 @@
+"""The dispatcher's choices for GPUs, which need none to be present."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilequant as tq
+from gpu_support import ALL_FORMATS
+from tilequant.layout import K, M, N
+from tilequant_kernels.cuda.slabs import Geometry
+
+
+def plan(name, target, m=1, dtype=np.float16, n=32, k=256, **options):
+    x = np.broadcast_to(dtype(0), (m, k))
+    return tq.explain(x, tq.quantize(np.zeros((n, k)), name).T, target=target, **options)
+
+
+@pytest.mark.parametrize(
+    ("targets", "e2m1", "fp8"),
+    [
+        ("sm_75 sm_80 sm_86 sm_87", "placed", "placed"),
+        ("sm_89 sm_90 sm_90a", "placed", "byte"),
+        ("sm_100 sm_100a sm_120", "converted", "byte"),
+    ],
+)
+def test_decoding_follows_the_card(targets, e2m1, fp8):
+    for target in targets.split():
+        assert {plan(name, target).decode for name in ("mxfp4", "nvfp4")} == {e2m1}
+        assert {plan(name, target).decode for name in ("fp8_e4m3", "fp8_e5m2")} == {fp8}
+
+
+def test_a_strategy_is_forced_or_refused():
+    assert plan("mxfp4", "sm_100", decode="placed").decode == "placed"
+    with pytest.raises(ValueError, match="sm_100 or later"):
+        plan("mxfp4", "sm_90", decode="converted")
+
+
+@pytest.mark.parametrize(
+    ("target", "m", "dtype", "kernel"),
+    [
+        ("sm_90", 16, np.float16, "mma.sync"),
+        ("sm_90", 64, np.float16, "wgmma"),
+        ("sm_90", 64, np.float32, "plain"),
+        ("sm_80", 64, np.float16, "mma.sync"),
+        ("sm_120", 64, np.float16, "mma.sync"),
+        ("sm_75", 1, np.float16, "plain"),
+    ],
+)
+def test_the_tier_follows_the_card_and_the_problem(target, m, dtype, kernel):
+    chosen = plan("int4", target, m, dtype)
+    assert (chosen.backend, chosen.isa, chosen.kernel) == ("cuda", target, kernel)
+    assert dict(chosen.partitioning.space) == {M: m, N: 32, K: 256}
+
+
+def test_few_jobs_are_split_along_k():
+    assert plan("int4", "sm_90", 64, n=256, k=8192).partitioning.count(0, K) > 1
+    assert plan("int4", "sm_90", 65536, n=256, k=8192).partitioning.count(0, K) == 1
+
+
+def test_an_unheard_of_format_gets_the_tensor_cores():
+    format = tq.Format("u5", 48, "bf16", zero_point=True)
+    assert [plan(format, "sm_90", m).kernel for m in (1, 512)] == ["mma.sync", "wgmma"]
+
+
+@pytest.mark.parametrize("name", sorted(set(tq.FORMATS) - {"tq1_0"}))
+def test_the_layout_adds_little_to_a_format(name):
+    geometry = Geometry.of(ALL_FORMATS[name].scheme)
+    bits = geometry.bits + geometry.header_words * 32 / 256
+    assert bits <= 1.1 * ALL_FORMATS[name].bits_per_weight
+
+
+@pytest.mark.parametrize(
+    ("setup", "message"),
+    [
+        ("sys.modules['numba_cuda'] = None", "CUDA extra is not installed"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "nvidia-smi"),
+    ],
+)
+def test_moving_says_what_is_missing(setup, message):
+    if "nvidia" in message:
+        pytest.importorskip("numba_cuda")
+    root = Path(__file__).parents[2]
+    script = (
+        f"import os, sys; sys.path[:0] = {[str(root), str(root / 'kernels')]}\n"
+        f"import tilequant as tq; w = tq.quantize([[1.0]], 'int4'); {setup}; w.to('cuda')"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert message in run.stderr.splitlines()[-1]

@@ -1,0 +1,19 @@
+"""The Python examples of the README and the manual run, each page in order."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+
+
+@pytest.mark.parametrize("page", [page for page, examples in PAGES.items() if examples])
+def test_the_examples_run(page):
+    names = {}
+    exec("\n".join(PAGES[page]), names)
+    assert "tq" in names
