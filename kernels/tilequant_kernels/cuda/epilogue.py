@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..casts import i32
 from .instructions import Halves, load_four, store_word_if
 from .kernel import Address
 from .portable import device, fma, load_float
