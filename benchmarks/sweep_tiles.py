@@ -25,16 +25,16 @@ def main(name: str = "int4") -> None:
         weights = [w[:] for _ in range(copies(w.nbytes))]
         x, y = torch.randn(m, k, device="cuda").half(), torch.empty(m, n, device="cuda").half()
         chosen = tq.explain(x, w.T)
-        for tiling in planning.many_rows_tilings(chosen.scheme, k):
+        for tiling in planning.many_rows_tilings(chosen.scheme, chosen.problem):
             plan = planning.planned(
-                chosen.device, chosen.scheme, chosen.field, (m, n, k), "float16", tiling
+                chosen.device, chosen.scheme, chosen.field, chosen.problem, tiling
             )
             replay = Replay(
                 [functools.partial(run, w._storage.bind(plan), x, y) for w in weights], m
             )
             for _ in range(3):
                 replay()
-            shape, splits = tiling
+            shape, splits = tiling[:2]
             row = (
                 n,
                 k,
@@ -50,7 +50,9 @@ def main(name: str = "int4") -> None:
 
 def run(product, x: torch.Tensor, y: torch.Tensor) -> None:
     library = library_of(x)
-    product(library.view("sweep", "x", x), None, library.view("sweep", "y", y), library.stream(x))
+    product(
+        library.view("sweep", "x", x), None, library.view("sweep", "y", y), library.workspace(x)
+    )
 
 
 if __name__ == "__main__":

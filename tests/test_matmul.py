@@ -242,12 +242,11 @@ def test_one_operand_must_be_quantized():
         tq.matmul(X, X.T)
 
 
-def test_products_that_no_kernel_runs_are_refused(w):
-    with pytest.raises(ValueError, match="across the blocks"):
-        OUT @ w
-    with pytest.raises(ValueError, match="a matrix or a vector"):
-        X @ w[None].mT
-    with pytest.raises(TypeError, match="Dequantize"):
-        w @ w.T
-    with pytest.raises(ValueError, match="weights on the right"):
-        tq.matmul(w, X.T, bias=np.ones(N))
+def test_numpys_own_products_stay_packed(w, monkeypatch):
+    expected = X @ w.T
+    monkeypatch.delattr(tq.QuantizedTensor, "__array__")
+    np.testing.assert_array_equal(np.matmul(X, w.T), expected)
+    np.testing.assert_array_equal(np.dot(X, w.T), expected)
+    assert isinstance(X[0] @ w[0], np.float32)
+    with pytest.raises(TypeError, match="dequantize"):
+        X[0] * w

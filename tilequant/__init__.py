@@ -9,14 +9,17 @@ array([64., 64., 64., 64., 64., 64., 64., 64.], dtype=float32)
 from tilequant_kernels.plan import Plan
 
 from . import layout
+from .convolution import conv
 from .encoding import quantize
 from .format import Format
+from .grouping import grouped_matmul, routed_matmul
 from .hardware import devices, get_num_threads, set_num_threads
 from .indexing import concatenate
 from .interleaved import frombuffer
 from .parts import from_parts
 from .presets import FORMATS
 from .product import explain, matmul
+from .resampling import resample
 from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -27,13 +30,17 @@ __all__ = [
     "Plan",
     "QuantizedTensor",
     "concatenate",
+    "conv",
     "devices",
     "explain",
     "from_parts",
     "frombuffer",
     "get_num_threads",
+    "grouped_matmul",
     "layout",
     "matmul",
     "quantize",
+    "resample",
+    "routed_matmul",
     "set_num_threads",
 ]

@@ -76,6 +76,10 @@ def not_floats(op: str, what: str, dtype: str) -> TypeError:
     )
 
 
+def not_integers(op: str, what: str, dtype: str) -> TypeError:
+    return TypeError(f"{op}: {what} must hold integers, but holds {dtype}. Convert it first.")
+
+
 def as_float32(array: np.ndarray) -> np.ndarray:
     """Contiguous, native float32. What is too large for it becomes infinity."""
     if array.dtype == FLOAT32:
@@ -90,7 +94,7 @@ def result_dtype(dtype: np.dtype) -> np.dtype:
 
 def as_result_dtype(op: str, dtype: Any) -> np.dtype:
     """A dtype that values can be decoded to, from NumPy's or torch's name for it."""
-    name = str(dtype).removeprefix("torch.")
+    name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
     try:
         chosen = np.dtype(name if name in _FLOATS else dtype)
     except TypeError:
@@ -105,7 +109,7 @@ def as_result_dtype(op: str, dtype: Any) -> np.dtype:
 def in_kind(example: Any, result: np.ndarray) -> Any:
     """`result` as a torch tensor if `example` is one."""
     if not is_torch(example):
-        return result
+        return result if result.ndim else result[()]
     torch = sys.modules["torch"]
     if result.dtype == BF16.dtype:
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)

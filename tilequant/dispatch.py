@@ -8,40 +8,40 @@ from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import FloatFormat
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.plan import Plan
-from tilequant_kernels.storage import Hazards
+from tilequant_kernels.problem import Problem
+from tilequant_kernels.storage import Hazards, Storage
 
 from .format import Format
 
 ACTIVATIONS = (None, "int8", "fp8")
 
 
-class Request(NamedTuple):
-    """`m` rows of `dtype` times an (n, k) weight, with the caller's options."""
+class Options(NamedTuple):
+    """The caller's `activations=` and `decode=`."""
 
-    m: int
-    n: int
-    k: int
-    dtype: str
     activations: str | None = None
     decode: str | None = None
 
 
-def require_options(op: str, activations: Any, decode: Any) -> None:
+def checked_options(op: str, activations: Any, decode: Any) -> Options:
     if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
         raise ValueError(
             f"{op}: cannot round activations to {activations!r}. Use 'int8', 'fp8' or None."
         )
     if not isinstance(decode, str | None):
         raise TypeError(f"{op}: decode names a strategy, such as 'placed', but got {decode!r}.")
+    return Options(activations, decode)
 
 
-def plan(op: str, device: Device, format: Format, hazards: Hazards, request: Request) -> Plan:
-    field = _field(op, device, format, hazards, request.decode)
-    shape = request.m, request.n, request.k
+def plan(
+    op: str, device: Device, format: Format, matrix: Storage, problem: Problem, options: Options
+) -> Plan:
+    """It reads only the matrix's description: its scheme and its hazards."""
+    field = _field(op, device, format, matrix.hazards, options.decode)
     if device.backend == "cpu":
-        may_round = request.activations == "int8"
-        return cpu_tiles.plan_product(device, format.scheme, field, shape, may_round)
-    return cuda_tiles.plan_product(device, format.scheme, field, shape, request.dtype)
+        may_round = options.activations == "int8"
+        return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
+    return cuda_tiles.plan_product(device, matrix.scheme, field, problem)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

@@ -7,23 +7,31 @@ from typing import Any
 import numpy as np
 
 from tilequant_kernels.cuda.views import View, dense_strides
+from tilequant_kernels.cuda.workspace import Workspace
 
 from . import arrays
 
 Shape = tuple[int, ...]
 
 
+def _require_kind(op: str, what: str, dtype: str, integers: bool) -> None:
+    if not integers:
+        arrays.require_float(op, what, dtype)
+    elif not dtype.startswith(("int", "uint")):
+        raise arrays.not_integers(op, what, dtype)
+
+
 class Library:
     """Any array with `__cuda_array_interface__`. Results are Numba device arrays."""
 
-    def view(self, op: str, what: str, x: Any) -> View:
+    def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
         from tilequant_kernels.cuda.runtime import runtime
 
         interface = x.__cuda_array_interface__
         # The interface has no name for bfloat16, so ask the array first.
         named = getattr(x, "dtype", None)
         dtype = named if isinstance(named, np.dtype) else np.dtype(interface["typestr"])
-        arrays.require_float(op, what, dtype.name if dtype.isnative else dtype.str)
+        _require_kind(op, what, dtype.name if dtype.isnative else dtype.str, integers)
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
         strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
         if any(offset % dtype.itemsize for offset in (address, *strides)):
@@ -32,6 +40,9 @@ class Library:
 
     def stream(self, x: Any) -> int:
         return x.__cuda_array_interface__.get("stream") or 0
+
+    def workspace(self, x: Any) -> Workspace:
+        return Workspace(self.stream(x))
 
     def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         """A new array beside `like`, and its view."""
@@ -44,14 +55,22 @@ class Library:
 
 
 class _CuPy(Library):
-    def view(self, op: str, what: str, x: Any) -> View:
-        arrays.require_float(op, what, x.dtype.name)
+    def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
+        _require_kind(op, what, x.dtype.name, integers)
         if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
             raise ValueError(f"{op}: {what} is not aligned to its {x.dtype} elements. Copy it.")
         return View(x.data.ptr, x.shape, x.strides, x.dtype, f"cuda:{x.device.id}")
 
     def stream(self, x: Any) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
+
+    def workspace(self, x: Any) -> Workspace:
+        def allocate(nbytes: int) -> tuple[Any, int]:
+            with x.device:
+                memory = sys.modules["cupy"].cuda.alloc(nbytes)
+            return memory, memory.ptr
+
+        return Workspace(self.stream(x), allocate)
 
     def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         with like.device:
@@ -66,9 +85,10 @@ class _Torch(Library):
         self.dtypes = {getattr(torch, name): np.dtype(name) for name in names}
         self.own_dtypes = {ours: theirs for theirs, ours in self.dtypes.items()}
 
-    def view(self, op: str, what: str, x: Any) -> View:
-        if (dtype := self.dtypes.get(x.dtype)) is None:
-            raise arrays.not_floats(op, what, str(x.dtype))
+    def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
+        if integers or (dtype := self.dtypes.get(x.dtype)) is None:
+            _require_kind(op, what, name := str(x.dtype).removeprefix("torch."), integers)
+            dtype = np.dtype(name)
         if x.layout is not self.torch.strided or x.is_neg():
             raise ValueError(f"{op}: {what} is not a plain tensor. Use .to_dense() or .clone().")
         strides = tuple([stride * dtype.itemsize for stride in x.stride()])
@@ -77,6 +97,13 @@ class _Torch(Library):
     def stream(self, x: Any) -> int:
         # The public accessor builds a Stream object, which costs more than the launch.
         return self.torch._C._cuda_getCurrentRawStream(x.get_device())
+
+    def workspace(self, x: Any) -> Workspace:
+        def allocate(nbytes: int) -> tuple[Any, int]:
+            memory = x.new_empty(nbytes, dtype=self.torch.uint8)
+            return memory, memory.data_ptr()
+
+        return Workspace(self.stream(x), allocate)
 
     def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
         made = like.new_empty(shape, dtype=self.own_dtypes[dtype])
@@ -103,12 +130,12 @@ def require_beside(op: str, what: str, view: View, device: str) -> None:
         )
 
 
-def view_beside(op: str, what: str, x: Any, device: str) -> View:
+def view_beside(op: str, what: str, x: Any, device: str, integers: bool = False) -> View:
     if not arrays.is_on_gpu(x):
         raise ValueError(
             f"{op}: the float operand is on {device}, but {what} is a {type(x).__name__} in host "
             "memory. Copy it to the GPU."
         )
-    view = library_of(x).view(op, what, x)
+    view = library_of(x).view(op, what, x, integers)
     require_beside(op, what, view, device)
     return view

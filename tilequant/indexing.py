@@ -44,7 +44,7 @@ def select(tensor: QuantizedTensor, key: Any) -> QuantizedTensor:
             ),
         )
 
-    format = _regrouped(fact.format, shape, fact.format.grid_rows(fact.shape, rows))
+    format = regrouped(fact.format, shape, fact.format.grid_rows(fact.shape, rows))
     return assemble(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes))
 
 
@@ -71,6 +71,8 @@ def _split_key(tensor: QuantizedTensor, key: Any) -> tuple[tuple, slice]:
 def _as_index(part: Any) -> Any:
     if arrays.is_torch(part):
         return part.cpu().numpy()
+    if arrays.is_on_gpu(part):
+        return part.get() if hasattr(part, "get") else part.copy_to_host()  # CuPy's, or Numba's
     return np.asarray(part) if isinstance(part, list | tuple) and len(part) else part
 
 
@@ -89,19 +91,19 @@ def _whole_blocks(fact: BlockQuantFact, cut: slice) -> range:
     columns, block = range(fact.k)[cut], _block_length(fact.format)
     if not columns:
         return range(0)
-    if (
-        columns.step != 1
-        or columns.start % block
-        or (columns.stop % block and columns.stop < fact.k)
-    ):
+    if columns.step != 1:
         raise ValueError(
-            f"A slice of the packed axis must keep {fact.format}'s blocks of {block} whole and "
-            f"in order, but got {columns}. Use multiples of {block}, or dequantize first."
+            f"A slice of the packed axis takes no step, but got {cut}. Dequantize first."
+        )
+    if columns.start % block or (columns.stop % block and columns.stop < fact.k):
+        raise ValueError(
+            f"A slice of the packed axis must keep {fact.format}'s blocks of {block} whole, "
+            f"but got {columns}. Use multiples of {block}, or dequantize first."
         )
     return columns
 
 
-def _regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Format:
+def regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Format:
     """`format`, or its twin with scales for each row if rows that must share scales do not.
 
     `origins` says, for each new row, which old row of scales it has.
@@ -157,7 +159,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
         codes, *grids = (np.concatenate(column)[order] for column in columns)
         return Band(codes, tuple(grids))
 
-    format = _regrouped(first.format, tuple(shape), cells * len(pieces) + owners)
+    format = regrouped(first.format, tuple(shape), cells * len(pieces) + owners)
     return assemble(BlockQuantFact(format, shape), first.device, band_of, first._axes)
 
 

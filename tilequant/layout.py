@@ -1,4 +1,4 @@
-"""The descriptors that kernels are built from: fields, packing, axes, targets and facts."""
+"""The descriptors that kernels are built from: fields, packing, axes, projections, targets and facts."""
 
 from tilequant_kernels.layout.axes import (
     EXPERT,
@@ -22,6 +22,7 @@ from tilequant_kernels.layout.axes import (
     blocked,
     labels,
 )
+from tilequant_kernels.layout.compaction import Compaction
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Float, Fp8, Index, Placed, Quant
 from tilequant_kernels.layout.mma import NVIDIA, RDNA3, RDNA4, Matrix, MmaProperties
 from tilequant_kernels.layout.numbers import (
@@ -43,6 +44,13 @@ from tilequant_kernels.layout.numbers import (
     UE8M0,
 )
 from tilequant_kernels.layout.packing import Packing
+from tilequant_kernels.layout.projection import (
+    AxisMap,
+    DynamicDivisor,
+    DynamicOffset,
+    DynamicScale,
+    Projection,
+)
 from tilequant_kernels.layout.target import Device, TargetProperties
 
 from .facts import BlockQuantFact
@@ -57,6 +65,8 @@ __all__ = [  # noqa: RUF022
     # Axes
     "EXPERT", "GROUP", "K", "KB", "KI", "M", "MB", "MI", "N", "NB", "NI", "SLOT",
     "Cut", "Dynamic", "Partitioning", "Space", "axis_name", "batch_axis", "blocked", "labels",
+    # Projections
+    "AxisMap", "Compaction", "DynamicDivisor", "DynamicOffset", "DynamicScale", "Projection",
     # Targets
     "NVIDIA", "RDNA3", "RDNA4", "Device", "Matrix", "MmaProperties", "TargetProperties",
     # Facts and panels

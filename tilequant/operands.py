@@ -1,70 +1,134 @@
-"""Reduces the operands of `matmul` to its one case, `x @ w.T`, or says why it cannot."""
+"""Reduces a product's operands to rows of `x` against stored matrices, or says why it cannot."""
 
+import functools
 from math import prod
 from typing import Any, NamedTuple
 
-from .tensor import QuantizedTensor
+import numpy as np
+
+from tilequant_kernels.problem import Listing, Problem
+
+from .facts import BlockQuantFact
+from .indexing import regrouped
+from .tensor import QuantizedTensor, assemble
 
 Shape = tuple[int, ...]
+MOST_BATCH_AXES = 13
 
 
 class Arrangement(NamedTuple):
-    """`m` rows of the float operand meet the weight's rows along K.
+    """How the caller's arrays meet a `Problem`.
 
-    With `swapped`, the product is `w @ x`: the last two axes of `x` and of the result swap.
+    result     the shape that the caller gets
+    swaps_x    whether the float operand is on the right, so that its last two axes swap
+    swaps_out  likewise for the result
+    biases     the shapes that a bias may have
+    fuses_bias whether a bias runs along the weights' outputs. If not, it is added after.
     """
 
-    m: int
+    problem: Problem
     result: Shape
-    swapped: bool
+    biases: tuple[Shape, ...]
+    swaps_x: bool = False
+    swaps_out: bool = False
+    fuses_bias: bool = True
 
 
 def split(op: str, a: Any, b: Any) -> tuple[Any, QuantizedTensor, bool]:
-    """The float operand, the quantized one, and whether that is on the left."""
-    is_left = isinstance(a, QuantizedTensor)
-    if is_left == isinstance(b, QuantizedTensor):
-        advice = "Dequantize the smaller one" if is_left else "Quantize the weights first"
-        raise TypeError(
-            f"{op}: needs one QuantizedTensor and one float array, but got "
-            f"{type(a).__name__} and {type(b).__name__}. {advice}."
-        )
+    """The operand that is read as floats, the one that stays packed, and whether that is `a`."""
+    if not isinstance(a, QuantizedTensor):
+        if not isinstance(b, QuantizedTensor):
+            raise TypeError(
+                f"{op}: needs a QuantizedTensor, but got {type(a).__name__} and "
+                f"{type(b).__name__}. Quantize the weights first."
+            )
+        return a, b, False
+    is_left = not isinstance(b, QuantizedTensor) or prod(a.shape) > prod(b.shape)
     return (b, a, True) if is_left else (a, b, False)
 
 
-def arrange(op: str, x: Shape, w: QuantizedTensor, is_left: bool) -> Arrangement:
-    left, right = (w.shape, x) if is_left else (x, w.shape)
-    if not x:
+def with_whole_matrices(op: str, w: QuantizedTensor) -> QuantizedTensor:
+    """`w`, with its rows gathered again if a transposition has scattered its matrices."""
+    last = len(w._axes) - 1
+    if last < 2 or w._axes[-1] + w._axes[-2] == 2 * last - 1:
+        return w
+    if w._blocked_axis < last - 1:
+        raise ValueError(
+            f"{op}: the blocks of this view, of shape {w.shape}, run along a batch axis, and must "
+            "run along one of the last two. Use .mT, not .T, to transpose a stack."
+        )
+    order = [axis for axis in w._axes if axis != last]
+    rows = np.arange(w.fact.m).reshape(w.fact.shape[:-1]).transpose(order)
+    shape, flat = (*rows.shape, w.fact.k), rows.reshape(-1)
+    fact = BlockQuantFact(regrouped(w.format, shape, w.format.grid_rows(w.fact.shape, flat)), shape)
+    gathered = assemble(fact, w.device, lambda band: w._storage.read(flat[band]))
+    return gathered if w._blocked_axis == last else gathered.mT
+
+
+def row_strides(shape: Shape) -> Shape:
+    """The strides of a dense array, in elements, with zero wherever it can broadcast."""
+    return tuple(prod(shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(shape))
+
+
+def require_depth(op: str, left: Shape, right: Shape, hint: str = "Make them equal.") -> None:
+    if not left or not right:
         raise ValueError(f"{op}: cannot multiply by a scalar. Give an array of one axis or more.")
     if left[-1] != right[-2:][0]:
-        is_untransposed = not is_left and x[-1] == w.shape[-1]
         raise ValueError(
             f"{op}: shapes {left} and {right} do not match: the first has {left[-1]} columns and "
-            f"the second {right[-2:][0]} rows. "
-            + ("Weights are (N, K), so write x @ w.T." if is_untransposed else "Make them equal.")
+            f"the second {right[-2:][0]} rows. {hint}"
         )
-    if w.ndim > 2:
-        raise ValueError(
-            f"{op}: the quantized operand must be a matrix or a vector, but has shape {w.shape}. "
-            "Index the stack, and multiply each matrix."
-        )
-    if w._blocked_axis != (w.ndim - 1 if is_left else 0):
-        raise ValueError(
-            f"{op}: shapes {left} and {right} would sum across the blocks of {w.format}, and the "
-            "sum must run along them. Write x @ w.T or w @ x, or quantize the transposed weights."
-        )
-    outputs = w.fact.shape[:-1]
-    if is_left and len(x) > 1:
-        return Arrangement(prod(x[:-2]) * x[-1], (*x[:-2], *outputs, x[-1]), swapped=True)
-    return Arrangement(prod(x[:-1]), (*x[:-1], *outputs), swapped=False)
 
 
-def require_bias(op: str, bias: Shape, w: QuantizedTensor, arrangement: Arrangement) -> None:
-    if arrangement.swapped:
-        raise ValueError(f"{op}: a bias needs the weights on the right, as in x @ w.T.")
-    if bias != (w.fact.m,):
+@functools.lru_cache(maxsize=4096)
+def arrange(op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool) -> Arrangement:
+    """For `matmul`, and a view `axes` of weights whose matrices are whole."""
+    w = tuple(stored[axis] for axis in axes)
+    left, right = (w, x) if is_left else (x, w)
+    is_untransposed = x[-1:] == w[-1:]
+    hint = f"Weights are (N, K), so write x @ w.{'m' * (len(w) > 2)}T."
+    require_depth(op, left, right, *[hint] * is_untransposed)
+    batch = _broadcast(op, left, right)
+
+    across = axes[-1 if is_left else -2 :][0] != len(axes) - 1
+    rows = x[-1:] if is_left and len(x) > 1 else x[-2:-1]
+    outputs = w[-2:-1] if is_left or len(w) == 1 else w[-1:]
+    result = (*batch, *outputs, *rows) if is_left else (*batch, *rows, *outputs)
+    shape, listing = (*batch, *rows), None
+    if prod(w[:-2]) != 1:
+        stack = row_strides(stored[:-2])
+        w_strides = (*(stack[axis] for axis in axes[:-2]), *(0 for _ in rows))
+        strides = (row_strides((*x[:-2], *rows)), w_strides)
+        x_strides, w_strides = ((0,) * (len(shape) - len(given)) + given for given in strides)
+        listing = Listing("batches", shape, x_strides, w_strides)
+    problem = Problem(
+        prod(shape), prod(outputs), left[-1], "float32", across, prod(w[:-2]), listing
+    )
+    swaps_out = is_left and bool(rows and outputs)
+    fuses_bias = not result or (bool(outputs) and not swaps_out)
+    biases = (result[-1:] or (1,),)
+    return Arrangement(problem, result, biases, is_left and len(x) > 1, swaps_out, fuses_bias)
+
+
+def _broadcast(op: str, left: Shape, right: Shape) -> Shape:
+    if max(len(left), len(right)) - 2 > MOST_BATCH_AXES:
         raise ValueError(
-            f"{op}: bias needs one value for each output column, shape {(w.fact.m,)}, but has "
-            f"shape {bias}."
+            f"{op}: takes at most {MOST_BATCH_AXES} batch axes. Reshape to merge some."
+        )
+    try:
+        return np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise ValueError(
+            f"{op}: the batch axes of shapes {left} and {right} do not broadcast. Each pair must "
+            "be equal, or have a 1."
+        ) from None
+
+
+def require_bias(op: str, bias: Shape, arrangement: Arrangement) -> None:
+    if bias not in arrangement.biases:
+        raise ValueError(
+            f"{op}: bias needs one value for each output column, shape "
+            f"{' or '.join(map(str, arrangement.biases))}, but has shape {bias}."
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import tilequant
+from tilequant_kernels.folding import Holder
 from tilequant_kernels.storage import Band, Storage, bands
 
 from . import arrays, hardware
@@ -32,14 +33,17 @@ class QuantizedTensor:
     (2, 4)
     """
 
-    __slots__ = ("__weakref__", "_axes", "_fact", "_shape", "_storage")
-    __array_ufunc__ = None  # NumPy then hands `x @ w` to us, and never expands `w` unasked
+    __slots__ = ("__weakref__", "_axes", "_fact", "_holder", "_shape")
 
-    def __init__(self, fact: BlockQuantFact, storage: Storage, axes: tuple[int, ...]) -> None:
+    def __init__(
+        self, fact: BlockQuantFact, storage: Storage | Holder, axes: tuple[int, ...]
+    ) -> None:
         """`axes` gives, for each axis of this view, its axis in `fact.shape`."""
-        if not isinstance(storage, Storage):
-            raise TypeError("Make a QuantizedTensor with quantize, frombuffer or from_parts.")
-        self._fact, self._storage, self._axes = fact, storage, axes
+        if not isinstance(storage, Holder):
+            if not isinstance(storage, Storage):
+                raise TypeError("Make a QuantizedTensor with quantize, frombuffer or from_parts.")
+            storage = Holder(storage)
+        self._fact, self._holder, self._axes = fact, storage, axes
         self._shape = tuple([fact.shape[axis] for axis in axes])
 
     @property
@@ -75,7 +79,7 @@ class QuantizedTensor:
     @property
     def T(self) -> QuantizedTensor:
         """A view with the axes reversed. Nothing is copied."""
-        return QuantizedTensor(self._fact, self._storage, self._axes[::-1])
+        return QuantizedTensor(self._fact, self._holder, self._axes[::-1])
 
     @property
     def mT(self) -> QuantizedTensor:
@@ -83,7 +87,11 @@ class QuantizedTensor:
         if self.ndim < 2:
             raise ValueError(f"mT: needs two axes or more, but the shape is {self.shape}.")
         *stack, rows, columns = self._axes
-        return QuantizedTensor(self._fact, self._storage, (*stack, columns, rows))
+        return QuantizedTensor(self._fact, self._holder, (*stack, columns, rows))
+
+    @property
+    def _storage(self) -> Storage:
+        return self._holder.storage
 
     @property
     def _blocked_axis(self) -> int:
@@ -147,6 +155,18 @@ class QuantizedTensor:
 
     def __rmatmul__(self, other: Any) -> Any:
         return tilequant.matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out"}:
+            raise TypeError(
+                f"np.{ufunc.__name__} cannot work on packed weights. Call dequantize() first."
+            )
+        return tilequant.matmul(*operands, out=options["out"][0] if options else None)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function is np.dot and len(operands) == 2 and {*map(np.ndim, operands)} <= {1, 2}:
+            return tilequant.matmul(*operands, **options)
+        return function._implementation(*operands, **options)  # it decodes through __array__
 
     def __getitem__(self, key: Any) -> QuantizedTensor:
         from .indexing import select

@@ -38,6 +38,8 @@ def digest(key: object) -> str:
 def cached(key: object, build: Callable[[], bytes]) -> bytes:
     """The result of `build`, stored under `key`. A broken cache costs only time."""
     path = folder() / digest(key)
+    if path.parts[0] == "~":  # no home: never load code from wherever the process was started
+        return build()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .layout.axes import Partitioning
+from .layout.axes import EXPERT, K, M, N, Partitioning, Space
 from .layout.fields import Field
 from .layout.scheme import Scheme
 from .layout.target import Device
+from .problem import Problem
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     device: Device
     scheme: Scheme
     field: Field
+    problem: Problem
     kernel: str
     activations: str
     partitioning: Partitioning
@@ -50,3 +52,9 @@ class Plan:
     def __repr__(self) -> str:
         shown = ("backend", "isa", "kernel", "decode", "activations")
         return f"Plan({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+
+def space_of(problem: Problem) -> Space:
+    """The product's extents, with its rows shared evenly among the matrices of a stack."""
+    stack = [(EXPERT, problem.matrices)] * (problem.listing is not None)
+    return Space(*stack, (M, problem.rows_per_matrix), (N, problem.n), (K, problem.k))

@@ -95,6 +95,10 @@ class Storage(ABC):
         """Make the written bands visible to every later product."""
 
     @abstractmethod
+    def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
+        """Room for another matrix on the same device."""
+
+    @abstractmethod
     def read(self, rows: np.ndarray) -> Band:
         """The rows with these indices, exactly as they were written."""
 

@@ -14,29 +14,29 @@ STRAND = 32
 Cursor = Any  # whatever a back end needs to find a strand or a block
 
 
-def _planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
+def planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
     """(width, lowest bit, mask of a lane's bits in every lane). Plane order is word order."""
-    planes, low = [], 0
+    found, low = [], 0
     for width in (8, 4, 2, 1):
         if bits & width:
             mask = sum(((1 << width) - 1) << lane for lane in range(0, 32, lane_bits))
-            planes.append((width, low, mask))
+            found.append((width, low, mask))
             low += width
-    return tuple(planes)
+    return tuple(found)
 
 
 def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Callable:
     """Make `read_group(strand, index)`, given `word(strand, position)`."""
     from .unroll import unroll  # planning reads this module, and must not import Numba
 
-    planes = _planes(bits, lane_bits)
-    count = len(planes)
+    layers = planes(bits, lane_bits)
+    count = len(layers)
 
     @jit
     def read_group(strand: Cursor, index: int) -> Lanes:
         codes = word(strand, 0) & 0
         for plane in unroll(count):
-            width, low, mask = planes[plane]
+            width, low, mask = layers[plane]
             position, shift = divmod(index * width, lane_bits)
             held = word(strand, low + position)
             moved = held >> (shift - low) if shift >= low else held << (low - shift)
@@ -48,8 +48,8 @@ def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Ca
 
 def word_writer(bits: int, lane_bits: int, group: Callable, jit: Callable) -> Callable:
     """Make `make_word(source, position)`, given `group(source, index)`: the reader's inverse."""
-    planes = _planes(bits, lane_bits)
-    plane_of_word = tuple(plane for plane in planes for _ in range(plane[0]))
+    layers = planes(bits, lane_bits)
+    plane_of_word = tuple(plane for plane in layers for _ in range(plane[0]))
 
     @jit
     def make_word(source: Cursor, position: int) -> Lanes:

@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numba.types import float32, int8, int32
+from numba.types import float32, int8, int32, int64
 
 from ..encode.rounding import ROUNDER
 from ..layout.scheme import Scheme
 from ..strands import STRAND
 from ..unroll import unroll
 from .isa import Dot
-from .jit import Address, Task, inline
+from .jit import Address, Task, inline, record_reader
 from .panels import NO_PANELS, Panels
+from .segments import Segment
 from .vec import (
     Tile,
     Vec,
@@ -36,19 +37,39 @@ from .vec import (
 
 
 class Product(NamedTuple):
-    """`out = x @ weights.T + bias`, all float32 and contiguous. `bias` may be null."""
+    """Rows of `x` are `k` float32 long, and rows of `out` are `n`. Both are contiguous.
+
+    `bias` may be null. So may `order` and `sources`, if rows keep their places.
+    """
 
     weights: Panels
-    m: int
-    task_rows: int
+    n: int
+    k: int
+    segment_tasks: int
     task_panels: int
-    x: Address
-    bias: Address
-    records: Address
-    out: Address
+    x: Address = 0
+    out: Address = 0
+    bias: Address = 0
+    bias_pitch: int = 0
+    order: Address = 0
+    sources: Address = 0
+    segments: Address = 0
+    records: Address = 0
+    segment_strips: int = 0
 
 
-NO_PRODUCT = Product(NO_PANELS, 0, 0, 0, 0, 0, 0, 0)
+NO_PRODUCT = Product(NO_PANELS, 0, 0, 0, 0)
+_read_segment, _SEGMENT_BYTES = record_reader(Segment._make([0] * len(Segment._fields)))
+
+
+@inline
+def segment_at(job: Product, number: int) -> Segment:
+    return _read_segment(job.segments + number * _SEGMENT_BYTES)
+
+
+@inline
+def steps_of(segment: Segment) -> tuple[int, int]:
+    return segment.low // STRAND, (segment.high + STRAND - 1) // STRAND
 
 
 class Record(NamedTuple):
@@ -78,27 +99,39 @@ class Record(NamedTuple):
         return Record(span, values, values + field, total, total + field * scheme.is_affine)
 
 
-def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -> Task:
-    """Task `i` packs strip `i`. With a `dot`, each span is rounded to int8."""
+def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, unit: float) -> Task:
+    """Each task packs one strip. With a `dot`, each span is rounded to int8.
+
+    Columns outside the segment's range become zeros. So do a short strip's other rows, if it `pads`.
+    """
     span, record_bytes = record.span, record.nbytes
     Span, Step = Vec(float32, span), Vec(float32, STRAND)
     write_span = _rounder(record, dot, unit) if dot else _copier(record)
 
     @inline
-    def pack_strip(job: Product, strip: int) -> None:
-        k, steps = job.weights.columns, job.weights.steps
-        first = strip * strip_rows
-        height, tail = min(strip_rows, job.m - first), scratch(Step)
+    def pack_strip(job: Product, task: int) -> None:
+        number, strip = divmod(task, job.segment_strips)
+        segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Step)
+        (start, stop), rows = steps_of(segment), min(strip_rows, segment.rows - first)
+        height = strip_rows if pads and rows > 0 else rows
         for row in range(height):
-            for step in range(steps):
-                source = job.x + 4 * ((first + row) * k + step * STRAND)
-                if (step + 1) * STRAND > k:
-                    store(zeros(Step), tail)
-                    copy_bytes(tail, source, 4 * (k - step * STRAND))
-                    source = tail
-                target = job.records + (first * steps + step * height + row) * record_bytes
+            source = segment.position + first + min(row, rows - 1)
+            if job.sources:
+                source = load(int64, job.sources + 8 * source)
+            line = job.x + 4 * (source * job.k - segment.shift)
+            target = job.records + (segment.records + first * (stop - start) + row) * record_bytes
+            for column in range(start * STRAND, stop * STRAND, STRAND):
+                values = line + 4 * column
+                low, high = max(segment.low, column), min(segment.high, column + STRAND)
+                if high - low < STRAND or row >= rows:
+                    store(zeros(Step), edge)
+                    copy_bytes(
+                        edge + 4 * (low - column), line + 4 * low, 4 * (high - low) * (row < rows)
+                    )
+                    values = edge
                 for part in unroll(STRAND // span):
-                    write_span(load(Span, source + 4 * span * part), target, part)
+                    write_span(load(Span, values + 4 * span * part), target, part)
+                target += height * record_bytes
 
     return pack_strip
 

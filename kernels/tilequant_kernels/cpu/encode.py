@@ -21,8 +21,7 @@ from .blocks import NO_JOB, Job, Run, measure, run_at, start_of, value_at
 from .fitting import Float, normaliser
 from .isa import Isa
 from .jit import Task, inline
-from .matrix import address_of
-from .native import compiled, host_isa, pack_job
+from .native import address_of, compiled, host_isa, pack_job
 from .search import Nested, flat_search, stored_error
 from .simd import vector_ops
 from .vec import convert, load, store, zeros

@@ -15,6 +15,8 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
+from ..jobs import flatten
+
 Address = int
 Task = Callable[[Any, int], None]
 
@@ -44,23 +46,24 @@ inline = numba.njit(forceinline=True, **_INNER)
 routine = numba.njit(**_INNER)
 
 
-def _job_reader(example: tuple) -> Any:
+def record_reader(example: tuple) -> tuple[Any, int]:
+    """Make `read(address)` for tuples of int64 shaped like `example`, and give their size."""
     kind = numba.typeof(example)
 
     @intrinsic
-    def read_job(typing_context: Any, address: Any) -> Any:
+    def read_record(typing_context: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             layout = context.get_value_type(kind)
             return builder.load(builder.inttoptr(values[0], layout.as_pointer()), typ=layout)
 
         return kind(numba.int64), lower
 
-    return read_job
+    return read_record, 8 * len(flatten(example))
 
 
 def optimized(task: Task, example: tuple, name: str, machine: Any) -> Any:
     """An LLVM module that exports only `void name(job *, int64 index)`."""
-    read_job = _job_reader(example)
+    read_job, _ = record_reader(example)
 
     @numba.cfunc("void(int64, int64)", **_OPTIONS)
     def entry(job: Address, index: int) -> None:

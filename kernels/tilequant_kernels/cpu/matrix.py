@@ -1,6 +1,5 @@
-"""A matrix in host memory, and the launch of a product on it."""
+"""A matrix in host memory."""
 
-import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +7,18 @@ import numpy as np
 
 from .. import threads
 from ..jobs import per_grid
-from ..layout.axes import M, N
-from ..layout.packing import ceil_div, round_up
+from ..layout.packing import ceil_div
 from ..layout.scheme import Scheme
 from ..plan import Plan
 from ..storage import Band, Storage, bands, outer_scales, padded
 from ..strands import STRAND
-from . import activations, loops, pool, transfer
-from .isa import ByteLevels, Dot
-from .jit import Address, Task
-from .native import compiled, host_isa, pack_job
+from . import pool, transfer
+from .jit import Task
+from .native import address_of, compiled, host_isa, pack_job
 from .panels import Panels
+from .product import HostConvolution, HostProduct
 
 _CACHE_LINE = 64
-
-
-def address_of(array: np.ndarray) -> Address:
-    return array.ctypes.data
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -97,8 +91,11 @@ class HostMatrix(Storage):
                     out[band] = values
         return out.reshape(shape).transpose(axes)
 
-    def bind(self, plan: Plan) -> "HostProduct":
-        return HostProduct(self.panels, plan)
+    def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
+        return HostMatrix(scheme, rows, columns)
+
+    def bind(self, plan: Plan) -> HostProduct | HostConvolution:
+        return (HostConvolution if plan.problem.convolution else HostProduct)(self.panels, plan)
 
     def _transfer(
         self, make: Callable[..., Task], option: Any, rows: np.ndarray, plain: np.ndarray
@@ -107,41 +104,3 @@ class HostMatrix(Storage):
         job = transfer.Transfer(self.panels, len(rows), address_of(indices), address_of(plain))
         entry = compiled(make, transfer.NO_TRANSFER, option, self.isa)
         pool.run(entry, pack_job(job), ceil_div(len(rows), transfer.ROWS_PER_TASK), threads.count)
-
-
-class HostProduct:
-    """A plan, compiled and bound to a matrix. Calling it costs little more than the kernels."""
-
-    _ADDRESSES = struct.Struct("4q")  # the last fields of `activations.Product`
-
-    def __init__(self, panels: Panels, plan: Plan) -> None:
-        scheme, field, isa = plan.scheme, plan.field, host_isa()
-        levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
-        rounding: tuple[int, Dot | None, float]
-        if levels:
-            rounding = isa.int8_rows, Dot.of(isa, scheme, levels), levels.unit * scheme.unit
-            make = loops.multiply_int8
-        else:
-            rounding, make = (isa.float_rows, None, 1.0), loops.multiply_float
-        record = activations.Record.of(scheme, rounded=levels is not None)
-        self._pack = compiled(activations.pack_strips, activations.NO_PRODUCT, record, *rounding)
-        self._multiply = compiled(make, activations.NO_PRODUCT, scheme, field, isa)
-
-        m, task = plan.partitioning.space.size(M), plan.partitioning.tile(1)
-        self._strips, self._tasks = ceil_div(m, rounding[0]), plan.partitioning.workers
-        self._threads, self._padded_n = plan.tuning, round_up(panels.rows, isa.panel_rows)
-        self._record_bytes = m * panels.steps * record.nbytes
-        self._head = pack_job((panels, m, task.size(M), task.size(N) // isa.panel_rows))
-
-    def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
-        """`x` and `out` are contiguous float32 of the planned shapes. They may overlap."""
-        records = np.empty(self._record_bytes, np.uint8)
-        bias_address = 0
-        if bias is not None:
-            whole_panels = np.zeros(self._padded_n, np.float32)
-            whole_panels[: len(bias)] = bias
-            bias_address = address_of(whole_panels)
-        addresses = address_of(x), bias_address, address_of(records), address_of(out)
-        job = self._head + self._ADDRESSES.pack(*addresses)
-        pool.run(self._pack, job, self._strips, self._threads)
-        pool.run(self._multiply, job, self._tasks, self._threads)

@@ -1,8 +1,8 @@
 """The register tiles: some rows of activations times one panel, over K.
 
-A fused tile is `tile(weights, panel, records, step_bytes)`, where `records` points at its first
-row in a strip and `step_bytes` is the strip's stride along K. Sums are float32, and every
-output adds its terms in the same order whichever thread computes it.
+A fused tile is `tile(weights, panel, start, stop, records, step_bytes)`, over a range of steps.
+`records` points at its first row in a strip, and `step_bytes` is the strip's stride along K. Sums
+are float32, and every output adds its terms in the same order whichever thread computes it.
 """
 
 from collections.abc import Callable
@@ -38,9 +38,11 @@ def int8_tiles(
         Floats, Words = Vec(float32, isa.panel_rows, height), Vec(int32, isa.panel_rows, height)
 
         @inline
-        def int8_tile(weights: Panels, panel: int, records: Address, step_bytes: int) -> Tile:
+        def int8_tile(
+            weights: Panels, panel: int, start: int, stop: int, records: Address, step_bytes: int
+        ) -> Tile:
             total = zeros(Floats)
-            for step in range(weights.steps):
+            for step in range(start, stop):
                 for part in unroll(STRAND // span):
                     trailer = records + 4 * part
                     sums = splat(Words, trailer + correction, stride)
@@ -93,9 +95,11 @@ class FloatTiles:
         two_chains = height == 1  # one row has too few sums to hide the latency of an FMA
 
         @inline
-        def float_tile(weights: Panels, panel: int, records: Address, step_bytes: int) -> Tile:
+        def float_tile(
+            weights: Panels, panel: int, start: int, stop: int, records: Address, step_bytes: int
+        ) -> Tile:
             total = zeros(Floats)
-            for step in range(weights.steps):
+            for step in range(start, stop):
                 for part in unroll(STRAND // span):
                     sums = other = zeros(Floats)
                     cursor = weights, panel, step * STRAND + part * span

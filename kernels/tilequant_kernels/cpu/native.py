@@ -61,6 +61,10 @@ def _engine() -> Any:
     return engine
 
 
+def address_of(array: Any) -> Address:
+    return array.ctypes.data
+
+
 def pack_job(job: tuple) -> bytes:
     """A job's bytes, as its task reads them."""
     numbers = flatten(job)

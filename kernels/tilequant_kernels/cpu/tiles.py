@@ -1,34 +1,59 @@
 """Chooses the CPU's kernel and cache tiles. Pure: it needs no compiler, and no such CPU."""
 
+from math import prod
+from typing import NamedTuple
+
 from ..layout.axes import Cut, K, M, N, Partitioning, Space
 from ..layout.fields import Field
 from ..layout.packing import ceil_div, round_up
 from ..layout.scheme import Scheme
 from ..layout.target import Device
-from ..plan import Plan
+from ..plan import Plan, space_of
+from ..problem import Problem
 from ..strands import STRAND
+from ..windows import best_patch
 from .isa import ISAS, ByteLevels
 
 TASK_ROWS = 288  # MC: enough rows that decoding a stage costs about 2% of using it
 STAGE_COLUMNS = 64  # NC: the stage and the partial sums together stay in a 256 KiB L2
 STAGE_DEPTH = 256  # KC: a strip of activations stays in L1
+STAGE_PIXELS = 1024  # 32 channels of each take half of that L2
 FUSED_COLUMNS = 128  # a task's packed weights stay in L2 while its strips pass over them
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
 SMALLEST_TASK = 1 << 17  # products; a few microseconds, about what handing a task over costs
 
 
-def plan_product(
-    device: Device, scheme: Scheme, field: Field, shape: tuple[int, int, int], may_round: bool
-) -> Plan:
-    (m, n, k), isa = shape, ISAS[device.isa]
-    rounded = may_round and ByteLevels.of(scheme, field) is not None
-    strip_rows = isa.int8_rows if rounded else isa.float_rows
-    staged = not rounded and m >= strip_rows
+class Tasks(NamedTuple):
+    """The most rows and columns of the result that a task has, and a convolution's patch."""
 
-    row_blocks = max(1, ceil_div(m, TASK_ROWS))
-    rows = round_up(max(1, ceil_div(m, row_blocks)), strip_rows)
+    threads: int
+    rows: int
+    columns: int
+    patch: tuple[int, ...] = ()
+
+
+def plan_product(
+    device: Device, scheme: Scheme, field: Field, problem: Problem, may_round: bool
+) -> Plan:
+    (m, n, k), conv, isa = problem[:3], problem.convolution, ISAS[device.isa]
+    always_staged = problem.across or conv is not None
+    rounded = may_round and not always_staged and ByteLevels.of(scheme, field) is not None
+    strip_rows = isa.int8_rows if rounded else isa.float_rows
+    staged = always_staged or (not rounded and m >= strip_rows)
+
+    patch: tuple[int, ...] = ()
+    if conv is not None:
+        patch = best_patch(conv, TASK_ROWS, strip_rows, max(STAGE_PIXELS, conv.taps)) or ()
+        rows, segments = prod(patch), conv.patches(patch)
+    else:
+        # Routes may send any number of rows to one matrix; other listings share them evenly.
+        is_even = problem.listing is None or problem.listing.kind in ("batches", "depth ends")
+        most = max(1, problem.rows_per_matrix if is_even else m)
+        rows = round_up(ceil_div(most, ceil_div(most, TASK_ROWS)), strip_rows)
+        segments = max(1, ceil_div(m, rows), min(m, problem.matrices))
     tasks = min(TASKS_PER_THREAD * device.processors, m * n * k // SMALLEST_TASK)
-    columns = round_up(max(1, n * row_blocks // max(1, tasks)), isa.panel_rows)
+    whole = max(isa.panel_rows, STRAND * problem.across)
+    columns = round_up(max(1, n * segments // max(1, tasks)), whole)
     columns = min(columns, STAGE_COLUMNS if staged else FUSED_COLUMNS)
 
     cuts = (
@@ -40,8 +65,9 @@ def plan_product(
         device,
         scheme,
         field,
+        problem,
         kernel="staged" if staged else "fused",
         activations="int8" if rounded else "float32",
-        partitioning=Partitioning(Space((M, m), (N, n), (K, k)), cuts),
-        tuning=max(1, min(device.processors, tasks)),  # threads
+        partitioning=Partitioning(space_of(problem), cuts),
+        tuning=Tasks(max(1, min(device.processors, tasks)), rows, columns, patch),
     )

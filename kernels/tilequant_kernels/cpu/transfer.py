@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.types import float32, uint8, uint32
 
+from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..strands import STRAND, Cursor, group_reader, word_writer
 from ..terms import Term, block_terms, value_decoder
@@ -33,9 +34,15 @@ class Transfer(NamedTuple):
 NO_TRANSFER = Transfer(NO_PANELS, 0, 0, 0)
 
 
+def _strand_finder(isa: Isa) -> Callable[[Panels, int], Address]:
+    """Make the finder of a row's first strand."""
+    lanes = isa.panel_rows
+    return inline(lambda w, row: w.codes + 4 * (row // lanes * w.steps * lanes + row % lanes))
+
+
 def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
     """Call `visit(job, index, row, strand, first, limit)` for each chunk of a task's rows."""
-    lanes = isa.panel_rows
+    strand_of = _strand_finder(isa)
 
     @inline
     def task(job: Transfer, number: int) -> None:
@@ -44,8 +51,7 @@ def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
             limit = min(first + _CHUNK_STEPS, weights.steps)
             for index in range(start, min(start + ROWS_PER_TASK, job.height)):
                 row = load(np.int64, job.indices + 8 * index)
-                strand = weights.codes + 4 * (row // lanes * weights.steps * lanes + row % lanes)
-                visit(job, index, row, strand, first, limit)
+                visit(job, index, row, strand_of(weights, row), first, limit)
 
     return task
 
@@ -95,16 +101,20 @@ def read_codes(bits: int, isa: Isa) -> Task:
     return _over_chunks(isa, visit)
 
 
-def read_values(scheme: Scheme, isa: Isa) -> Task:
-    """To float32 [height, columns], by the field's complete decoder."""
-    lanes, unpack, ops = isa.panel_rows, _chunk_unpacker(scheme.field.bits, isa), vector_ops(isa)
-    Codes, Values, Chunk = Vec(uint8, _RUN), Vec(float32, _RUN), Vec(uint8, _CHUNK_STEPS * STRAND)
+def row_decoder(
+    scheme: Scheme, field: Field, isa: Isa, put: Callable[..., None], most_steps: int
+) -> Callable[..., None]:
+    """Make `decode(weights, row, first, limit, target)` for some steps of one row.
+
+    It calls `put(target, column, values)` for each run of 16 that begins inside the matrix.
+    """
+    lanes, unpack, ops = isa.panel_rows, _chunk_unpacker(field.bits, isa), vector_ops(isa)
+    Codes, Chunk, has_outer = Vec(uint8, _RUN), Vec(uint8, most_steps * STRAND), bool(scheme.outer)
+    strand_of = _strand_finder(isa)
 
     def fetch(slot: int) -> Term:
-        cell, size = (
-            cell_locator(scheme, slot, isa),
-            scheme.grids[scheme.inner[slot]].dtype.itemsize,
-        )
+        cell, grid = cell_locator(scheme, slot, isa), scheme.grids[scheme.inner[slot]]
+        size = grid.dtype.itemsize
         Repeated = Vec(UNSIGNED[size], _RUN)
 
         @inline
@@ -115,23 +125,40 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
 
         return code
 
-    value = value_decoder(scheme, scheme.field, block_terms(scheme, fetch, ops), ops)
-    has_outer = bool(scheme.outer)
+    value = value_decoder(scheme, field, block_terms(scheme, fetch, ops), ops)
 
     @inline
-    def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
-        weights, codes, tail = job.weights, scratch(Chunk), scratch(Values)
-        unpack(weights, strand, first, limit, codes)
+    def decode(weights: Panels, row: int, first: int, limit: int, target: Cursor) -> None:
+        codes = scratch(Chunk)
+        unpack(weights, strand_of(weights, row), first, limit, codes)
         outer = load(float32, weights.outer + 4 * row) if has_outer else np.float32(1)
         for column in range(first * STRAND, min(limit * STRAND, weights.columns), _RUN):
             run = convert(load(Codes, codes + column - first * STRAND), uint32)
-            values = value(run, (weights, row, column), outer)
-            target = job.plain + 4 * (index * weights.columns + column)
-            prefetch(target + 4 * weights.columns)  # the next row's piece is too short to foresee
-            if column + _RUN <= weights.columns:
-                store(values, target)
-            else:
-                store(values, tail)
-                copy_bytes(target, tail, 4 * (weights.columns - column))
+            put(target, column, value(run, (weights, row, column), outer))
+
+    return decode
+
+
+def read_values(scheme: Scheme, isa: Isa) -> Task:
+    """To float32 [height, columns], by the field's complete decoder."""
+    Values = Vec(float32, _RUN)
+
+    @inline
+    def put(line: Cursor, column: int, values: Tile) -> None:
+        target, columns = line[0] + 4 * column, line[1]
+        prefetch(target + 4 * columns)  # the next row's piece is too short to foresee
+        if column + _RUN <= columns:
+            store(values, target)
+        else:
+            tail = scratch(Values)
+            store(values, tail)
+            copy_bytes(target, tail, 4 * (columns - column))
+
+    decode = row_decoder(scheme, scheme.field, isa, put, _CHUNK_STEPS)
+
+    @inline
+    def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
+        columns = job.weights.columns
+        decode(job.weights, row, first, limit, (job.plain + 4 * index * columns, columns))
 
     return _over_chunks(isa, visit)

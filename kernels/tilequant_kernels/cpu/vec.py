@@ -169,6 +169,18 @@ def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
 
 
 @primitive
+def splat_each(kind: Vec, addresses: Any, offset: Any) -> Definition:
+    """Fill row `i` with the element that lies `offset` bytes after the `i`-th of `addresses`."""
+    element = kind.llvm.element
+
+    def emit(b: Any, row: int, _: Value, addresses: Value, offset: Value) -> Value:
+        address = b.load(_pointer(b, I64, addresses, I64(8), row), typ=I64)
+        return fill(b, kind.llvm, b.load(_pointer(b, element, address, offset, 1), typ=element))
+
+    return kind, emit
+
+
+@primitive
 def store(value: Any, address: Any, stride: Any = None) -> Definition:
     def emit(b: Any, row: int, x: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
         b.store(x, _pointer(b, x.type, address, stride, row), align=1)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from numba import cuda
 
 from ..layout.packing import ceil_div
@@ -9,7 +10,8 @@ from ..layout.target import Device
 from .kernel import Address, Kernel
 from .portable import KINDS, load_float, store_float
 from .runtime import runtime
-from .views import View
+from .views import View, dense_strides
+from .workspace import Workspace
 
 RANK = 4
 THREADS = 64
@@ -22,33 +24,47 @@ class Side(NamedTuple):
     strides: tuple[int, ...]  # in elements, innermost first
 
 
+NOWHERE = Side(0, 0, (0,) * RANK)
+
+
 class Copy(NamedTuple):
     size: int
     shape: tuple[int, ...]  # innermost first
     source: Side
     target: Side
+    addend: Side  # its address may be null
 
 
 def copy_elements(capability: int) -> Kernel:
     def kernel(job: Copy) -> None:
         first = cuda.blockIdx.x * THREADS * PER_THREAD + cuda.threadIdx.x
         for flat in range(first, min(first + THREADS * PER_THREAD, job.size), THREADS):
-            rest, here, there = flat, 0, 0
+            rest, here, there, extra = flat, 0, 0, 0
             for axis in range(RANK):
                 rest, index = divmod(rest, job.shape[axis])
                 here += index * job.source.strides[axis]
                 there += index * job.target.strides[axis]
+                extra += index * job.addend.strides[axis]
             value = load_float(job.source.address, here, job.source.kind)
+            if job.addend.address:
+                value += load_float(job.addend.address, extra, job.addend.kind)
             store_float(value, job.target.address, there, job.target.kind)
 
-    nowhere = Side(0, 0, (0,) * RANK)
-    return Kernel(kernel, Copy(0, (0,) * RANK, nowhere, nowhere), THREADS)
+    return Kernel(kernel, Copy(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE), THREADS)
 
 
-def copy(device: Device, source: View, target: View, stream: int) -> None:
+def copy(
+    device: Device, source: View, target: View, stream: int, addend: View | None = None
+) -> None:
     if len(source.shape) > RANK:
         for index in range(source.shape[0]):
-            copy(device, source.item(index), target.item(index), stream)
+            copy(
+                device,
+                source.item(index),
+                target.item(index),
+                stream,
+                addend and addend.item(index),
+            )
         return
     missing = RANK - len(source.shape)
 
@@ -56,5 +72,20 @@ def copy(device: Device, source: View, target: View, stream: int) -> None:
         strides = (stride // view.dtype.itemsize for stride in view.strides[::-1])
         return Side(view.address, KINDS[view.dtype], (*strides, *[0] * missing))
 
-    job = Copy(source.size, (*source.shape[::-1], *[1] * missing), side(source), side(target))
+    job = Copy(
+        source.size,
+        (*source.shape[::-1], *[1] * missing),
+        side(source),
+        side(target),
+        side(addend) if addend else NOWHERE,
+    )
     runtime.launcher(device, copy_elements)(job, ceil_div(job.size, THREADS * PER_THREAD), stream)
+
+
+def dense(device: Device, view: View, dtype: np.dtype, space: Workspace) -> View:
+    """`view` as a dense array of `dtype`, copied to scratch if it is not one."""
+    if view.dtype == dtype and view.strides == dense_strides(view.shape, dtype.itemsize):
+        return view
+    twin = View.dense(space.take(view.size * dtype.itemsize), view.shape, dtype)
+    copy(device, view, twin, space.stream)
+    return twin

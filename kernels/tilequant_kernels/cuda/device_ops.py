@@ -15,20 +15,41 @@ from ..layout.numbers import E4M3, E5M2
 from ..layout.target import cuda_device
 from .ptx import device, ptx, registers
 
-__all__ = ["atomic_max", "device", "fma", "load", "ops_for", "registers", "store", "to_half"]
+__all__ = [
+    "atomic_max",
+    "device",
+    "fma",
+    "follower",
+    "load",
+    "ops_for",
+    "registers",
+    "store",
+    "to_half",
+]
 
-_GLOBAL = 1  # NVVM's address space
+_GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
 
 
-@intrinsic
-def load(typing_context: Any, kind: Any, address: Any) -> Any:
-    """`load(np.uint16, address)`, from global memory."""
+def _loader(space: int) -> Callable[..., Any]:
+    """Make `load(np.uint16, address)`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        element = context.get_value_type(signature.return_type)
-        return builder.load(builder.inttoptr(values[1], element.as_pointer(_GLOBAL)), typ=element)
+    @intrinsic
+    def load(typing_context: Any, kind: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            element = context.get_value_type(signature.return_type)
+            return builder.load(builder.inttoptr(values[1], element.as_pointer(space)), typ=element)
 
-    return kind.instance_type(kind, types.int64), emit
+        return kind.instance_type(kind, types.int64), emit
+
+    return load
+
+
+load, load_shared = _loader(_GLOBAL), _loader(_SHARED)
+
+
+def follower(capability: int) -> Callable[[], None]:
+    """Make `follow()`, which lets the next kernel start, and waits for the last one to end."""
+    return ptx("griddepcontrol.launch_dependents; griddepcontrol.wait;" * (capability >= 90))
 
 
 @intrinsic

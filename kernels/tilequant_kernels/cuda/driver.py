@@ -112,8 +112,9 @@ class Driver:
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
 
-    def upload(self, array: np.ndarray, address: Address) -> None:
-        checked(cu.cuMemcpyHtoD(address, array.ctypes.data, array.nbytes))
+    def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None:
+        # The driver takes its own copy of pageable memory before it returns.
+        checked(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
 
     def download(self, address: Address, array: np.ndarray) -> None:
         checked(cu.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))

@@ -1,20 +1,33 @@
 """Finishing a tensor-core product: outer scales, bias, rounding, and the store.
 
-A lane's four sums are for two neighbouring tokens of one weight row, then of the next row.
+A lane's four sums are for two neighbouring tokens of one output, then of the next output.
+`output` counts along the weights' axis, and is always even.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import cuda
 
 from ..casts import i32
-from .instructions import Halves, load_four, store_word_if
-from .kernel import Address
-from .portable import device, fma, load_float
-from .tiles import Product
+from ..unroll import unroll
+from .addressing import Addressing, Product, Segment, bias_of
+from .instructions import (
+    Halves,
+    inverse,
+    load_four,
+    load_shared_four,
+    store_shared_four,
+    store_word_if,
+)
+from .portable import device, fma, ops_for, store
+from .slabs import TILE, WARP
+from .tiles import Variant
 
 Floats = tuple[np.float32, ...]
 NO_SUMS = (np.float32(0),) * 4
+OCTET = 8  # the tokens of one MMA
 
 
 @device
@@ -23,36 +36,116 @@ def added(a: Floats, b: Floats) -> Floats:
 
 
 @device
-def factors_of(job: Product, row: int) -> Floats:
-    """The outer scale and the normaliser of `row`, then of the next."""
-    return load_four(job.weights.factors + 8 * row)
+def normalisers_of(job: Product, output: int) -> Floats:
+    factors = load_four(job.weights.factors + 8 * output)
+    return factors[1], factors[3]
 
 
-@device
-def bias_of(job: Product, row: int) -> np.float32:
-    if job.bias and row < job.weights.rows:
-        return load_float(job.bias, row * job.bias_stride, job.bias_kind)
-    return np.float32(-0.0)
+class Writer(NamedTuple):
+    """`place = prepare(job, segment, token, output)`, then `write(job, segment, place, octet, sums)`."""
+
+    prepare: Callable[..., Any]
+    write: Callable[..., None]
 
 
-def sums_writer(halves: Halves) -> Callable[..., None]:
-    """Make `write(target, pitch, room, sums, scales, biases)`; `room` tokens exist from here."""
-    pack = halves.pack
+def sums_writer(
+    variant: Variant, rows: Addressing, halves: Halves, unit: float, is_normalised: bool
+) -> Writer:
+    """Sums are `unit` times too small, and carry their normalisers if `is_normalised`."""
+    pack, target_of, across, gain = halves.pack, rows.target, variant.across, np.float32(unit)
+    from_bits, zero = ops_for(0).from_bits, np.float32(0)
 
     @device
-    def write(
-        target: Address, pitch: int, room: int, sums: Floats, scales: Floats, biases: Floats
+    def terms(job: Product, segment: Segment, output: int) -> tuple[Floats, Floats]:
+        column = output - segment.first
+        biases = bias_of(job, segment, column), bias_of(job, segment, column + 1)
+        if across:
+            scale = inverse(from_bits(job.normaliser)) * gain
+            return (scale, scale), biases
+        upper, upper_normaliser, lower, lower_normaliser = load_four(
+            job.weights.factors + 8 * output
+        )
+        if is_normalised:
+            upper, lower = upper * inverse(upper_normaliser), lower * inverse(lower_normaliser)
+        return (upper, lower) if segment.matrix >= 0 else (zero, zero), biases
+
+    @device
+    def rounded(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> int:
+        (upper, lower), biases = terms
+        first, second = (sums[1], sums[3]) if token else (sums[0], sums[2])
+        if not across:
+            first, second = first * gain, second * gain
+        return pack(fma(first, upper, biases[0]), fma(second, lower, biases[1]))
+
+    @device
+    def prepare_dense(job: Product, segment: Segment, token: int, output: int) -> tuple:
+        target = job.out + 2 * ((segment.position + token) * job.out_pitch + output)
+        return (
+            target,
+            i32(segment.rows - token if output < job.n else 0),
+            terms(job, segment, output),
+        )
+
+    @device
+    def write_dense(job: Product, segment: Segment, place: tuple, octet: int, sums: Floats) -> None:
+        first, room, terms = place
+        for token in unroll(2):
+            target = first + (OCTET * octet + token) * (2 * job.out_pitch)
+            store_word_if(target, rounded(sums, token, terms), room > OCTET * octet + token)
+
+    @device
+    def prepare_scattered(job: Product, segment: Segment, token: int, output: int) -> tuple:
+        return token, output - segment.first, terms(job, segment, output)
+
+    @device
+    def write_scattered(
+        job: Product, segment: Segment, place: tuple, octet: int, sums: Floats
     ) -> None:
-        first = pack(fma(sums[0], scales[0], biases[0]), fma(sums[2], scales[1], biases[1]))
-        second = pack(fma(sums[1], scales[0], biases[0]), fma(sums[3], scales[1], biases[1]))
-        store_word_if(target, first, room > 0)
-        store_word_if(target + pitch, second, room > 1)
+        first, column, terms = place
+        has_left, has_right = 0 <= column < job.n, -1 <= column < job.n - 1
+        for token in unroll(2):
+            row = target_of(job, segment, first + OCTET * octet + token)
+            target, pair = job.out + 2 * (row * job.out_pitch + column), rounded(sums, token, terms)
+            if row >= 0 and has_left and has_right and target & 3 == 0:
+                store(pair, target)
+            elif row >= 0:
+                if has_left:
+                    store(np.uint16(pair), target)
+                if has_right:
+                    store(np.uint16(pair >> 16), target + 2)
 
-    return write
+    if variant.mode == "dense":
+        return Writer(prepare_dense, write_dense)
+    return Writer(prepare_scattered, write_scattered)
 
 
-@device
-def place_of(job: Product, token: int, row: int) -> tuple[Address, int]:
-    """Where a lane's first pair of outputs goes, and how many tokens exist from there."""
-    room = min(job.m - token, 1 << 30) if row < job.weights.rows else 0
-    return job.out + 2 * (token * job.out_pitch + row), i32(room)
+def warps_finisher(writer: Writer, tiles: int, octets: int) -> Callable[..., None]:
+    """Make `finish` for warps that took turns along K. Their totals meet in shared memory, which
+    must be free, and are added in a fixed order."""
+    prepare, write = writer
+    warp_bytes = 16 * WARP * tiles * octets
+
+    @device
+    def finish(
+        job: Product,
+        segment: Segment,
+        totals: Any,
+        first_tile: int,
+        shared: int,
+        warp: int,
+        warps: int,
+    ) -> None:
+        lane, part = cuda.threadIdx.x & 31, warp
+        for mine in unroll(tiles * octets):
+            store_shared_four(shared + warp * warp_bytes + 16 * (mine * WARP + lane), totals[mine])
+        cuda.syncthreads()
+        while part < tiles * octets:
+            output = (first_tile + part // octets) * TILE + 2 * (lane >> 2)
+            place, sums = prepare(job, segment, 2 * (lane & 3), output), NO_SUMS
+            for other in range(warps):
+                theirs = shared + other * warp_bytes + 16 * (part * WARP + lane)
+                sums = added(sums, load_shared_four(theirs))
+            write(job, segment, place, part % octets, sums)
+            part = i32(part + warps)
+
+    return finish

@@ -12,10 +12,10 @@ import numpy as np
 from numba import cuda
 
 from ..casts import i32, i64, u32
-from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..unroll import unroll
-from .epilogue import NO_SUMS, Floats, added, bias_of, factors_of, place_of, sums_writer
+from .addressing import Product, addressing
+from .epilogue import NO_SUMS, OCTET, Floats, sums_writer, warps_finisher
 from .fragments import Decode, fragment_decoder
 from .instructions import (
     STREAMED,
@@ -25,25 +25,20 @@ from .instructions import (
     copy_async_if,
     halves_of,
     lane_zero_has,
-    let_next_kernel_start,
     load_matrices,
-    load_shared_four,
     shared_offset,
-    store_shared_four,
-    wait_for_previous_kernel,
     words_loader,
 )
 from .kernel import Kernel
-from .portable import device, fma, ops_for, registers
+from .portable import device, fma, follower, ops_for, registers
 from .readers import header_terms
 from .slabs import CHUNK, PAIRS, SLAB, STEP, TILE, WARP, Geometry, Slabs
-from .tiles import NO_PRODUCT, X_PITCH, FewRows, Product
+from .tiles import X_PITCH, FewRows, Variant
 
 STEPS = CHUNK // STEP
-OCTET = 8  # the tokens of one MMA
 
 
-def _weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None], tuple]:
+def weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None], tuple]:
     """Make `fetch(queue, slot, weights, chunk, tile, lane)`, and a blank entry for the queue.
 
     An entry is a tile's two strands and its header.
@@ -71,15 +66,15 @@ def _weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None]
 
 
 def _x_fetcher(tokens: int) -> Callable[..., None]:
+    """Make `fetch(stage, job, sources, room, chunk, lane)`. A lane copies from every other row."""
+
     @device
-    def fetch(stage: int, job: Product, first: int, chunk: int, lane: int) -> None:
-        token, column = lane >> 4, (lane & 15) * 8
-        room = i32(min(job.m - first, tokens) - token)
-        source = job.x + 2 * ((first + token) * job.x_pitch + column) + 2 * CHUNK * i64(chunk)
-        exists = i32(job.weights.columns - column - chunk * CHUNK) > 0
+    def fetch(stage: int, job: Product, sources: Any, room: int, chunk: int, lane: int) -> None:
+        column = (lane & 15) * 8
+        exists = i32(job.k - column - chunk * CHUNK) > 0
         for pair in unroll(tokens // 2):
-            target = stage + (token + 2 * pair) * X_PITCH + 2 * column
-            copy_async_if(target, source + 4 * pair * job.x_pitch, exists, room > 2 * pair)
+            target = stage + ((lane >> 4) + 2 * pair) * X_PITCH + 2 * column
+            copy_async_if(target, sources[pair] + 2 * CHUNK * i64(chunk), exists, room > 2 * pair)
         commit_copies()
 
     return fetch
@@ -131,36 +126,44 @@ def _chunk_multiplier(
     return multiply
 
 
-def multiply_few_rows(
-    capability: int, scheme: Scheme, field: Field, dtype: str, shape: FewRows
-) -> Kernel:
-    halves, (tokens, tiles, warps, depth, resident) = halves_of(dtype), shape
-    decode, gain = fragment_decoder(capability, scheme, field, halves)
+def multiply_few_rows(capability: int, scheme: Scheme, variant: Variant, shape: FewRows) -> Kernel:
+    halves, (tokens, tiles, warps, depth, resident) = halves_of(variant.dtype), shape
+    decode, gain = fragment_decoder(capability, scheme, variant.field, halves)
     multiply = _chunk_multiplier(capability, scheme, decode, gain, halves, shape)
-    fetch_weights, no_entry = _weight_fetcher(Geometry.of(scheme), tiles)
-    fetch_x, wait_for_x, write = _x_fetcher(tokens), copies_waiter(depth - 1), sums_writer(halves)
-    octets, stage_bytes, warp_bytes = tokens // OCTET, tokens * X_PITCH, shape.shared_bytes // warps
+    rows, octets, stage_bytes = addressing(variant.mode, tokens), tokens // OCTET, tokens * X_PITCH
+    example, segments, segment_at, source_of, _, _ = rows
+    writer = sums_writer(variant, rows, halves, gain * scheme.unit, is_normalised=False)
+    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles)
+    fetch_x, wait_for_x, drain_x = _x_fetcher(tokens), copies_waiter(depth - 1), copies_waiter(0)
     no_queue, no_totals = (no_entry,) * (depth * tiles), (NO_SUMS,) * (tiles * octets)
-    drain_x = copies_waiter(0)
-    unit, overlaps = np.float32(gain * scheme.unit), capability >= 90
+    finish, follow = warps_finisher(writer, tiles, octets), follower(capability)
+    is_listed, no_sources = variant.mode == "listed", (0,) * (tokens // 2)
 
     def kernel(job: Product) -> None:
         weights, lane = job.weights, cuda.threadIdx.x & 31
         warp = i32(lane_zero_has(cuda.threadIdx.x >> 5))
-        across = u32((weights.tiles + tiles - 1) // tiles)
-        token_block, tile_block = divmod(u32(cuda.blockIdx.x), across)
-        first_token, first_tile = i64(token_block) * tokens, i64(tile_block) * tiles
+        number, block = divmod(u32(cuda.blockIdx.x), u32(job.blocks_across))
+        if is_listed:
+            follow()
+            if number >= segments(job):
+                return
+        segment = segment_at(job, number)
+        first_tile = segment.first // TILE + i64(block) * tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        ring, chunks = shared + warp * warp_bytes, i32(weights.slabs + 1 >> 1)
+        ring, chunks = shared + warp * depth * stage_bytes, i32((segment.high + CHUNK - 1) // CHUNK)
 
-        queue, totals = registers(no_queue), registers(no_totals)
+        queue, totals, sources = registers(no_queue), registers(no_totals), registers(no_sources)
         for slot in unroll(depth):
             fetch_weights(queue, slot, weights, warp + slot * warps, first_tile, lane)
-        if overlaps:  # the kernel before may still be writing `x`, but never the weights
-            let_next_kernel_start()
-            wait_for_previous_kernel()
+        room = i32(segment.rows - (lane >> 4))
+        for pair in unroll(tokens // 2):
+            token = (lane >> 4) + 2 * pair
+            row = source_of(job, segment, min(token, segment.rows - 1) if is_listed else token)
+            sources[pair] = job.x + 2 * row * job.x_pitch + 16 * (lane & 15)
+        if not is_listed:  # the kernel before may still be writing `x`, but never the weights
+            follow()
         for slot in unroll(depth):
-            fetch_x(ring + slot * stage_bytes, job, first_token, warp + slot * warps, lane)
+            fetch_x(ring + slot * stage_bytes, job, sources, room, warp + slot * warps, lane)
 
         chunk = warp
         while chunk < chunks:
@@ -171,25 +174,12 @@ def multiply_few_rows(
                 later = i32(chunk + depth * warps)
                 fetch_weights(queue, slot, weights, later, first_tile, lane)
                 cuda.syncwarp()
-                fetch_x(stage, job, first_token, later, lane)
+                fetch_x(stage, job, sources, room, later, lane)
                 chunk = i32(chunk + warps)
                 if chunk >= chunks:
                     break
-
-        # The warps' totals meet in shared memory, and are added in a fixed order.
         drain_x()
-        for part in unroll(tiles * octets):
-            store_shared_four(ring + 16 * (part * WARP + lane), totals[part])
         cuda.syncthreads()
-        for part in range(warp, tiles * octets, warps):
-            row = (first_tile + part // octets) * TILE + 2 * (lane >> 2)
-            factors, sums = factors_of(job, row), NO_SUMS
-            for other in unroll(warps):
-                theirs = shared + other * warp_bytes + 16 * (part * WARP + lane)
-                sums = added(sums, load_shared_four(theirs))
-            target, room = place_of(job, first_token + part % octets * OCTET + 2 * (lane & 3), row)
-            sums = sums[0] * unit, sums[1] * unit, sums[2] * unit, sums[3] * unit
-            biases = bias_of(job, row), bias_of(job, row + 1)
-            write(target, 2 * job.out_pitch, room, sums, (factors[0], factors[2]), biases)
+        finish(job, segment, totals, first_tile, shared, warp, warps)
 
-    return Kernel(kernel, NO_PRODUCT, WARP * warps, shape.shared_bytes, resident, overlaps)
+    return Kernel(kernel, example, WARP * warps, shape.shared_bytes, resident, capability >= 90)

@@ -51,12 +51,23 @@ class Launcher:
         return Launcher(code, make(device.capability, *options))
 
     def __call__(
-        self, job: tuple, blocks: int, stream: int = 0, cluster: int = 1, tensor_map: bytes = b""
+        self,
+        job: tuple,
+        blocks: int,
+        stream: int = 0,
+        *,
+        cluster: int = 1,
+        tensor_map: bytes = b"",
+        threads: int = 0,
+        shared_bytes: int = 0,
     ) -> None:
-        """A `tensor_map` takes the place of the job's first field."""
+        """A `tensor_map` takes the place of the job's first field. The last two lower the kernel's."""
         if not blocks:
             return
-        mine, key = self._arguments, (blocks, stream, cluster, dependent_launch)
+        mine, key = (
+            self._arguments,
+            (blocks, stream, cluster, threads, shared_bytes, dependent_launch),
+        )
         self._pack(mine.buffer, mine.job_at, *flatten(job))
         if tensor_map:
             mine.buffer[mine.map_at : mine.job_at] = tensor_map  # type: ignore[call-overload]
@@ -64,15 +75,27 @@ class Launcher:
         if (config := mine.configs.get(key)) is None:
             if len(mine.configs) > 1024:
                 mine.configs.clear()
-            config = mine.configs[key] = self._configure(blocks, stream, cluster)
+            config = mine.configs[key] = self._configure(*key)
         checked(cu.cuLaunchKernelEx(config, self._function, mine.address, 0))
 
-    def _configure(self, blocks: int, stream: int, cluster: int) -> Any:
+    def _configure(
+        self,
+        blocks: int,
+        stream: int,
+        cluster: int,
+        threads: int,
+        shared_bytes: int,
+        may_overlap: bool,
+    ) -> Any:
         config, attributes = cu.CUlaunchConfig(), []
-        config.gridDimX, config.blockDimX, config.hStream = blocks, self._kernel.threads, stream
+        config.gridDimX, config.blockDimX, config.hStream = (
+            blocks,
+            threads or self._kernel.threads,
+            stream,
+        )
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes = self._kernel.shared_bytes
-        if self._kernel.waits_itself and dependent_launch:
+        config.sharedMemBytes = shared_bytes or self._kernel.shared_bytes
+        if self._kernel.waits_itself and may_overlap:
             attributes.append(_attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
             attributes[-1].value.programmaticStreamSerializationAllowed = 1
         if cluster > 1:

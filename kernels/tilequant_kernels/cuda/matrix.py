@@ -12,11 +12,13 @@ from ..layout.scheme import Scheme
 from ..layout.target import Device
 from ..plan import Plan
 from ..storage import Band, Hazards, Storage
+from ..windows import Convolution, Window, window_at, window_tables
 from . import transfer
+from .kernel import Allocation
 from .portable import KINDS
-from .product import DeviceProduct
+from .product import DeviceConvolution, DeviceProduct, ListedProduct
 from .runtime import runtime
-from .slabs import SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs
+from .slabs import SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs, normaliser_bits
 from .transfer import QUAD, DeviceBand, Transfer
 from .views import View
 
@@ -41,13 +43,14 @@ class DeviceMatrix(Storage):
                 (ceil_div(max(slabs, 1), 2) * tiles + SLACK_TILES) * geometry.header_bytes,
                 (tiles + SLACK_TILES) * TILE * 8,
                 tiles * TILE * 8 * bool(scheme.outer),
-                4,
+                8,
             ]
         )
         with runtime.using(self.device):
             self._memory = runtime.allocate(nbytes)
-        *arrays, self._has_nan = (self._memory.address + offset for offset in offsets)
+        *arrays, self._survey = (self._memory.address + offset for offset in offsets)
         self.slabs = Slabs(rows, columns, tiles, slabs, *arrays)
+        self._tables: dict[tuple, Allocation] = {}
 
     @contextlib.contextmanager
     def staging(self, count: int) -> Iterator[DeviceBand]:
@@ -68,14 +71,18 @@ class DeviceMatrix(Storage):
 
     def write_staged(self, first_row: int, band: DeviceBand) -> None:
         blocks = ceil_div(band.height, TILE) * max(self.slabs.slabs, 1)
-        job = Transfer(self.slabs, band, first_row, self._has_nan)
+        job = Transfer(self.slabs, band, first_row, self._survey)
         runtime.launcher(self.gpu, transfer.write_band, self.scheme)(job, blocks)
 
     def finish(self) -> None:
-        has_nan = np.zeros(1, np.uint32)
+        survey = np.zeros(2, np.uint32)
         with runtime.using(self.device):
-            runtime.download(self._has_nan, has_nan)  # it waits for the writes
-        self.hazards = Hazards(nan_codes=bool(has_nan[0]))
+            runtime.download(self._survey, survey)  # it waits for the writes
+        self.hazards = Hazards(nan_codes=bool(survey[0]))
+        self._normaliser = normaliser_bits(int(survey[1]))
+
+    def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
+        return DeviceMatrix(scheme, rows, columns, self.gpu)
 
     def read(self, rows: np.ndarray) -> Band:
         count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
@@ -102,4 +109,20 @@ class DeviceMatrix(Storage):
         return out
 
     def bind(self, plan: Plan) -> DeviceProduct:
-        return DeviceProduct(self.slabs, plan)
+        if conv := plan.problem.convolution:
+            window = self._window(conv, plan.tuning.patch)
+            return DeviceConvolution(self.slabs, self._normaliser, plan, window)
+        kind = ListedProduct if plan.problem.listing else DeviceProduct
+        return kind(self.slabs, self._normaliser, plan)
+
+    def _window(self, conv: Convolution, patch: tuple[int, ...]) -> Window:
+        """Its tables last as long as the weights, since a captured graph may read them."""
+        key = conv[1:], patch
+        if key not in self._tables:
+            tables = window_tables(conv, patch)
+            with runtime.using(self.device):
+                memory = runtime.allocate(tables.nbytes)
+                runtime.upload(tables, memory.address)
+                runtime.synchronize()
+            self._tables.setdefault(key, memory)
+        return window_at(conv, patch, self._tables[key].address)

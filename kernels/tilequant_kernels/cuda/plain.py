@@ -1,7 +1,7 @@
 """The plain blocked matmul: float32 arithmetic on any card, and in the simulator.
 
-A block decodes one slab of its weight rows into shared memory, beside the same columns of its
-rows of `x`. Each thread then sums a few outputs.
+A block decodes 64 by 64 weights into shared memory, beside the matching columns of its rows of
+`x`. Each thread then sums a few outputs.
 """
 
 from typing import Any
@@ -9,69 +9,74 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..unroll import unroll
+from .addressing import Product, addressing, bias_of
 from .kernel import Kernel
-from .portable import device, fma, load_float, ops_for, registers, store_float
+from .portable import device, fma, ops_for, registers, store_float
 from .readers import strand_decoder
 from .slabs import SLAB, TILE, WARP
-from .tiles import NO_PRODUCT, Plain, Product
+from .tiles import Plain, Variant
 
-ACROSS = 4  # the weight rows that one thread sums
+SIDE_BY_SIDE = 4  # the outputs along N that one thread sums
 
 
-def multiply_plain(
-    capability: int, scheme: Scheme, field: Field, dtype: str, shape: Plain
-) -> Kernel:
-    tokens, rows, threads = shape.tokens, shape.rows, shape.threads
-    lines = rows // ACROSS  # threads side by side along N
+def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Plain) -> Kernel:
+    tokens, threads, across = shape.tokens, shape.threads, variant.across
+    example, segments, segment_at, _, target_of, element = addressing(variant.mode, tokens)
+    lines = SLAB // SIDE_BY_SIDE  # threads along N
     down = tokens * lines // threads
-    zeros = (np.float32(0),) * (down * ACROSS)
+    zeros = (np.float32(0),) * (down * SIDE_BY_SIDE)
     # The odd pitch spreads a column over the banks.
-    w_shape, x_shape = (rows, SLAB + 1), (tokens, SLAB + 1)
+    w_shape, x_shape = (SLAB, SLAB + 1), (tokens, SLAB + 1)
 
     @device
     def put(target: Any, row: int, column: int, value: np.float32) -> None:
-        stage, top, width = target
-        stage[top + row, column] = value if column < width else np.float32(0)
+        stage, top, low, high = target
+        output, summed = (column, top + row) if across else (top + row, column)
+        stage[output, summed] = value if low <= summed < high else np.float32(0)
 
-    decode = strand_decoder(scheme, field, ops_for(capability), put)
+    decode = strand_decoder(scheme, variant.field, ops_for(capability), put)
 
     def kernel(job: Product) -> None:
-        weights, thread = job.weights, cuda.threadIdx.x
+        thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, job.blocks_across)
         w_stage = cuda.shared.array(w_shape, np.float32)
         x_stage = cuda.shared.array(x_shape, np.float32)
-        token_block, row_block = divmod(cuda.blockIdx.x, (weights.rows + rows - 1) // rows)
-        first_token, first_row = token_block * tokens, row_block * rows
+        if number >= segments(job):
+            return
+        segment, totals = segment_at(job, number), registers(zeros)
         (warp, lane), (group, line) = divmod(thread, WARP), divmod(thread, lines)
-        totals = registers(zeros)
+        first = segment.first // TILE * TILE + block * SLAB
 
-        for slab in range(weights.slabs):
-            width = weights.columns - slab * SLAB
-            decode(weights, slab, first_row // TILE + warp, lane, (w_stage, warp * TILE, width))
+        for start in range(segment.low // SLAB * SLAB, segment.high, SLAB):
+            left, top = (first, start) if across else (start, first)
+            target = w_stage, warp * TILE, segment.low - start, segment.high - start
+            decode(job.weights, left // SLAB, top // TILE + warp, lane, target)
             for cell in range(thread, tokens * SLAB, threads):
                 token, column = divmod(cell, SLAB)
                 x_stage[token, column] = 0
-                if first_token + token < job.m and column < width:
-                    index = (first_token + token) * job.x_pitch + slab * SLAB + column
-                    x_stage[token, column] = load_float(job.x, index, job.kind)
+                if token < segment.rows and segment.low <= start + column < segment.high:
+                    x_stage[token, column] = element(job, segment, token, start + column)
             cuda.syncthreads()
-            sums = registers(zeros)  # summing each slab apart keeps long rows accurate
+            sums = registers(zeros)  # summing each stage apart keeps long rows accurate
             for column in range(SLAB):
-                for at in unroll(down * ACROSS):
-                    x = x_stage[group * down + at // ACROSS, column]
-                    sums[at] = fma(x, w_stage[line + at % ACROSS * lines, column], sums[at])
-            for at in unroll(down * ACROSS):
+                for at in unroll(down * SIDE_BY_SIDE):
+                    x = x_stage[group * down + at // SIDE_BY_SIDE, column]
+                    sums[at] = fma(x, w_stage[line + at % SIDE_BY_SIDE * lines, column], sums[at])
+            for at in unroll(down * SIDE_BY_SIDE):
                 totals[at] += sums[at]
             cuda.syncthreads()
 
-        for at in unroll(down * ACROSS):
-            token = first_token + group * down + at // ACROSS
-            row, total = first_row + line + at % ACROSS * lines, totals[at]
-            if token < job.m and row < weights.rows:
-                if job.bias:
-                    total += load_float(job.bias, row * job.bias_stride, job.bias_kind)
-                store_float(total, job.out, token * job.out_pitch + row, job.kind)
+        for at in unroll(down * SIDE_BY_SIDE):
+            x_stage[group * down + at // SIDE_BY_SIDE, line + at % SIDE_BY_SIDE * lines] = totals[
+                at
+            ]
+        cuda.syncthreads()
+        for cell in range(thread, tokens * SLAB, threads):
+            token, offset = divmod(cell, SLAB)
+            row, column = target_of(job, segment, token), first + offset - segment.first
+            if row >= 0 and 0 <= column < job.n:
+                total = x_stage[token, offset] + bias_of(job, segment, column)
+                store_float(total, job.out, row * job.out_pitch + column, job.kind)
 
-    return Kernel(kernel, NO_PRODUCT, threads)
+    return Kernel(kernel, example, threads)

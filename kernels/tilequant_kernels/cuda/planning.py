@@ -1,6 +1,7 @@
 """Chooses the GPU's kernel and tiles. Pure: it needs no compiler, and no such GPU."""
 
 from collections.abc import Iterator
+from math import prod, sqrt
 from typing import NamedTuple
 
 from ..layout.axes import Cut, K, M, N, Partitioning, Space
@@ -8,121 +9,152 @@ from ..layout.fields import Field
 from ..layout.packing import ceil_div
 from ..layout.scheme import Scheme
 from ..layout.target import Device
-from ..plan import Plan
+from ..plan import Plan, space_of
+from ..problem import Problem
+from ..strands import STRAND
+from ..windows import Convolution, best_patch
 from .slabs import CHUNK, SLAB, STEP, TILE, Geometry
-from .tiles import FewRows, ManyRows, Plain
+from .tiles import CELL_PADDING, FewRows, ManyRows, Patches, Plain
 
 HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
+LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
 SMALL_WEIGHTS = 1 << 24  # up to here, reading the weights twice beats starting wgmma's pipeline
 MOST_SPLITS = 4
 # (tokens, teams, lag, resident): the shapes that won somewhere in the sweep.
 MANY_ROWS = (
-    (32, 1, 2, 3),
-    (32, 2, 2, 2),
-    (64, 1, 2, 2),
-    (64, 2, 2, 1),
-    (128, 2, 2, 1),
-    (256, 2, 1, 1),
-)
+    (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
+    (96, 2, 2, 1), (128, 2, 2, 1), (256, 2, 1, 1),
+)  # fmt: skip
 
 
 class Tiling(NamedTuple):
-    """What a kernel is compiled for, and the blocks that share each tile along K."""
+    """What a kernel is compiled for, and then what is chosen at launch.
 
-    shape: Plain | FewRows | ManyRows
+    splits  the blocks that share each tile along K
+    patch   a convolution's, with the warps and the shared memory of its blocks
+    """
+
+    shape: Plain | FewRows | ManyRows | Patches
     splits: int = 1
+    patch: tuple[int, ...] = ()
+    warps: int = 0
+    shared_bytes: int = 0
 
 
-def plan_product(
-    device: Device, scheme: Scheme, field: Field, extents: tuple[int, int, int], dtype: str
-) -> Plan:
-    m, n, k = extents
-    if dtype == "float32" or device.capability < 80 or k == 0:
-        tiling = Tiling(Plain(8 if m <= 16 else 32))
-    elif device.capability != 90 or m <= (32 if n * k <= SMALL_WEIGHTS else 16):
-        tiling = Tiling(_few_rows(device, scheme, extents))
-    else:
-        options = many_rows_tilings(scheme, k)
-        tiling = min(options, key=lambda option: _microseconds(device, option, extents))
-    return planned(device, scheme, field, extents, dtype, tiling)
+def plan_product(device: Device, scheme: Scheme, field: Field, problem: Problem) -> Plan:
+    return planned(device, scheme, field, problem, _tiling(device, scheme, problem))
 
 
-def _few_rows(device: Device, scheme: Scheme, extents: tuple[int, int, int]) -> FewRows:
+def _tiling(device: Device, scheme: Scheme, problem: Problem) -> Tiling:
+    has_cores = problem.dtype != "float32" and device.capability >= 80 and problem.k > 0
+    if conv := problem.convolution:
+        patches = _patches(device, problem, conv) if has_cores else None
+        return patches or Tiling(Plain(32), patch=best_patch(conv, 32, 32, 1 << 62) or ())
+    rows = _crowded_rows(problem)
+    can_stream = not problem.across and not problem.cuts_depth
+    is_small = problem.listing is None and problem.n * problem.k <= SMALL_WEIGHTS
+    if has_cores and can_stream and (device.capability != 90 or rows <= (32 if is_small else 16)):
+        return Tiling(_few_rows(device, scheme, problem))
+    if has_cores and device.capability == 90:
+        options = many_rows_tilings(scheme, problem)
+        return min(options, key=lambda option: _microseconds(device, option, problem))
+    return Tiling(Plain(8 if rows <= 16 else 32))
+
+
+def _crowded_rows(problem: Problem) -> int:
+    """The rows that one matrix has, or that random routes would seldom exceed."""
+    even = problem.rows_per_matrix
+    is_uneven = problem.listing is not None and problem.listing.kind in ("routes", "row ends")
+    return min(problem.m, even + int(2 * sqrt(even)) * is_uneven)
+
+
+def _segments(problem: Problem, tokens: int) -> int:
+    return min(problem.m, problem.matrices) * ceil_div(_crowded_rows(problem), tokens)
+
+
+def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
     """As many warps to a block as still lets every block be resident at once."""
-    (m, n, k), tiles = extents, 2
-    tokens = 8 if m <= 8 else 16
-    blocks = ceil_div(m, tokens) * ceil_div(n, tiles * TILE)
-    warps = RESIDENT_WARPS
-    while warps > 4 and (
-        blocks * warps > RESIDENT_WARPS * device.processors or warps * CHUNK >= 2 * k
-    ):
+    tokens, tiles = 8 if _crowded_rows(problem) <= 8 else 16, 2
+    blocks, warps = _segments(problem, tokens) * ceil_div(problem.n, tiles * TILE), RESIDENT_WARPS
+    room = RESIDENT_WARPS * device.processors
+    while warps > 4 and (blocks * warps > room or warps * CHUNK >= 2 * problem.k):
         warps //= 2
     depth = 2 if tokens == 8 and scheme.field.bits <= 4 else 1  # as the registers allow
     return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps)
 
 
-def many_rows_tilings(scheme: Scheme, k: int) -> Iterator[Tiling]:
-    geometry = Geometry.of(scheme)
+def _patches(device: Device, problem: Problem, conv: Convolution) -> Tiling | None:
+    """The larger patch, unless it leaves processors idle. None if no stage fits."""
+    room = HOPPER_SHARED_BYTES - 1024 if device.capability in (90, 100) else LEAST_SHARED_BYTES
+    cell_bytes, table_bytes = 2 * conv.padded_channels + CELL_PADDING, 4 * problem.k // STRAND
+    chunks = ceil_div(problem.k, CHUNK)
+    for shape in (Patches(64, room), Patches(32, room)):
+        patch = best_patch(conv, shape.tokens, shape.tokens, (room - table_bytes) // cell_bytes)
+        if patch is None:
+            return None
+        blocks = conv.patches(patch) * ceil_div(problem.n, shape.rows)
+        if prod(patch) > 32 and 4 * blocks >= 3 * device.processors:
+            break
+    assert patch is not None
+    warps = ceil_div(chunks, ceil_div(chunks, shape.most_warps))
+    staged, summed = (
+        conv.cells(patch) * cell_bytes + table_bytes,
+        4 * warps * shape.tokens * shape.rows,
+    )
+    return Tiling(shape, 1, patch, warps, max(staged, summed))
+
+
+def many_rows_tilings(scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
+    geometry, has_factors = Geometry.of(scheme), problem.across and bool(scheme.outer)
+    most_splits = 1 if problem.listing else max(1, min(MOST_SPLITS, problem.k // (2 * CHUNK)))
     for tokens, teams, lag, resident in MANY_ROWS:
         # Beside 128 sums there are no registers for many shifts, and the wgmmas would serialise.
-        if tokens < 256 or not scheme.is_affine or geometry.header_words <= 2:
-            shape = with_stages(geometry, tokens, 1, teams, lag, resident)
-            most = max(1, min(MOST_SPLITS, k // (2 * CHUNK)))
-            yield from (Tiling(shape, splits) for splits in range(1, most + 1))
+        is_cramped = tokens == 256 and scheme.is_affine and geometry.header_words > 2
+        if is_cramped or (problem.across and teams != 2):  # two teams take a chunk's two slabs
+            continue
+        shapes = (ManyRows(tokens, teams, lag, resident, n, has_factors) for n in range(8, 0, -1))
+        room = HOPPER_SHARED_BYTES // resident - 1024
+        shape = next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
+        yield from (Tiling(shape, splits) for splits in range(1, most_splits + 1))
 
 
-def with_stages(
-    geometry: Geometry, tokens: int, tiles: int, teams: int, lag: int, resident: int
-) -> ManyRows:
-    """The shape with as many stages as fit, up to the eight that hide any latency."""
-    shapes = (ManyRows(tokens, tiles, teams, lag, resident, stages) for stages in range(8, 0, -1))
-    room = HOPPER_SHARED_BYTES // resident - 1024
-    return next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
-
-
-def _microseconds(device: Device, tiling: Tiling, extents: tuple[int, int, int]) -> float:
+def _microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
     """A model of the wgmma kernel, fitted to benchmarks/sweep_tiles.py on an H100.
 
     Its choice takes 2% longer than the best tiling swept on average, and 19% at worst.
     """
-    (m, n, k), (shape, splits) = extents, tiling
+    shape, splits = tiling.shape, tiling.splits
     assert isinstance(shape, ManyRows)
     # Clusters of three or more cannot use the last processors of each group of them.
     processors = max(1, device.processors * 10 // 11 if splits > 2 else device.processors)
-    jobs = ceil_div(ceil_div(m, shape.tokens) * ceil_div(n, shape.rows) * splits, processors)
+    blocks = _segments(problem, shape.tokens) * ceil_div(problem.n, shape.rows) * splits
+    jobs = ceil_div(blocks, processors)
     waves, is_split = ceil_div(jobs, shape.resident), splits > 1
     issuing, latency = jobs * shape.teams * (0.0019 * shape.tokens + 0.125), 0.51 * waves
     finishing = shape.tokens * shape.teams * (0.0045 + 0.0034 * is_split) + 2.9 * is_split
-    return ceil_div(k, CHUNK * splits) * max(issuing, latency) + waves * finishing
+    return ceil_div(problem.k, CHUNK * splits) * max(issuing, latency) + waves * finishing
 
 
-def planned(
-    device: Device,
-    scheme: Scheme,
-    field: Field,
-    extents: tuple[int, int, int],
-    dtype: str,
-    tiling: Tiling,
-) -> Plan:
-    (m, n, k), (shape, splits) = extents, tiling
-    depth = CHUNK * max(1, ceil_div(ceil_div(k, CHUNK), splits))
+def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:
+    shape = tiling.shape
+    depth = CHUNK * max(1, ceil_div(problem.k, CHUNK * tiling.splits))
     block = Cut("block", "spread", Space((M, shape.tokens), (N, shape.rows), (K, depth)))
     if isinstance(shape, Plain):
         kernel, inner = "plain", [Cut("stage", "loop", Space((K, SLAB)))]
-    elif isinstance(shape, FewRows):
-        kernel = "mma.sync"
-        inner = [
-            Cut("round", "loop", Space((K, CHUNK * shape.warps))),
-            Cut("warp", "spread", Space((K, CHUNK))),
-            Cut("mma", "loop", Space((M, 8), (N, TILE), (K, STEP))),
-        ]
-    else:
+    elif isinstance(shape, ManyRows):
         kernel = "wgmma"
         inner = [
             Cut("stage", "loop", Space((K, CHUNK))),
-            Cut("team", "spread", Space((N, shape.rows // shape.teams))),
-            Cut("mma", "loop", Space((N, 4 * TILE), (K, STEP))),
+            Cut("team", "spread", Space((N, 4 * TILE))),
+            Cut("mma", "loop", Space((K, STEP))),
         ]
-    partitioning = Partitioning(Space((M, m), (N, n), (K, k)), (block, *inner))
-    return Plan(device, scheme, field, kernel, dtype, partitioning, tiling)
+    else:
+        kernel, warps = "mma.sync", shape.warps if isinstance(shape, FewRows) else tiling.warps
+        inner = [
+            Cut("round", "loop", Space((K, CHUNK * warps))),
+            Cut("warp", "spread", Space((K, CHUNK))),
+            Cut("mma", "loop", Space((M, 8), (N, TILE), (K, STEP))),
+        ]
+    partitioning = Partitioning(space_of(problem), (block, *inner))
+    return Plan(device, scheme, field, problem, kernel, problem.dtype, partitioning, tiling)

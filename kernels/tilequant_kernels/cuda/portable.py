@@ -10,11 +10,31 @@ from .discovery import SIMULATED
 from .kernel import Address
 
 if SIMULATED or TYPE_CHECKING:
-    from .simulator import atomic_max, device, fma, load, ops_for, registers, store, to_half
+    from .simulator import (
+        atomic_max,
+        device,
+        fma,
+        follower,
+        load,
+        ops_for,
+        registers,
+        store,
+        to_half,
+    )
 else:
-    from .device_ops import atomic_max, device, fma, load, ops_for, registers, store, to_half
+    from .device_ops import (
+        atomic_max,
+        device,
+        fma,
+        follower,
+        load,
+        ops_for,
+        registers,
+        store,
+        to_half,
+    )
 
-__all__ = ["atomic_max", "device", "fma", "load", "ops_for", "registers", "store"]
+__all__ = ["atomic_max", "device", "fma", "follower", "load", "ops_for", "registers", "store"]
 
 # A float's type is a run-time argument, so that one compiled kernel serves them all.
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)

@@ -1,118 +1,218 @@
-"""The launch of a product on a GPU: staging for awkward arrays, then the planned kernel."""
+"""The launch of a product on a GPU: staging for awkward arrays, then the planned kernels."""
 
-import contextlib
 from importlib import import_module
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from ..layout.axes import M, N
-from ..layout.packing import round_up
+from ..layout.packing import ceil_div, round_up
 from ..plan import Plan
+from ..problem import Problem
+from . import listing
+from .addressing import SEGMENT_BYTES, Listed, Product
 from .copying import copy
 from .kernel import Maker
 from .portable import KINDS
 from .runtime import runtime
-from .slabs import Slabs
-from .tiles import Product
+from .slabs import CHUNK, TILE, WARP, Slabs
+from .tiles import FewRows, ManyRows, Mode, Patches, Plain, Variant
 from .views import View, dense_strides
+from .workspace import Workspace
 
-_MODULES = {"plain": "plain", "mma.sync": "few_rows", "wgmma": "many_rows"}
+_MODULES = {Plain: "plain", FewRows: "few_rows", ManyRows: "many_rows", Patches: "patches"}
 
 
 def kernel_of(plan: Plan) -> tuple[Maker, tuple]:
     """The maker of a plan's kernel, and its options. The simulator can import only the plain."""
-    name = _MODULES[plan.kernel]
+    problem, shape = plan.problem, plan.tuning.shape
+    name = _MODULES[type(shape)]
     make = getattr(import_module(f"{__package__}.{name}"), f"multiply_{name}")
-    dtype = "any" if plan.kernel == "plain" else plan.activations
-    return make, (plan.scheme, plan.field, dtype, plan.tuning.shape)
+    mode: Mode = "listed" if problem.listing else "window" if problem.convolution else "dense"
+    dtype = "any" if name == "plain" else problem.dtype
+    return make, (plan.scheme, Variant(plan.field, dtype, mode, problem.across), shape)
 
 
 class DeviceProduct:
-    """A plan, compiled and bound to a matrix."""
+    """A dense plan, compiled and bound to a matrix."""
 
-    def __init__(self, slabs: Slabs, plan: Plan) -> None:
-        self._slabs, self._gpu, self._dtype = slabs, plan.device, np.dtype(plan.activations)
-        self._m, (self._shape, self._splits) = plan.partitioning.space.size(M), plan.tuning
-        self._context, self._is_mapped = runtime.using(plan.device.name), plan.kernel == "wgmma"
-        self._blocks = plan.partitioning.count(0, M) * plan.partitioning.count(0, N) * self._splits
-        if self._is_mapped and self._splits == 1:  # resident blocks take the jobs in turn
-            self._blocks = min(self._blocks, plan.device.processors * self._shape.resident)
-        self._x_piece, self._out_piece = (1, 1) if plan.kernel == "plain" else (16, 4)
+    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan, rows: Any = 0) -> None:
+        self._problem, self._gpu, self._dtype = (
+            plan.problem,
+            plan.device,
+            np.dtype(plan.problem.dtype),
+        )
+        self._tiling, self._context = plan.tuning, runtime.using(plan.device.name)
+        shape, splits, (m, n, k) = plan.tuning.shape, plan.tuning.splits, plan.problem[:3]
+        conv, is_plain = plan.problem.convolution, isinstance(shape, Plain)
+        self._width, self._is_mapped = conv.channels if conv else k, isinstance(shape, ManyRows)
+        self._x_piece = 1 if is_plain else 16
+        self._out_piece = 1 if is_plain or conv or plan.problem.listing else 4
+
+        self._segments = self._most_segments(plan.problem)
+        straddles = plan.problem.listing and not plan.problem.across and n % TILE
+        across = ceil_div(n + (TILE - 1) * bool(straddles), shape.rows)
+        self._blocks = self._segments * across * splits if m * n else 0
+        if self._is_mapped and splits == 1:  # resident blocks take the jobs in turn
+            self._blocks = min(self._blocks, plan.device.processors * shape.resident)
+        sizes = KINDS[self._dtype], self._segments if conv else m, n, k, across, splits, normaliser
+        self._fixed, self._rows = (*sizes, slabs), rows
         make, options = kernel_of(plan)
         with self._context:
             self._launch: Any = runtime.launcher(plan.device, make, *options)
 
-    def __call__(self, x: View, bias: View | None, out: View, stream: int) -> None:
-        """The last axis of `x` is K. That of `out` is N, unless the weights are a vector."""
+    def _most_segments(self, problem: Problem) -> int:
+        return ceil_div(problem.m, self._tiling.shape.tokens)
+
+    def __call__(
+        self,
+        x: View,
+        bias: View | None,
+        out: View,
+        space: Workspace,
+        table: Any = None,
+        addend: View | None = None,
+    ) -> None:
+        """The last axis of `x` is K. That of `out` is N, unless the weights are a vector.
+
+        `addend` has the shape of `out`, and is added to it once it is rounded.
+        """
         if not self._blocks:
             return
-        x_pitch = self._pitch(x, self._slabs.columns, self._x_piece)
-        out_pitch = self._pitch(out, self._slabs.rows, self._out_piece)
-        if out.overlaps(x) or (bias and out.overlaps(bias)):
-            out_pitch = None
-        with self._context:
-            if x_pitch is None or out_pitch is None:
-                self._staged(x, x_pitch, bias, out, out_pitch, stream)
-            else:
-                self._run(x.address, x_pitch, bias, out.address, out_pitch, stream)
+        x_pitch = self._pitch(x, self._width, self._x_piece)
+        out_pitch = self._pitch(out, self._problem.n, self._out_piece)
+        is_aliased = out.overlaps(x) or (bias is not None and out.overlaps(bias))
+        with self._context, space:
+            source, target = x, out
+            if x_pitch is None:
+                source, x_pitch = self._aligned_twin(x, self._width, space)
+                if x_pitch > self._width:
+                    nbytes = x.size // self._width * x_pitch * self._dtype.itemsize
+                    runtime.clear(source.address, nbytes, space.stream)
+                copy(self._gpu, x, source, space.stream)
+            if out_pitch is None or is_aliased or addend is not None:
+                target, out_pitch = self._aligned_twin(out, self._problem.n, space)
+            biasing = (0, 0, 0, 0)
+            if bias is not None:
+                stride, pitch, *_ = (
+                    step // bias.dtype.itemsize for step in (*bias.strides[::-1], 0)
+                )
+                biasing = bias.address, stride, pitch, KINDS[bias.dtype]
+            places = source.address, x_pitch, target.address, out_pitch
+            self._run(Product(*places, *biasing, *self._fixed, self._rows), space, table)
+            if target is not out:
+                copy(self._gpu, target, out, space.stream, addend)
 
-    def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
-        with self._context, contextlib.ExitStack() as scratch:
-
-            def mirror(array: np.ndarray, is_input: bool = True) -> View:
-                address = scratch.enter_context(runtime.borrow(array.nbytes))
-                if is_input:
-                    runtime.upload(array, address)
-                return View.dense(address, array.shape, array.dtype)
-
-            result = mirror(out, is_input=False)
-            self(mirror(x), None if bias is None else mirror(bias), result, 0)
+    def from_host(
+        self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: Any = None
+    ) -> None:
+        mirrors = Workspace()
+        with self._context, mirrors:
+            result = View.dense(mirrors.take(out.nbytes), out.shape, out.dtype)
+            copied = None if bias is None else _uploaded(bias, mirrors)
+            self(_uploaded(x, mirrors), copied, result, Workspace(), table)
             runtime.download(result.address, out)
 
     def _pitch(self, view: View, width: int, piece: int) -> int | None:
         """The elements from row to row, if the kernel can use the array where it lies."""
         pitch = view.row_pitch(width) if view.dtype == self._dtype else None
         if pitch is None or (view.address | pitch | width * view.dtype.itemsize) % piece:
-            return None
+            return None if width else 0
         return pitch // self._dtype.itemsize
 
-    def _staged(
-        self, x: View, x_pitch: Any, bias: View | None, out: View, out_pitch: Any, stream: int
+    def _aligned_twin(self, view: View, width: int, space: Workspace) -> tuple[View, int]:
+        size, pitch = self._dtype.itemsize, round_up(width, 8)
+        leading = view.shape[:-1] if view.shape[-1:] == (width,) else view.shape
+        strides = dense_strides((*leading, pitch), size)[: len(view.shape)]
+        return View(
+            space.take(prod(leading) * pitch * size), view.shape, strides, self._dtype
+        ), pitch
+
+    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        if self._is_mapped:
+            self._run_mapped(job, job.x, (job.m, job.k), job.x_pitch, space.stream)
+        else:
+            self._launch(job, self._blocks, space.stream)
+
+    def _run_mapped(
+        self, job: Product, x: int, shape: tuple[int, int], pitch: int, stream: int
     ) -> None:
-        with contextlib.ExitStack() as scratch:
-
-            def aligned_twin(view: View, width: int) -> tuple[View, int]:
-                size, pitch = self._dtype.itemsize, round_up(width, 8)
-                address = scratch.enter_context(runtime.borrow(self._m * pitch * size, stream))
-                shape = view.shape if view.shape[-1:] == (width,) else (*view.shape, 1)
-                strides = dense_strides((*shape[:-1], pitch), size)[: len(view.shape)]
-                return View(address, view.shape, strides, self._dtype), pitch
-
-            source, target = x, out
-            if x_pitch is None:
-                source, x_pitch = aligned_twin(x, self._slabs.columns)
-                if x_pitch > self._slabs.columns:
-                    runtime.clear(source.address, self._m * x_pitch * self._dtype.itemsize, stream)
-                copy(self._gpu, x, source, stream)
-            if out_pitch is None:
-                target, out_pitch = aligned_twin(out, self._slabs.rows)
-            self._run(source.address, x_pitch, bias, target.address, out_pitch, stream)
-            if target is not out:
-                copy(self._gpu, target, out, stream)
-
-    def _run(
-        self, x: int, x_pitch: int, bias: View | None, out: int, out_pitch: int, stream: int
-    ) -> None:
-        biasing = (0, 0, 0)
-        if bias is not None:
-            biasing = bias.address, bias.strides[0] // bias.dtype.itemsize, KINDS[bias.dtype]
-        places = x, x_pitch, out, out_pitch, KINDS[self._dtype], *biasing
-        job = Product(*places, self._m, self._splits, self._slabs)
-        if not self._is_mapped:
-            self._launch(job, self._blocks, stream)
-            return
         from .launch import tensor_map
 
-        described = tensor_map(x, self._m, self._slabs.columns, 2 * x_pitch, self._shape.tokens)
-        self._launch(job, self._blocks, stream, self._splits, described)
+        described = tensor_map(x, *shape, 2 * pitch, self._tiling.shape.tokens)
+        self._launch(job, self._blocks, stream, cluster=job.splits, tensor_map=described)
+
+
+def _uploaded(array: np.ndarray, space: Workspace) -> View:
+    view = View.dense(space.take(array.nbytes), array.shape, array.dtype)
+    runtime.upload(array, view.address, space.stream)
+    return view
+
+
+class DeviceConvolution(DeviceProduct):
+    def _most_segments(self, problem: Problem) -> int:
+        assert problem.convolution is not None
+        return problem.convolution.patches(self._tiling.patch)
+
+    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        _, _, _, warps, shared_bytes = self._tiling
+        extents = {"threads": WARP * warps, "shared_bytes": shared_bytes} if warps else {}
+        self._launch(job, self._blocks, space.stream, **extents)
+
+
+class ListedProduct(DeviceProduct):
+    """Sorts the rows, gathers them if the copy engine is to read them, and multiplies."""
+
+    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan) -> None:
+        super().__init__(slabs, normaliser, plan)
+        problem, tokens = plan.problem, plan.tuning.shape.tokens
+        if problem.m >= 1 << 31:
+            raise ValueError(
+                f"A GPU lists under 2**31 rows at once, but got {problem.m}. Split them."
+            )
+        threads = 64 if problem.m <= 128 and problem.matrices <= 62 else 1024
+        with self._context:
+            self._sort = runtime.launcher(plan.device, listing.list_rows, tokens, threads)
+            if self._is_mapped:
+                from .gathering import gather_rows
+
+                self._gather = runtime.launcher(plan.device, gather_rows, tokens)
+
+    def _most_segments(self, problem: Problem) -> int:
+        """Each matrix that has rows, and each of the two kinds of none, may end a segment early."""
+        used = min(problem.m, problem.matrices + 2)
+        return used + (problem.m - used) // self._tiling.shape.tokens
+
+    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        sizes = [8, self._segments * SEGMENT_BYTES, 8 * job.m, 8 * job.m]
+        start = space.take(sum(sizes))
+        listed = Listed._make(start + sum(sizes[:at]) for at in range(len(sizes)))
+        table = _uploaded(table, space) if isinstance(table, np.ndarray) else table
+        self._sort(self._sorting(listed, table), 1, space.stream)
+        job = job._replace(rows=listed)
+        if not self._is_mapped:
+            self._launch(job, self._blocks, space.stream)
+            return
+        from .gathering import WARPS, Gathering
+
+        groups = self._problem.matrices if self._problem.cuts_depth else 1
+        rows, pitch = job.m // groups, round_up(job.k, CHUNK) + CHUNK * groups
+        packed, blocks = (
+            space.take(2 * rows * pitch),
+            self._segments * self._tiling.shape.tokens // WARPS,
+        )
+        self._gather(Gathering(job, packed, pitch), blocks, space.stream)
+        self._run_mapped(job, packed, (rows, pitch), pitch, space.stream)
+
+    def _sorting(self, listed: Listed, view: View | None) -> listing.Sorting:
+        m, n, k, _, across, matrices, rows, _ = self._problem
+        assert rows is not None
+        table, w_strides = listing.Table(), rows.w_strides
+        if view is not None:
+            is_signed = view.dtype.kind == "i"
+            table = listing.Table(view.address, view.dtype.itemsize, is_signed, view.strides[0])
+            w_strides = view.strides if rows.kind == "routes" else w_strides
+        unused = (0,) * (listing.RANK - len(rows.shape))
+        axes = [(*values[::-1], *unused) for values in (rows.shape, rows.x_strides, w_strides)]
+        sizes = listing.KINDS[rows.kind], m, n, k, matrices, int(across), len(rows.shape)
+        return listing.Sorting._make([table, listed, *sizes, *axes])

@@ -24,16 +24,22 @@ def word_of(words: Words, index: int) -> int:
     return i64(words[index])
 
 
-@device
-def header_code(header: Words, bit: int, bits: int) -> int:
-    code = word_of(header, bit >> 5) >> (bit & 31)
-    if (bit & 31) + bits > 32:
-        code |= word_of(header, (bit >> 5) + 1) << 32 - (bit & 31)
-    return code & (1 << bits) - 1
+def header_reader(word: Callable[[Any, int], int]) -> Callable[[Any, int, int], int]:
+    """Make `code(header, first bit, bits)`, given `word(header, index)`."""
+
+    @device
+    def code(header: Any, bit: int, bits: int) -> int:
+        value = word(header, bit >> 5) >> (bit & 31)
+        if 32 % bits and (bit & 31) + bits > 32:
+            value |= word(header, (bit >> 5) + 1) << 32 - (bit & 31)
+        return value & (1 << bits) - 1
+
+    return code
 
 
-def header_terms(scheme: Scheme, ops: Ops) -> Terms:
+def header_terms(scheme: Scheme, ops: Ops, word: Callable[[Any, int], int] = word_of) -> Terms:
     """The terms for a cursor `(header, column in the chunk, row in the pair)`."""
+    header_code = header_reader(word)
     entries = {entry.position: entry for entry in Geometry.of(scheme).entries}
 
     def fetch(slot: int) -> Term:

@@ -62,6 +62,10 @@ def to_half(value: np.float32) -> np.uint16:
     return np.float16(value).view(np.uint16)
 
 
+def follower(capability: int) -> Callable[[], None]:
+    return lambda: None
+
+
 def registers(items: tuple) -> list:
     return list(items)
 
@@ -115,7 +119,7 @@ class Simulator:
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         _bytes_at(address, nbytes)[:] = 0
 
-    def upload(self, array: np.ndarray, address: Address) -> None:
+    def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None:
         _bytes_at(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
 
     def download(self, address: Address, array: np.ndarray) -> None:

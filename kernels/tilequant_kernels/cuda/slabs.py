@@ -56,6 +56,11 @@ def _cells() -> np.ndarray:
 LANE_CELLS, SLOT_CELLS = _cells()[:, 0].copy(), _cells()[0].copy()
 
 
+def normaliser_bits(bound_bits: int) -> int:
+    """The power of two that brings a float32 within one, as bits. It leaves room to multiply."""
+    return min(max(253 - (bound_bits >> 23), 1), 127 + 90) << 23
+
+
 def pieces(words: int) -> list[tuple[int, int]]:
     """The (first word, word count) of each piece."""
     widths = [4] * (words // 4) + [width for width in (2, 1) if words & width]

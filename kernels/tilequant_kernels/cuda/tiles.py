@@ -1,40 +1,31 @@
-"""The tile shapes of the GPU's kernels, and the job that they all take."""
+"""The tile shapes of the GPU's kernels."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ..layout.fields import Field
 from ..layout.packing import round_up
-from .kernel import Address
-from .slabs import CHUNK, NO_SLABS, SLAB, TILE, WARP, Geometry, Slabs
+from .slabs import CHUNK, SLAB, TILE, WARP, Geometry
 
+Mode = Literal["dense", "listed", "window"]
 X_PITCH = 2 * CHUNK + 16  # a row of staged `x`; the padding keeps ldmatrix free of bank conflicts
 
 
-class Product(NamedTuple):
-    """`out = x @ weights.T + bias`. Pitches and strides are in elements, and `bias` may be null.
-
-    The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
-    zeros, and rows of `out` in pieces of 4. The wgmma kernel gets a tensor map in place of `x`.
-    """
-
-    x: Address
-    x_pitch: int
-    out: Address
-    out_pitch: int
-    kind: int
-    bias: Address
-    bias_stride: int
-    bias_kind: int
-    m: int
-    splits: int
-    weights: Slabs
+CELL_PADDING = 16  # the same, for each pixel of a convolution's stage
+FACTOR_BYTES = 8 * CHUNK
 
 
-NO_PRODUCT = Product(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_SLABS)
+class Variant(NamedTuple):
+    """What a kernel is compiled for, beside its scheme and its tiles."""
+
+    field: Field
+    dtype: str
+    mode: Mode
+    across: bool
 
 
 class Plain(NamedTuple):
     tokens: int
-    rows: int = 64
+    rows: int = SLAB
 
     @property
     def threads(self) -> int:
@@ -59,19 +50,33 @@ class FewRows(NamedTuple):
         return self.warps * self.tokens * max(4 * self.rows, self.depth * X_PITCH)
 
 
-class ManyRows(NamedTuple):
-    """Each warp of `teams` teams has `tiles` tiles. `lag` wgmma groups stay in flight."""
+class Patches(NamedTuple):
+    """A convolution's block. Its warps and its shared memory are chosen at launch, up to these."""
 
     tokens: int
-    tiles: int
+    most_bytes: int
+    tiles: int = 2
+    most_warps: int = 8
+    resident: int = 2
+
+    @property
+    def rows(self) -> int:
+        return self.tiles * TILE
+
+
+class ManyRows(NamedTuple):
+    """Each of a team's four warps has one tile. `lag` wgmma groups stay in flight."""
+
+    tokens: int
     teams: int
     lag: int
     resident: int
     stages: int
+    has_factors: bool = False  # whether a stage holds its rows' outer scales
 
     @property
     def rows(self) -> int:
-        return 4 * self.teams * self.tiles * TILE
+        return 4 * self.teams * TILE
 
     @property
     def threads(self) -> int:
@@ -84,12 +89,13 @@ class ManyRows(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A stage of the wgmma kernel: two slabs of `x`, two of codes, then the headers."""
+    """A stage of the wgmma kernel: two slabs of `x`, two of codes, headers, then factors."""
 
     x_bytes: int
     codes_at: int
     slab_bytes: int
     headers_at: int
+    factors_at: int
     used: int
     nbytes: int
 
@@ -98,5 +104,7 @@ class Stage(NamedTuple):
         tiles = shape.rows // TILE
         x_bytes, slab_bytes = 2 * SLAB * shape.tokens, tiles * geometry.code_bytes
         headers_at = 2 * (x_bytes + slab_bytes)
-        used = headers_at + tiles * geometry.header_bytes
-        return Stage(x_bytes, 2 * x_bytes, slab_bytes, headers_at, used, round_up(used, 1024))
+        factors_at = headers_at + tiles * geometry.header_bytes
+        used = factors_at + FACTOR_BYTES * shape.has_factors
+        sizes = x_bytes, 2 * x_bytes, slab_bytes, headers_at, factors_at, used
+        return Stage(*sizes, round_up(used, 1024))

@@ -28,7 +28,7 @@ from .portable import (
     store_float,
     store_unsigned,
 )
-from .readers import code_reader, header_code, strand_decoder, strand_loader
+from .readers import code_reader, header_reader, strand_decoder, strand_loader, word_of
 from .slabs import (
     CHUNK,
     LANE_CELLS,
@@ -40,6 +40,7 @@ from .slabs import (
     WARP,
     Geometry,
     Slabs,
+    normaliser_bits,
     word_places,
 )
 
@@ -56,12 +57,15 @@ class DeviceBand(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`rows` is the first row to write, or the address of the int64 rows to read."""
+    """`rows` is the first row to write, or the address of the int64 rows to read.
+
+    `survey` is two uint32: whether a code is NaN, and the bits of a bound on every value.
+    """
 
     weights: Slabs
     band: DeviceBand
     rows: int
-    has_nan: Address
+    survey: Address
 
 
 NO_TRANSFER = Transfer(NO_SLABS, DeviceBand(0, 0, per_grid([]), per_grid([])), 0, 0)
@@ -119,6 +123,7 @@ def _header_writer(scheme: Scheme) -> Callable[..., None]:
 def _factor_writer(scheme: Scheme, ops: Ops) -> Callable[..., None]:
     """A row's normaliser is the power of two that brings its inner values within one."""
     grid_code, to_bits, from_bits = _grid_reader(scheme), ops.to_bits, ops.from_bits
+    normaliser = device(normaliser_bits)
     span, peak, one = scheme.span(CHUNK), np.float32(scheme.peak_level), np.float32(1)
     outer, count = _grid_tables(scheme)[3], len(scheme.outer)
     first, second = (decoder(scheme.grids[at].field, ops) for at in (*outer, 0)[:2])
@@ -140,9 +145,10 @@ def _factor_writer(scheme: Scheme, ops: Ops) -> Callable[..., None]:
             code = grid_code(job.band, outer[index], row, 0)
             product = product * (second(code) if index else first(code))
             store(np.uint32(code), job.weights.outer + at + 4 * index)
-        exponent = min(max(253 - (to_bits(bound) >> 23), 1), 127 + 90)  # room to multiply it
+        if bound * abs(product) > 0:
+            atomic_max(job.survey + 4, to_bits(bound * abs(product)))
         store(np.float32(product), job.weights.factors + at)
-        store(np.float32(from_bits(exponent << 23)), job.weights.factors + at + 4)
+        store(np.float32(from_bits(normaliser(to_bits(bound)))), job.weights.factors + at + 4)
 
     return write_factors
 
@@ -168,7 +174,7 @@ def write_band(capability: int, scheme: Scheme) -> Kernel:
                 code = load_unsigned(job.band.codes, row * job.weights.columns + column, 1)
                 codes |= code << lane * lane_bits
                 if watches_nan and code & 0x7F == 0x7F:
-                    atomic_max(job.has_nan, 1)
+                    atomic_max(job.survey, 1)
         return codes
 
     make_word = word_writer(bits, lane_bits, group, device)
@@ -195,6 +201,7 @@ def read_band(capability: int, scheme: Scheme) -> Kernel:
     """Four threads for each slab of each of the band's rows."""
     geometry, (blocks, sizes, entries, outer) = Geometry.of(scheme), _grid_tables(scheme)
     (load_strand, no_strand, no_header), code = strand_loader(geometry), code_reader(geometry)
+    header_code = header_reader(word_of)
     entry_count, outer_count = len(geometry.entries), len(scheme.outer)
 
     @device

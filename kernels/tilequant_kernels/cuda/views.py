@@ -52,6 +52,12 @@ class View(NamedTuple):
                 stop += (size - 1) * stride
         return start, stop
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> "View":
+        """With new leading axes."""
+        return self._replace(
+            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
+        )
+
     def item(self, index: int) -> "View":
         address = self.address + index * self.strides[0]
         return self._replace(address=address, shape=self.shape[1:], strides=self.strides[1:])

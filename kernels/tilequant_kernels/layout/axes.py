@@ -33,7 +33,7 @@ def batch_axis(index: int) -> Axis:
 def blocked(axis: Axis) -> tuple[Axis, Axis]:
     """The (block, inner) pair that M, N or K splits into."""
     if axis not in _BLOCKED:
-        raise ValueError(f"Only M, N and K split into blocks, but got {_shown(axis)}.")
+        raise ValueError(f"Only M, N and K split into blocks, but got {shown(axis)}.")
     return _BLOCKED[axis]
 
 
@@ -48,7 +48,7 @@ def labels(space: Space) -> list[tuple[Axis, str]]:
     return [(axis, name) for axis, name in _NAMES.items() if axis in space]
 
 
-def _shown(axis: Axis) -> str:
+def shown(axis: Axis) -> str:
     return _NAMES.get(axis, f"a{axis}")
 
 
@@ -91,14 +91,14 @@ class Space(Mapping[Axis, Extent]):
         return hash(tuple(self.items()))
 
     def __repr__(self) -> str:
-        return f"Space({', '.join(f'{_shown(axis)}={size}' for axis, size in self.items())})"
+        return f"Space({', '.join(f'{shown(axis)}={size}' for axis, size in self.items())})"
 
     def size(self, axis: Axis) -> int:
         """The extent at launch."""
         extent = self[axis]
         size = extent.size if isinstance(extent, Dynamic) else extent
         if size is None:
-            raise ValueError(f"Axis {_shown(axis)} of {self} has no size yet. Give Dynamic one.")
+            raise ValueError(f"Axis {shown(axis)} of {self} has no size yet. Give Dynamic one.")
         return size
 
     def merge(self, other: Space) -> Space:
@@ -109,7 +109,7 @@ class Space(Mapping[Axis, Extent]):
             if isinstance(ours, Dynamic) or theirs in (1, ours):
                 continue
             if ours != 1 and not isinstance(theirs, Dynamic):
-                raise ValueError(f"Axis {_shown(axis)} has extents {ours} and {theirs}.")
+                raise ValueError(f"Axis {shown(axis)} has extents {ours} and {theirs}.")
             merged[axis] = theirs
         return Space(*merged.items())
 
@@ -152,7 +152,7 @@ class Partitioning:
         return prod(self.count(0, axis) for axis in self.space)
 
     def __str__(self) -> str:
-        rows = [["level", "mode", *map(_shown, self.space)]]
+        rows = [["level", "mode", *map(shown, self.space)]]
         for depth, cut in reversed(list(enumerate(self.cuts))):
             rows.append([cut.name, cut.mode, *(self._cell(depth, axis) for axis in self.space)])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,0 +1,138 @@
+"""The convolution's loop nest: the staged product, with `x` read from a compacted stage.
+
+For 32 channels at a time, a task copies its patch's input pixels into a stage that stays in
+cache, and decodes those channels of each tap. The micro-kernel finds each row of `x` through
+an address, so a strip may wrap round the patch's lines.
+"""
+
+from typing import NamedTuple
+
+from numba.types import float32, int64, uint8
+
+from ..layout.fields import Field
+from ..layout.scheme import Scheme
+from ..strands import STRAND
+from ..unroll import unroll
+from ..windows import NO_WINDOW, Window, window_walker
+from .activations import NO_PRODUCT, Product
+from .isa import Isa
+from .jit import Address, Task, inline, routine
+from .loops import finisher
+from .microkernels import FloatTiles
+from .panels import QUAD
+from .segments import Segment
+from .tiles import STAGE_COLUMNS, TASK_ROWS
+from .vec import Tile, Vec, copy_bytes, fma, load, scratch, splat_each, store, zeros
+
+CELL_BYTES = 4 * STRAND
+_CELL_AND_PIXEL = CELL_BYTES + 64  # keeps every stage aligned to a cache line
+STAGE_TAPS = 9  # a 3 by 3 window in one stage
+
+
+class Convolving(NamedTuple):
+    """Task `i` takes every `tasks`-th tile from `i`, with the `i`-th of the stages at `records`."""
+
+    product: Product
+    window: Window
+    tiles: int
+    tasks: int
+
+
+NO_CONVOLVING = Convolving(NO_PRODUCT, NO_WINDOW, 0, 0)
+_corner, _input_pixel, _output_pixel, _first_cell, _tap_cell = window_walker(inline, load)
+_Cell = Vec(float32, STRAND)
+
+
+def stage_bytes(window: Window) -> int:
+    """The cells, and after them the input pixel that each holds."""
+    return window.cells * _CELL_AND_PIXEL
+
+
+@inline
+def _fill_cells(job: Convolving, cells: Address, channel: int) -> None:
+    window, x = job.window, job.product.x
+    for cell in range(window.cells):
+        pixel, target = (
+            load(int64, cells + window.cells * CELL_BYTES + 8 * cell),
+            cells + cell * CELL_BYTES,
+        )
+        source = x + 4 * (pixel * window.channels + channel)
+        if pixel >= 0 and channel + STRAND <= window.channels:
+            store(load(_Cell, source), target)
+        else:
+            store(zeros(_Cell), target)
+            if pixel >= 0:
+                copy_bytes(target, source, 4 * (window.channels - channel))
+
+
+def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
+    lanes, height, line_bytes = isa.panel_rows, isa.float_rows, 4 * isa.panel_rows
+    fill_panel, finish = (
+        FloatTiles(scheme, field, isa).stager(),
+        finisher(bool(scheme.outer), isa, height),
+    )
+    Sums, Line, tap_bytes = Vec(float32, lanes, height), Vec(float32, lanes), STRAND * line_bytes
+    Stage = Vec(uint8, STAGE_TAPS * tap_bytes)
+    Partials, Rows = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS), Vec(uint8, 8 * TASK_ROWS)
+
+    @inline
+    def tile(window: Window, stage: Address, rows: Address, taps: tuple, quads: int) -> Tile:
+        total = zeros(Sums)
+        for tap in range(taps[0], taps[1]):
+            offset, line = _tap_cell(window, tap) * CELL_BYTES, stage
+            for _ in range(quads):
+                for column in unroll(QUAD):
+                    x = splat_each(Sums, rows, offset + 4 * column)
+                    total = fma(load(Line, line + column * line_bytes), x, total)
+                offset, line = offset + 4 * QUAD, line + QUAD * line_bytes
+            stage += tap_bytes
+        return total
+
+    @routine
+    def convolve_patch(
+        job: Convolving, cells: Address, patch: int, first: int, panels: int
+    ) -> None:
+        product, window, corner = job.product, job.window, _corner(job.window, patch)
+        stage, partials, rows, order = (
+            scratch(Stage),
+            scratch(Partials),
+            scratch(Rows),
+            scratch(Rows),
+        )
+        strips, steps = (window.pixels + height - 1) // height, product.weights.steps // window.taps
+        for cell in range(window.cells):
+            store(_input_pixel(window, corner, cell), cells + window.cells * CELL_BYTES + 8 * cell)
+        for pixel in range(strips * height):
+            store(cells + _first_cell(window, pixel) * CELL_BYTES, rows + 8 * pixel)
+            store(_output_pixel(window, corner, pixel), order + 8 * pixel)
+        segment = Segment(0, window.pixels, 0, 0, 0, 0, 0, 0)
+
+        for step in range(steps):
+            _fill_cells(job, cells, step * STRAND)
+            quads = (min(window.channels - step * STRAND, STRAND) + QUAD - 1) // QUAD
+            for start in range(0, window.taps, STAGE_TAPS):
+                stop = min(start + STAGE_TAPS, window.taps)
+                for panel in range(panels):
+                    for tap in range(start, stop):
+                        target = stage + (tap - start) * tap_bytes
+                        fill_panel(product.weights, first + panel, tap * steps + step, 1, target)
+                    for strip in range(strips):
+                        sums = tile(window, stage, rows + 8 * height * strip, (start, stop), quads)
+                        partial = partials + (panel * strips + strip) * height * line_bytes
+                        if step or start:
+                            sums += load(Sums, partial, line_bytes)
+                        if step + 1 < steps or stop < window.taps:
+                            store(sums, partial, line_bytes)
+                        else:
+                            finish(product, segment, order, sums, strip * height, first + panel)
+
+    @inline
+    def task(job: Convolving, number: int) -> None:
+        product, panels = job.product, (job.product.n + lanes - 1) // lanes
+        cells = product.records + number * job.window.cells * _CELL_AND_PIXEL
+        for index in range(number, job.tiles, job.tasks):
+            patch, across = divmod(index, product.segment_tasks)
+            first = across * product.task_panels
+            convolve_patch(job, cells, patch, first, min(product.task_panels, panels - first))
+
+    return task

@@ -1,0 +1,120 @@
+"""The launch of a product on the CPU: list its segments, pack `x`, multiply."""
+
+import struct
+
+import numpy as np
+
+from ..layout.packing import ceil_div
+from ..plan import Plan
+from ..windows import window_at, window_tables
+from . import activations, convolution, loops, pool
+from .activations import NO_PRODUCT, Product, Record
+from .isa import ByteLevels, Dot
+from .native import address_of, compiled, host_isa, pack_job
+from .panels import Panels
+from .segments import Schedule, schedule
+
+_SMALL_SCRATCH = 4 << 20  # bytes that are not worth saving
+_NO_TABLE = np.zeros(0, np.int64)
+
+
+class _Bound:
+    """What every plan needs to fill in its job."""
+
+    _TAIL = struct.Struct("9q")  # the fields of `Product` from `x` on
+
+    def __init__(self, panels: Panels, plan: Plan) -> None:
+        self._problem, self._lanes = plan.problem, host_isa().panel_rows
+        self._threads, self._task_rows, columns, self._patch = plan.tuning
+        n, is_stacked = plan.problem.n, plan.problem.listing is not None
+        straddles = is_stacked and n % self._lanes != 0  # a matrix may begin inside a panel
+        self._segment_tasks = ceil_div(n + straddles * (self._lanes - 1), columns)
+        head = Product(panels, n, plan.problem.k, self._segment_tasks, columns // self._lanes)
+        self._head = pack_job(head)[: -self._TAIL.size]
+
+    def _padded(self, bias: np.ndarray | None) -> tuple[np.ndarray | None, int, int]:
+        """A copy that whole panels can be read from, its address, and its pitch."""
+        if bias is None:
+            return None, 0, 0
+        room = np.zeros(bias.size + 2 * self._lanes, np.float32)
+        room[self._lanes :][: bias.size] = bias.reshape(-1)
+        return room, address_of(room) + 4 * self._lanes, self._problem.n * (bias.ndim - 1)
+
+
+class HostProduct(_Bound):
+    """A plan, compiled and bound to a matrix. Calling it costs little more than the kernels."""
+
+    def __init__(self, panels: Panels, plan: Plan) -> None:
+        super().__init__(panels, plan)
+        scheme, field, isa, across = plan.scheme, plan.field, host_isa(), plan.problem.across
+        levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
+        if levels:
+            strip_rows, make = isa.int8_rows, loops.multiply_int8
+            dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
+        else:
+            strip_rows, make = (
+                isa.float_rows,
+                loops.multiply_across if across else loops.multiply_float,
+            )
+            dot, unit = None, 1.0
+        record = Record.of(scheme, rounded=levels is not None)
+        self._pack = compiled(
+            activations.pack_strips, NO_PRODUCT, record, strip_rows, across, dot, unit
+        )
+        self._multiply = compiled(make, NO_PRODUCT, scheme, field, isa)
+        self._record_bytes, self._whole_rows = record.nbytes, strip_rows if across else 1
+        self._strips = ceil_div(self._task_rows, strip_rows)
+        is_fixed = plan.problem.listing is None
+        self._fixed = self._schedule(_NO_TABLE) if is_fixed else None
+
+    def _schedule(self, table: np.ndarray) -> Schedule:
+        return schedule(self._problem, table, self._task_rows, self._whole_rows)
+
+    def from_host(
+        self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: np.ndarray = _NO_TABLE
+    ) -> None:
+        """`x` and `out` are contiguous float32 of the planned shapes. They may overlap."""
+        if not out.size:
+            return
+        segments, order, sources, blanks = self._fixed or self._schedule(table)
+        _bias, *biasing = self._padded(bias)
+        listed, starts, waves = (0, 0), segments[:, -1].tolist(), [len(segments) - 1]
+        if order is not None and sources is not None:
+            x = x.copy() if np.may_share_memory(x, out) else x
+            out.reshape(-1, self._problem.n)[blanks] = 0
+            listed, waves = (address_of(order), address_of(sources)), self._waves(starts, x.nbytes)
+        places, first = (address_of(x), address_of(out), *biasing, *listed), 0
+        for limit in waves:
+            records = np.empty((starts[limit] - starts[first]) * self._record_bytes, np.uint8)
+            base = address_of(records) - starts[first] * self._record_bytes
+            listing = address_of(segments) + first * segments.strides[0]
+            job = self._head + self._TAIL.pack(*places, listing, base, self._strips)
+            pool.run(self._pack, job, (limit - first) * self._strips, self._threads)
+            pool.run(self._multiply, job, (limit - first) * self._segment_tasks, self._threads)
+            first = limit
+
+    def _waves(self, starts: list[int], x_bytes: int) -> list[int]:
+        """A row of `x` is packed for each use, so segments go in waves of about one copy of it."""
+        wave = np.array(starts[:-1]) * self._record_bytes // max(x_bytes, _SMALL_SCRATCH)
+        return [*(np.flatnonzero(np.diff(wave)) + 1).tolist(), len(wave)]
+
+
+class HostConvolution(_Bound):
+    def __init__(self, panels: Panels, plan: Plan) -> None:
+        super().__init__(panels, plan)
+        conv = plan.problem.convolution
+        assert conv is not None
+        self._tables = window_tables(conv, self._patch)
+        window = window_at(conv, self._patch, address_of(self._tables))
+        tiles = conv.patches(self._patch) * self._segment_tasks
+        self._tasks = min(tiles, 4 * self._threads)
+        self._stage_bytes = self._tasks * convolution.stage_bytes(window)
+        self._rest = pack_job((window, tiles, self._tasks))
+        options = plan.scheme, plan.field, host_isa()
+        self._convolve = compiled(convolution.convolve, convolution.NO_CONVOLVING, *options)
+
+    def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
+        stages, (_bias, *biasing) = np.empty(self._stage_bytes + 64, np.uint8), self._padded(bias)
+        aligned = address_of(stages) + 63 & -64
+        tail = self._TAIL.pack(address_of(x), address_of(out), *biasing, 0, 0, 0, aligned, 0)
+        pool.run(self._convolve, self._head + tail + self._rest, self._tasks, self._threads)

@@ -1,0 +1,182 @@
+"""The job that every product kernel takes, and the three ways in which it addresses rows.
+
+A block of threads works on a segment: a few rows of the result that share a matrix and a range
+of K. Dense products find theirs by arithmetic, listed ones in a table that `listing.py` fills,
+and a convolution's are its patches.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..casts import i64, u32
+from ..problem import PADDING
+from ..windows import NO_WINDOW, window_walker
+from .kernel import Address
+from .portable import device, load, load_float
+from .slabs import NO_SLABS, Slabs
+from .tiles import Mode
+
+
+class Product(NamedTuple):
+    """`out = x @ weights + bias`. Pitches and strides are in elements, and `bias` may be null.
+
+    blocks_across  the blocks of threads that share a segment, side by side along N
+    normaliser     the bits of a power of two that brings every weight within one
+    rows           a `Listed` or a `Window`, if the mode has one
+
+    The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
+    zeros, and dense rows of `out` in pieces of 4. The wgmma kernel gets a tensor map as `x`.
+    """
+
+    x: Address
+    x_pitch: int
+    out: Address
+    out_pitch: int
+    bias: Address
+    bias_stride: int
+    bias_pitch: int
+    bias_kind: int
+    kind: int
+    m: int
+    n: int
+    k: int
+    blocks_across: int
+    splits: int
+    normaliser: int
+    weights: Slabs
+    rows: Any
+
+
+class Listed(NamedTuple):
+    """int64 arrays: the count of segments, the segments, and each position's two rows."""
+
+    total: Address
+    segments: Address
+    order: Address
+    sources: Address
+
+
+class Segment(NamedTuple):
+    """`rows` rows, from `position` in the product's order.
+
+    matrix         which of the stack; `PADDING` or `INVALID` sum nothing, and fill their rows
+    first          where the result's first column lies on the weights' output axis
+    low, high      the range of the weights' other axis that is summed
+    shift          that axis's index, less the column of `x` that it meets
+    x_row, origin  the first row, and the shift, in the array that the copy engine reads
+    """
+
+    position: int
+    rows: int
+    matrix: int
+    first: int
+    low: int
+    high: int
+    shift: int
+    x_row: int
+    origin: int
+
+
+SEGMENT_BYTES = 8 * len(Segment._fields)
+corner_of, input_pixel, output_pixel, first_cell, tap_cell = window_walker(device, load)
+
+
+class Addressing(NamedTuple):
+    """Device functions. A `token` counts a segment's rows.
+
+    segments(job)                          how many there are
+    segment(job, number)
+    source(job, segment, token)            the row of `x`, for a token that exists
+    target(job, segment, token)            the row of `out`, or -1
+    element(job, segment, token, column)   the value of `x` that meets the weights' index `column`
+    """
+
+    example: Product
+    segments: Callable[..., int]
+    segment: Callable[..., Segment]
+    source: Callable[..., int]
+    target: Callable[..., int]
+    element: Callable[..., np.float32]
+
+
+def _example(rows: Any) -> Product:
+    return Product._make([*[0] * (len(Product._fields) - 2), NO_SLABS, rows])
+
+
+def _element_reader(source: Callable[..., int]) -> Callable[..., np.float32]:
+    @device
+    def element(job: Product, segment: Segment, token: int, column: int) -> np.float32:
+        index = source(job, segment, token) * job.x_pitch + column - segment.shift
+        return load_float(job.x, index, job.kind)
+
+    return element
+
+
+def _dense(tokens: int) -> Addressing:
+    @device
+    def segment(job: Product, number: int) -> Segment:
+        position = i64(number) * tokens
+        return Segment(position, min(job.m - position, tokens), 0, 0, 0, job.k, 0, position, 0)
+
+    count = device(lambda job: u32((job.m + tokens - 1) // tokens))
+    source = device(lambda job, segment, token: segment.position + token)
+    target = device(lambda job, at, token: at.position + token if token < at.rows else -1)
+    return Addressing(_example(0), count, segment, source, target, _element_reader(source))
+
+
+def _listed() -> Addressing:
+    word = device(lambda array, index: load(np.int64, array + 8 * index))
+
+    @device
+    def segment(job: Product, number: int) -> Segment:
+        at = job.rows.segments + i64(number) * SEGMENT_BYTES
+        return Segment(
+            word(at, 0), word(at, 1), word(at, 2), word(at, 3), word(at, 4),
+            word(at, 5), word(at, 6), word(at, 7), word(at, 8),
+        )  # fmt: skip
+
+    @device
+    def target(job: Product, segment: Segment, token: int) -> int:
+        return word(job.rows.order, segment.position + token) if token < segment.rows else -1
+
+    count = device(lambda job: u32(word(job.rows.total, 0)))
+    source = device(lambda job, at, token: word(job.rows.sources, at.position + token))
+    example = _example(Listed(0, 0, 0, 0))
+    return Addressing(example, count, segment, source, target, _element_reader(source))
+
+
+def _window() -> Addressing:
+    @device
+    def target(job: Product, segment: Segment, token: int) -> int:
+        return output_pixel(job.rows, corner_of(job.rows, segment.position), token)
+
+    @device
+    def element(job: Product, segment: Segment, token: int, column: int) -> np.float32:
+        window = job.rows
+        tap, channel = divmod(column, job.k // window.taps)
+        cell = first_cell(window, token) + tap_cell(window, tap)
+        pixel = input_pixel(window, corner_of(window, segment.position), cell)
+        if pixel < 0 or channel >= window.channels:
+            return np.float32(0)
+        return load_float(job.x, pixel * job.x_pitch + channel, job.kind)
+
+    count = device(lambda job: u32(job.m))  # of patches
+    segment = device(lambda job, at: Segment(i64(at), job.rows.pixels, 0, 0, 0, job.k, 0, 0, 0))
+    return Addressing(_example(NO_WINDOW), count, segment, target, target, element)
+
+
+def addressing(mode: Mode, tokens: int) -> Addressing:
+    return _dense(tokens) if mode == "dense" else _listed() if mode == "listed" else _window()
+
+
+@device
+def bias_of(job: Product, segment: Segment, column: int) -> np.float32:
+    """What is added to a column's sums."""
+    if segment.matrix < 0:
+        return np.float32(0 if segment.matrix == PADDING else np.nan)
+    if job.bias and 0 <= column < job.n:
+        index = segment.matrix * job.bias_pitch + column * job.bias_stride
+        return load_float(job.bias, index, job.bias_kind)
+    return np.float32(-0.0)

@@ -1,0 +1,111 @@
+"""The wgmma kernel's jobs, its ring of stages in shared memory, and the thread that fills it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from ..casts import i64, u32
+from ..unroll import unroll
+from . import instructions as op
+from .addressing import Addressing, Product, Segment
+from .portable import device
+from .slabs import CHUNK, SLAB, TILE, Geometry
+from .tiles import FACTOR_BYTES, ManyRows, Stage
+
+BAND = 8  # segments that run together, so that they share weights in L2
+
+
+class Ring(NamedTuple):
+    """A place in the ring. Barriers flip `phase` each time round."""
+
+    base: int
+    slot: int
+    phase: int
+
+
+def ring_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]:
+    """Make `stage(ring)`, its barriers `full(ring)` and `empty(ring)`, and `advanced(ring)`."""
+    barriers = stages * stage_bytes
+
+    @device
+    def advanced(ring: Ring) -> Ring:
+        is_last = ring.slot == stages - 1
+        return Ring(ring.base, u32(0 if is_last else ring.slot + 1), u32(ring.phase ^ is_last))
+
+    return (
+        device(lambda ring: u32(ring.base + ring.slot * stage_bytes)),
+        device(lambda ring: u32(ring.base + barriers + 16 * ring.slot)),
+        device(lambda ring: u32(ring.base + barriers + 16 * ring.slot + 8)),
+        advanced,
+    )
+
+
+def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Make `count(job)`, and `locate(job, number)`: a segment, a first output, a range of chunks."""
+    segments, segment_at, outputs = rows.segments, rows.segment, shape.rows
+
+    @device
+    def locate(job: Product, number: int) -> tuple[Segment, int, int, int]:
+        across, splits = u32(job.blocks_across), u32(job.splits)
+        block, part = divmod(u32(number), splits)
+        band, inside = divmod(u32(block), u32(BAND * across))
+        column, row = divmod(u32(inside), u32(min(BAND, segments(job) - band * BAND)))
+        segment = segment_at(job, u32(band * BAND + row))
+        start = u32(segment.low // CHUNK)
+        chunks = u32((segment.high + CHUNK - 1) // CHUNK - start)
+        first, limit = u32(part * chunks) // splits, u32((part + 1) * chunks) // splits
+        output = (segment.first & -TILE) + i64(column) * outputs
+        return segment, output, u32(start + first), u32(start + limit)
+
+    return device(lambda job: u32(segments(job) * job.blocks_across * job.splits)), locate
+
+
+def producer(
+    geometry: Geometry, rows: Addressing, shape: ManyRows, across: bool
+) -> Callable[..., None]:
+    """A stage holds one chunk of eight or more tiles, whichever way the product sums over them."""
+    x_bytes, codes_at, slab_bytes, headers_at, factors_at, used, stage_bytes = Stage.of(
+        geometry, shape
+    )
+    stage_of, full, empty, advanced = ring_walker(shape.stages, stage_bytes)
+    (count, locate), has_factors = job_finder(rows, shape), shape.has_factors
+    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
+
+    @device
+    def copy_weights(job: Product, stage: int, barrier: int, chunk: int, tile: int) -> None:
+        weights = job.weights
+        for half in unroll(2):
+            # A last chunk of one slab reads it twice, and the second copy counts for nothing.
+            slab = min(2 * chunk + half, weights.slabs - 1)
+            codes = weights.codes + (slab * weights.tiles + tile) * code_bytes
+            op.copy_bulk(stage + codes_at + half * slab_bytes, codes, slab_bytes, barrier)
+        if header_bytes:
+            headers = weights.headers + (chunk * weights.tiles + tile) * header_bytes
+            op.copy_bulk(stage + headers_at, headers, factors_at - headers_at, barrier)
+        if has_factors:
+            op.copy_bulk(
+                stage + factors_at, weights.factors + 8 * TILE * tile, FACTOR_BYTES, barrier
+            )
+
+    @device
+    def produce(job: Product, ring: Ring) -> None:
+        number, jobs = u32(cuda.blockIdx.x), count(job)
+        while number < jobs:
+            segment, output, first, limit = locate(job, number)
+            number = u32(number + cuda.gridDim.x)
+            for step in range(i64(first), i64(limit)):
+                stage, barrier = stage_of(ring), full(ring)
+                op.barrier_wait(empty(ring), ring.phase ^ 1)
+                op.barrier_expect(barrier, used)
+                left, top = (output, step * CHUNK) if across else (step * CHUNK, output)
+                copy_weights(job, stage, barrier, left // CHUNK, top // TILE)
+                op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
+                for half in unroll(2):
+                    column = step * CHUNK + half * SLAB - segment.origin
+                    op.copy_box(
+                        stage + half * x_bytes, op.tensor_map(), column, segment.x_row, barrier
+                    )
+                ring = advanced(ring)
+
+    return produce
