@@ -5,12 +5,14 @@ Run these again with NUMBA_CPU_NAME and NUMBA_CPU_FEATURES naming another proces
 
 import hashlib
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tilequant as tq
 from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
+from tilequant_kernels.cpu import native
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -116,3 +118,20 @@ def test_encoders_give_the_same_bytes_everywhere(name, method, digest):
 @pytest.mark.skipif(os.environ.get("NUMBA_CPU_NAME") != "generic", reason="runs on the host's set")
 def test_asking_for_a_generic_processor_is_obeyed():
     assert tq.devices()[0].isa == "generic"
+
+
+@pytest.mark.parametrize(
+    ("has_dot_product", "chosen_features", "isa"),
+    [(True, None, "neon"), (False, None, "generic"), (True, "", "generic")],
+)
+def test_an_arm_host_gets_neon_though_llvm_omits_its_dot_product(
+    monkeypatch, has_dot_product, chosen_features, isa
+):
+    graviton2 = "aarch64-unknown-linux-gnu", "neoverse-n1", "+aes,+crc,+fp-armv8,+lse,+neon,-sve"
+    codegen = SimpleNamespace(magic_tuple=lambda: graviton2)
+    target = SimpleNamespace(target_context=SimpleNamespace(codegen=lambda: codegen))
+    monkeypatch.setattr(native, "cpu_target", target)
+    monkeypatch.setattr(native, "_target", native._target.__wrapped__)
+    monkeypatch.setattr(native, "_has_arm_dot_product", lambda: has_dot_product)
+    monkeypatch.setattr(native.numba.config, "CPU_FEATURES", chosen_features)
+    assert native.host_isa.__wrapped__().name == isa

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ from ..jobs import flatten
 from .isa import ISAS, Isa
 from .jit import Address, Task, optimized
 
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and its hwcap.h for arm64
+
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
     os.register_at_fork(
@@ -34,7 +37,18 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished 
 @functools.cache
 def _target() -> tuple[str, str, str]:
     """Numba's triple, processor and features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES set."""
-    return cpu_target.target_context.codegen().magic_tuple()
+    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    if is_arm and numba.config.CPU_FEATURES is None and _has_arm_dot_product():
+        features = f"{features},+neon,+dotprod".lstrip(",")
+    return triple, processor, features
+
+
+def _has_arm_dot_product() -> bool:
+    """Ask the system, because LLVM's list of the host's features leaves this one out."""
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return sys.platform == "darwin"  # every Arm Mac has it
 
 
 def processor_name() -> str:
