@@ -92,6 +92,15 @@ def test_an_overflowing_scale_names_the_value_and_a_format_that_holds_it(name, v
     assert relative_error(tq.quantize(x, "int8").dequantize(), x) < 1e-6
 
 
+def test_the_advice_works_at_the_top_of_float32():
+    x = np.full(32, np.finfo(np.float32).max)
+    with pytest.raises(ValueError, match="Use mxfp4 with method='floor'"):
+        tq.quantize(x, "mxfp4", method="up")
+    assert np.isfinite(tq.quantize(x, "mxfp4", method="floor").dequantize()).all()
+    with pytest.raises(ValueError, match="Scale them down"):
+        tq.quantize([1e300], "mxfp4")
+
+
 @every_format
 def test_values_that_are_not_finite_are_refused_by_position(name):
     for value in (np.nan, -np.nan, np.inf, -np.inf, 1e300):

@@ -145,9 +145,11 @@ def _require_held(source: Any, rows: slice, format: Format, report: Report) -> N
         values = source.values(rows)
         row, column = np.argwhere(~np.isfinite(arrays.as_float32(values)))[0]
         index = (*np.unravel_index(rows.start + row, source.shape[:-1]), column)
+        is_large = np.isfinite(values[row, column])
+        advice = "Scale them down" if is_large else "Replace NaN and infinity first, with 0 perhaps"
         raise ValueError(
             f"quantize: x[{', '.join(map(str, index))}] is {values[row, column]}, but values "
-            "must be finite in float32. Replace NaN and infinity first, as np.nan_to_num does."
+            f"must be finite in float32. {advice}."
         )
     if report.refused:
         raise _too_large(format, report.refused)
@@ -155,9 +157,9 @@ def _require_held(source: Any, rows: slice, format: Format, report: Report) -> N
 
 def _too_large(format: Format, value: float) -> ValueError:
     roomy = "mxfp4" if format.scheme.field.bits <= 4 else "mxfp8"
-    wider = "int8" if value <= _NEAR_OVERFLOW else None
+    # This near float32's limit, only a scale that was rounded down is sure not to overflow.
+    holder = f"{roomy} or int8" if value <= _NEAR_OVERFLOW else f"{roomy} with method='floor'"
     return ValueError(
         f"quantize: {format} cannot hold a block that reaches {value:g}: it would overflow. Use "
-        f"a format of wider range, such as {' or '.join(filter(None, (roomy, wider)))}, or scale "
-        "the values down."
+        f"{holder}, which can, or scale the values down."
     )

@@ -137,11 +137,20 @@ def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray
             wanted = array.astype(np.float32)
             wrong = (stored.astype(np.float32) != wanted) | np.isinf(wanted)
             if wrong.any():
-                raise ValueError(
-                    f"from_parts: {name} holds {array[wrong][0]}, which is not a finite "
-                    f"{number} number. To round it, use .astype({str(number.dtype)!r})."
-                )
+                raise _not_held(name, number, array[wrong][0])
     return stored.view(f"u{stored.itemsize}")
+
+
+def _not_held(name: str, number: FloatFormat, value: np.generic) -> ValueError:
+    if isinstance(value, np.integer) and number.bits <= 8:
+        advice = "If these are the stored bytes, give them as uint8"
+    elif np.isfinite(value.astype(number.dtype).astype(np.float32)):
+        advice = f"To round it, use .astype({str(number.dtype)!r})"
+    else:
+        advice = "Give numbers within its range"
+    return ValueError(
+        f"from_parts: {name} holds {value}, which is not a finite {number} number. {advice}."
+    )
 
 
 def _as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
