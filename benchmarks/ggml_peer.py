@@ -16,7 +16,7 @@ TYPES = {
     "ggml_mxfp4": 39, "mxfp4": 39, "ggml_nvfp4": 40,
 }  # fmt: skip
 REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4", "ggml_mxfp4")  # on AVX2 and AVX-512
-FLOAT32 = 0
+FLOAT32, INT32 = 0, 26
 
 
 class _Options(ct.Structure):
@@ -28,6 +28,8 @@ _SIGNATURES = {  # the result, then the arguments
     "init": (_POINTER, _Options),
     "free": (None, _POINTER),
     "new_tensor_2d": (_POINTER, _POINTER, _INT, _LONG, _LONG),
+    "new_tensor_3d": (_POINTER, _POINTER, _INT, _LONG, _LONG, _LONG),
+    "mul_mat_id": (_POINTER, _POINTER, _POINTER, _POINTER, _POINTER),
     "mul_mat": (_POINTER, _POINTER, _POINTER, _POINTER),
     "new_graph_custom": (_POINTER, _POINTER, _LONG, ct.c_bool),
     "build_forward_expand": (None, _POINTER, _POINTER),
@@ -93,13 +95,17 @@ class Ggml:
         )
         return next(kind for kind in extras if self.backend_buft_name(kind) == b"CPU_REPACK")
 
-    def place(self, tensor: int, shape: tuple[int, ...]) -> np.ndarray:
-        """Give a float32 tensor aligned memory, and return it as an array."""
-        raw = np.empty(np.prod(shape) + 16, np.float32)
-        array = raw[-raw.ctypes.data % 64 // 4 :][: np.prod(shape)].reshape(shape)
+    def place(self, tensor: int, array: np.ndarray) -> None:
         buffer = self.backend_cpu_buffer_from_ptr(array.ctypes, array.nbytes)
         self.backend_tensor_alloc(buffer, tensor, array.ctypes)
-        return array
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that begins on a cache line, as ggml needs."""
+    raw = np.empty(array.nbytes + 64, np.uint8)
+    copy = raw[-raw.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
 
 
 @functools.cache
@@ -112,27 +118,34 @@ def library() -> Ggml:
 
 
 class GgmlProduct:
-    """`x @ w.T` on each of several copies of the weights in turn."""
+    """`x @ w.T` on each of several copies of the weights in turn.
 
-    def __init__(self, name: str, blocks: np.ndarray, x: np.ndarray, copies: int, threads: int):
+    With `routes`, a list of (M, S) arrays that are used in turn, `blocks` is a stack of experts.
+    """
+
+    def __init__(self, name, blocks, x, copies, threads, routes=()):
         self._ggml = ggml = library()
-        (m, k), n = x.shape, len(blocks)
         self._backend, self._contexts = ggml.backend_cpu_init(), (ggml.context(), ggml.context())
         ggml.backend_cpu_set_n_threads(self._backend, threads)
-        stored, working = self._contexts
-        weights = [ggml.new_tensor_2d(stored, TYPES[name], k, n) for _ in range(copies)]
+        (m, k), n, (stored, working) = x.shape, blocks.shape[-2], self._contexts
+        experts, slots = (len(blocks), routes[0].shape[1:]) if routes else (1, ())
+        weights = [ggml.new_tensor_3d(stored, TYPES[name], k, n, experts) for _ in range(copies)]
         self._buffer = ggml.backend_alloc_ctx_tensors_from_buft(stored, ggml.buffer_type(name))
-        source = ggml.new_tensor_2d(working, FLOAT32, k, m)
-        self._x, self._out, graphs = ggml.place(source, x.shape), None, []
-        self._x[:] = x
         for tensor in weights:
             ggml.backend_tensor_set(tensor, blocks.ctypes, 0, blocks.nbytes)
-            product = ggml.mul_mat(working, tensor, source)
-            if self._out is None:
-                self._out = ggml.place(product, (m, n))
+
+        self._x, self._out = aligned(x), aligned(np.zeros((m, *slots, n), np.float32))
+        self._routes, graphs = [aligned(table.astype(np.int32)) for table in routes], []
+        source = ggml.new_tensor_3d(working, FLOAT32, k, *((1, m) if routes else (m, 1)))
+        ggml.place(source, self._x)
+        for table, tensor in itertools.product(self._routes or [None], weights):
+            if table is None:
+                product = ggml.mul_mat(working, tensor, source)
             else:
-                buffer = ggml.backend_cpu_buffer_from_ptr(self._out.ctypes, self._out.nbytes)
-                ggml.backend_tensor_alloc(buffer, product, self._out.ctypes)
+                chosen = ggml.new_tensor_2d(working, INT32, *table.shape[::-1])
+                ggml.place(chosen, table)
+                product = ggml.mul_mat_id(working, tensor, source, chosen)
+            ggml.place(product, self._out)
             graphs.append(ggml.new_graph_custom(working, 16, False))
             ggml.build_forward_expand(graphs[-1], product)
         self._graphs = itertools.cycle(graphs)

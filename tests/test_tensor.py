@@ -188,7 +188,7 @@ def test_whole_tiles_keep_their_format():
         ("q4_0", at[0.5], IndexError, "integers"),
         ("q4_0", at[:, 16:48], ValueError, "blocks of 32"),
         ("q4_0", at[:, :40], ValueError, "blocks of 32"),
-        ("q4_0", at[:, ::-1], ValueError, "blocks of 32"),
+        ("q4_0", at[:, ::-1], ValueError, "takes no step"),
         ("q4_k", at[:, :32], ValueError, "blocks of 256"),
         ("ggml_nvfp4", at[:, :16], ValueError, "blocks of 64"),
     ],

@@ -187,7 +187,7 @@ def window_walker(jit: Callable, load: Callable) -> Walker:
         for axis in unroll(RANK):
             offset = load(np.int32, window.cell_table + 4 * (RANK * cell + axis))
             at = i32(corner[axis] * window.stride[axis] + offset)
-            pixel = pixel * window.input[axis] + at
+            pixel = pixel * window.input[axis] + i64(at)
             is_inside &= (at >= 0) & (at < i32(window.input[axis]))
         return pixel if is_inside else -1
 
@@ -200,7 +200,7 @@ def window_walker(jit: Callable, load: Callable) -> Walker:
             at = i32(
                 corner[axis] + load(np.int32, window.pixel_table + 4 * ((RANK + 1) * index + axis))
             )
-            pixel = pixel * window.output[axis] + at
+            pixel = pixel * window.output[axis] + i64(at)
             is_inside &= at < i32(window.output[axis])
         return pixel if is_inside else -1
 

@@ -22,7 +22,7 @@ from .microkernels import FloatTiles
 from .panels import QUAD
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, TASK_ROWS
-from .vec import Tile, Vec, copy_bytes, fma, load, scratch, splat_each, store, zeros
+from .vec import Tile, Vec, add_outer_listed, copy_bytes, load, scratch, store, zeros
 
 CELL_BYTES = 4 * STRAND
 _CELL_AND_PIXEL = CELL_BYTES + 64  # keeps every stage aligned to a cache line
@@ -82,8 +82,8 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
             offset, line = _tap_cell(window, tap) * CELL_BYTES, stage
             for _ in range(quads):
                 for column in unroll(QUAD):
-                    x = splat_each(Sums, rows, offset + 4 * column)
-                    total = fma(load(Line, line + column * line_bytes), x, total)
+                    weights = load(Line, line + column * line_bytes)
+                    total = add_outer_listed(total, weights, rows, offset + 4 * column)
                 offset, line = offset + 4 * QUAD, line + QUAD * line_bytes
             stage += tap_bytes
         return total

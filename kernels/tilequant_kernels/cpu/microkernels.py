@@ -19,7 +19,7 @@ from .isa import ByteLevels, Dot, Isa
 from .jit import Address, inline, routine
 from .panels import QUAD, Panels, byte_decoder, column_decoder, panel_terms, quad_reader
 from .simd import byte_dot
-from .vec import Tile, Vec, convert, fma, load, row_of, splat, store, zeros
+from .vec import Tile, Vec, add_outer, convert, fma, load, row_of, splat, store, zeros
 
 TileKernel = Callable[..., Tile]
 
@@ -155,8 +155,8 @@ class FloatTiles:
             total = zeros(Floats)
             for _ in range(steps):
                 for column in unroll(STRAND):
-                    x = splat(Floats, records + 4 * column, stride)
-                    total = fma(load(Line, stage + column * line_bytes), x, total)
+                    line = load(Line, stage + column * line_bytes)
+                    total = add_outer(total, line, records + 4 * column, stride)
                 stage += STRAND * line_bytes
                 records += height * stride
             return total

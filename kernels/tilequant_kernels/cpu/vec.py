@@ -169,18 +169,6 @@ def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
 
 
 @primitive
-def splat_each(kind: Vec, addresses: Any, offset: Any) -> Definition:
-    """Fill row `i` with the element that lies `offset` bytes after the `i`-th of `addresses`."""
-    element = kind.llvm.element
-
-    def emit(b: Any, row: int, _: Value, addresses: Value, offset: Value) -> Value:
-        address = b.load(_pointer(b, I64, addresses, I64(8), row), typ=I64)
-        return fill(b, kind.llvm, b.load(_pointer(b, element, address, offset, 1), typ=element))
-
-    return kind, emit
-
-
-@primitive
 def store(value: Any, address: Any, stride: Any = None) -> Definition:
     def emit(b: Any, row: int, x: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
         b.store(x, _pointer(b, x.type, address, stride, row), align=1)
@@ -260,6 +248,31 @@ def fma(*operands: Any) -> Definition:
         return call(b, f"llvm.fmuladd.v{result.lanes}f32", result.llvm, *vectors)
 
     return result, emit
+
+
+def _outer_product(locate: Callable[..., Value]) -> Callable[..., Any]:
+    """Each row loads its element just before using it. Loading all first would spill the sums."""
+
+    @primitive
+    def add_outer(sums: Vec, line: Vec, first: Any, second: Any) -> Definition:
+        def emit(b: Any, row: int, total: Value, weights: Value, *place: Value) -> Value:
+            element = b.load(locate(b, sums.llvm.element, *place, row), typ=sums.llvm.element)
+            name = f"llvm.fmuladd.v{sums.lanes}f32"
+            return call(b, name, sums.llvm, weights, fill(b, sums.llvm, element), total)
+
+        return sums, emit
+
+    return add_outer
+
+
+def _listed_pointer(b: Any, pointee: Any, addresses: Value, offset: Value, row: int) -> Value:
+    address = b.load(_pointer(b, I64, addresses, I64(8), row), typ=I64)
+    return _pointer(b, pointee, address, offset, 1)
+
+
+# `add_outer(sums, line, address, stride)` adds the line times one float32 to each row of the sums.
+# `add_outer_listed(sums, line, addresses, offset)` finds each row's float through a list.
+add_outer, add_outer_listed = _outer_product(_pointer), _outer_product(_listed_pointer)
 
 
 def _larger(b: Any, x: Value, y: Value) -> Value:

@@ -2,7 +2,8 @@
 
 The block copies the patch's input into a compacted stage in shared memory, once. Each lane then
 hands ldmatrix the address of its own pixel's cell, so a tap is only an offset. Weights stream to
-registers as they do for few rows, and the warps take turns along K.
+registers as they do for few rows, and a team's warps take turns along K. Teams share the stage,
+and each has its own filters.
 """
 
 from typing import Any
@@ -61,6 +62,7 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
         rows.segment,
     )
     no_cells, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
+    sum_bytes = 4 * shape.tokens * shape.rows
     ahead = shape.resident == 1  # only then are there registers for the next chunk
     no_fragments = ((u32(0),) * 4,) * (2 * tiles)
 
@@ -81,9 +83,11 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
 
     def kernel(job: Product) -> None:
         weights, window, lane = job.weights, job.rows, cuda.threadIdx.x & 31
-        warp, warps = i32(op.lane_zero_has(cuda.threadIdx.x >> 5)), i32(cuda.blockDim.x >> 5)
+        warps = i32(job.splits)
+        team, warp = divmod(op.lane_zero_has(cuda.threadIdx.x >> 5), u32(warps))
+        team, warp, teams = i32(team), i32(warp), i32(u32(cuda.blockDim.x >> 5) // u32(warps))
         patch, block = divmod(u32(cuda.blockIdx.x), u32(job.blocks_across))
-        first_tile, parts = i64(block) * tiles, i32(job.k // STRAND)
+        first_tile, parts = (i64(block) * teams + team) * tiles, i32(job.k // STRAND)
         per_tap = u32(u32(parts) // u32(window.taps))
         cell_bytes = i32(2 * STRAND * per_tap + CELL_PADDING)
         stage = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
@@ -123,7 +127,15 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
             else:
                 fetch_weights(queue, 0, weights, chunk, first_tile, lane)
         cuda.syncthreads()
-        finish(job, segment_at(job, patch), totals, first_tile, stage, warp, warps)
+        finish(
+            job,
+            segment_at(job, patch),
+            totals,
+            first_tile,
+            stage + team * warps * sum_bytes,
+            warp,
+            warps,
+        )
 
     threads, overlaps = WARP * shape.most_warps, capability >= 90
     return Kernel(kernel, rows.example, threads, shape.most_bytes, shape.resident, overlaps)

@@ -31,14 +31,14 @@ MANY_ROWS = (
 class Tiling(NamedTuple):
     """What a kernel is compiled for, and then what is chosen at launch.
 
-    splits  the blocks that share each tile along K
-    patch   a convolution's, with the warps and the shared memory of its blocks
+    splits  the blocks that share each tile along K; or for a convolution, the warps
+    patch   a convolution's, with the teams and the shared memory of its blocks
     """
 
     shape: Plain | FewRows | ManyRows | Patches
     splits: int = 1
     patch: tuple[int, ...] = ()
-    warps: int = 0
+    teams: int = 1
     shared_bytes: int = 0
 
 
@@ -102,7 +102,7 @@ def _patches(device: Device, problem: Problem, conv: Convolution) -> Tiling | No
         conv.cells(patch) * cell_bytes + table_bytes,
         4 * warps * shape.tokens * shape.rows,
     )
-    return Tiling(shape, 1, patch, warps, max(staged, summed))
+    return Tiling(shape, warps, patch, 1, max(staged, summed))
 
 
 def many_rows_tilings(scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
@@ -138,8 +138,9 @@ def _microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
 
 def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:
     shape = tiling.shape
-    depth = CHUNK * max(1, ceil_div(problem.k, CHUNK * tiling.splits))
-    block = Cut("block", "spread", Space((M, shape.tokens), (N, shape.rows), (K, depth)))
+    sharers = tiling.splits if isinstance(shape, ManyRows) else 1
+    depth, rows = CHUNK * max(1, ceil_div(problem.k, CHUNK * sharers)), shape.rows * tiling.teams
+    block = Cut("block", "spread", Space((M, shape.tokens), (N, rows), (K, depth)))
     if isinstance(shape, Plain):
         kernel, inner = "plain", [Cut("stage", "loop", Space((K, SLAB)))]
     elif isinstance(shape, ManyRows):
@@ -150,7 +151,7 @@ def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tili
             Cut("mma", "loop", Space((K, STEP))),
         ]
     else:
-        kernel, warps = "mma.sync", shape.warps if isinstance(shape, FewRows) else tiling.warps
+        kernel, warps = "mma.sync", shape.warps if isinstance(shape, FewRows) else tiling.splits
         inner = [
             Cut("round", "loop", Space((K, CHUNK * warps))),
             Cut("warp", "spread", Space((K, CHUNK))),

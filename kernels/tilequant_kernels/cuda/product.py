@@ -51,8 +51,8 @@ class DeviceProduct:
 
         self._segments = self._most_segments(plan.problem)
         straddles = plan.problem.listing and not plan.problem.across and n % TILE
-        across = ceil_div(n + (TILE - 1) * bool(straddles), shape.rows)
-        self._blocks = self._segments * across * splits if m * n else 0
+        across = ceil_div(n + (TILE - 1) * bool(straddles), shape.rows * plan.tuning.teams)
+        self._blocks = self._segments * across * (splits if self._is_mapped else 1) if m * n else 0
         if self._is_mapped and splits == 1:  # resident blocks take the jobs in turn
             self._blocks = min(self._blocks, plan.device.processors * shape.resident)
         sizes = KINDS[self._dtype], self._segments if conv else m, n, k, across, splits, normaliser
@@ -155,8 +155,8 @@ class DeviceConvolution(DeviceProduct):
         return problem.convolution.patches(self._tiling.patch)
 
     def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        _, _, _, warps, shared_bytes = self._tiling
-        extents = {"threads": WARP * warps, "shared_bytes": shared_bytes} if warps else {}
+        _, warps, _, teams, nbytes = self._tiling
+        extents = {"threads": WARP * warps * teams, "shared_bytes": nbytes} if nbytes else {}
         self._launch(job, self._blocks, space.stream, **extents)
 
 

@@ -1,0 +1,76 @@
+"""Expert layers, gradients and convolutions on the CPU, beside ggml and PyTorch."""
+
+import itertools
+import time
+
+import ggml_peer
+import numpy as np
+import pytest
+from layers import BATCH, EXPERTS, RESNET, TOKENS, WIDTH, routings
+
+import tilequant as tq
+
+COPIES = 3  # of all the experts: 420 MB
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def timed(benchmark, record, group, engine, run):
+    time.sleep(0.3)  # until the last engine's threads stop spinning
+    benchmark.group = group
+    benchmark(run)
+    record(group, engine, benchmark.stats["median"])
+
+
+@pytest.mark.parametrize("library", ["ggml", "tilequant"])
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_experts(benchmark, record, tokens, library):
+    x, expert, routes = normal(tokens, WIDTH), normal(WIDTH, WIDTH), routings(tokens, 8)
+    if library == "ggml":
+        blocks = np.stack([ggml_peer.library().encode("mxfp4", expert)] * EXPERTS)
+        run = ggml_peer.GgmlProduct("mxfp4", blocks, x, COPIES, tq.get_num_threads(), routes)
+    else:
+        stacks = [tq.quantize(expert[None], "mxfp4")[[0] * EXPERTS].mT for _ in range(COPIES)]
+        ring = itertools.cycle([(stack, table) for table in routes for stack in stacks])
+
+        def run():
+            return tq.routed_matmul(x, *next(ring), activations="int8")
+
+    exact = np.einsum("k,nk->n", x[-1], expert)
+    for _ in range(COPIES):
+        assert np.linalg.norm(run()[-1, -1] - exact) < 0.2 * np.linalg.norm(exact)
+    timed(benchmark, record, f"CPU, experts, {tokens} tokens", f"{library} mxfp4", run)
+
+
+@pytest.mark.parametrize("engine", ["forward", "tilequant"])
+@pytest.mark.parametrize("name", ["q4_0", "int8"])
+def test_gradient(benchmark, record, shape, name, engine):
+    """`grad @ w`, beside our own `x @ w.T`."""
+    w = tq.quantize(normal(*shape), name)
+    b = w.T if engine == "forward" else w
+    a = normal(512, len(b))
+    assert (a @ b).shape == (512, b.shape[1])
+    timed(benchmark, record, f"CPU, grad @ w, {shape}, M = 512", f"{engine} {name}", lambda: a @ b)
+
+
+@pytest.mark.parametrize("engine", ["torch dense", "tilequant int8"])
+@pytest.mark.parametrize("layer", RESNET, ids=str)
+def test_conv(benchmark, record, layer, engine):
+    """PyTorch gets channels last, its faster layout here."""
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(tq.get_num_threads())
+    side, channels, stride = layer
+    x, w = (
+        normal(BATCH, side, side, channels),
+        tq.quantize(normal(channels, 3, 3, channels), "int8"),
+    )
+    theirs = [torch.from_numpy(array).permute(0, 3, 1, 2) for array in (x, w.dequantize())]
+    runs = {
+        "torch dense": lambda: torch.conv2d(*theirs, stride=stride, padding=1).permute(0, 2, 3, 1),
+        "tilequant int8": lambda: tq.conv(x, w, stride=stride, padding=1),
+    }
+    exact, ours = (np.asarray(run()) for run in runs.values())
+    assert np.square(ours - exact).sum() < 1e-10 * np.square(exact).sum()
+    timed(benchmark, record, f"CPU, 3x3 (side, channels, stride) = {layer}", engine, runs[engine])
