@@ -3,12 +3,12 @@
 import itertools
 import time
 
-import ggml_peer
 import numpy as np
 import pytest
-from layers import BATCH, EXPERTS, RESNET, TOKENS, WIDTH, routings
 
+import ggml_peer
 import tilequant as tq
+from layers import BATCH, EXPERTS, RESNET, TOKENS, WIDTH, routings
 
 COPIES = 3  # of all the experts: 420 MB
 
@@ -62,10 +62,8 @@ def test_conv(benchmark, record, layer, engine):
     torch = pytest.importorskip("torch")
     torch.set_num_threads(tq.get_num_threads())
     side, channels, stride = layer
-    x, w = (
-        normal(BATCH, side, side, channels),
-        tq.quantize(normal(channels, 3, 3, channels), "int8"),
-    )
+    x = normal(BATCH, side, side, channels)
+    w = tq.quantize(normal(channels, 3, 3, channels), "int8")
     theirs = [torch.from_numpy(array).permute(0, 3, 1, 2) for array in (x, w.dequantize())]
     runs = {
         "torch dense": lambda: torch.conv2d(*theirs, stride=stride, padding=1).permute(0, 2, 3, 1),

@@ -1,9 +1,9 @@
 """Expert layers, gradients and convolutions on a GPU, beside PyTorch and cuDNN."""
 
 import pytest
-from layers import BATCH, EXPERTS, RESNET, SLOTS, TOKENS, WIDTH, routings
 
 import tilequant as tq
+from layers import BATCH, EXPERTS, RESNET, SLOTS, TOKENS, WIDTH, routings
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -27,10 +27,8 @@ def is_near(ours, exact, tolerance):
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_experts(benchmark, record, tokens, engine):
     """PyTorch's rows are sorted and gathered beforehand. Ours are, inside the time."""
-    x, dense = (
-        torch.randn(tokens, WIDTH).cuda().bfloat16(),
-        torch.randn(EXPERTS, WIDTH, WIDTH, device="cuda"),
-    )
+    x = torch.randn(tokens, WIDTH).cuda().bfloat16()
+    dense = torch.randn(EXPERTS, WIDTH, WIDTH, device="cuda")
     tables = [torch.as_tensor(routes).cuda() for routes in routings(tokens, 8)]
     if engine == "torch dense":
         stack, calls = dense.bfloat16().mT, []
@@ -63,7 +61,7 @@ def test_gradient(benchmark, record, shape, name, engine):
 @pytest.mark.parametrize("engine", ["cuDNN dense", "tilequant int8"])
 @pytest.mark.parametrize("layer", RESNET, ids=str)
 def test_conv(benchmark, record, monkeypatch, layer, engine):
-    """cuDNN gets channels last, and times its algorithms first. For both, the weights stay in L2."""
+    """cuDNN gets channels last, and times its algorithms first. Both keep their data in L2."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     side, channels, stride = layer
     x = torch.randn(BATCH, side, side, channels, device="cuda").half()

@@ -1,7 +1,5 @@
 """The GGML formats against gguf."""
 
-import ctypes
-
 import gguf
 import numpy as np
 import pytest
@@ -100,15 +98,22 @@ def test_gguf_reads_what_only_we_can_encode(name):
     assert_close(values, x, tolerance=1.8 / 2**w.format.scheme.field.bits)
 
 
-@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"])
+# Of `ggml_quantize_chunk` from ggml-python 0.0.45 on `weights(64, 1024)`. CI has no C build of it.
+GGML_ERRORS = {
+    "q2_k": 0.32565,
+    "q3_k": 0.17223,
+    "q4_k": 0.08117,
+    "q5_k": 0.04104,
+    "q6_k": 0.02077,
+    "iq4_nl": 0.08606,
+    "iq4_xs": 0.08686,
+}
+
+
+@pytest.mark.parametrize("name", GGML_ERRORS)
 def test_the_default_error_is_no_higher_than_that_of_ggmls_encoder(name):
-    ggml = pytest.importorskip("ggml")
     x = weights(64, 1024)
-    w = tq.quantize(x, name)
-    blocks = np.zeros((64, w.nbytes // 64), np.uint8)
-    source = x.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    ggml.ggml_quantize_chunk(type_of(name), source, blocks.ctypes.data, 0, *x.shape, None)
-    assert relative_error(w.dequantize(), x) <= relative_error(their_values(blocks, name), x) < 1
+    assert relative_error(tq.quantize(x, name).dequantize(), x) <= GGML_ERRORS[name]
 
 
 def test_nvfp4_scales_round_as_ggmls_do():

@@ -35,11 +35,9 @@ def test_routes_of_any_integer_type_and_a_crowded_expert(dtype):
 def test_padding_repeats_and_idle_experts():
     codes, scales = tq.quantize(normal(4, 8, 32), "mxfp4").parts()[:2]
     scales.view(np.uint8)[[1, 3]] = 255  # reading an idle expert would give NaN
-    b, a, routes = (
-        tq.from_parts("mxfp4", codes, scales).mT,
-        normal(3, 32),
-        [[0, -1], [2, 2], [-1, -1]],
-    )
+    b = tq.from_parts("mxfp4", codes, scales).mT
+    a = normal(3, 32)
+    routes = [[0, -1], [2, 2], [-1, -1]]
     y = tq.routed_matmul(a, b, routes, out=np.full((3, 2, 8), np.nan, np.float32))
     assert_close(y, routed(a, b, routes))
     assert not y[2].any()

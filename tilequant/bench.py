@@ -52,10 +52,8 @@ def _measure(
     inputs = [random.standard_normal((m, shape[1]), np.float32) for m in ROWS]
 
     report("timing NumPy")
-    exact, ring = (
-        inputs[1] @ weights.T,
-        itertools.cycle([weights.copy().T for _ in _copies(weights.nbytes)]),
-    )
+    exact = inputs[1] @ weights.T
+    ring = itertools.cycle([weights.copy().T for _ in _copies(weights.nbytes)])
     baselines = [_seconds(partial(np.matmul, x), ring) for x in inputs]
     milliseconds = [f"{1e3 * seconds:.2f} ms" for seconds in baselines]
     yield ["NumPy", "float32", f"{weights.nbytes / 2**20:.1f}", "", *milliseconds]

@@ -155,7 +155,7 @@ def _checked_ends(ends: np.ndarray, limit: int, what: str) -> np.ndarray:
     is_wrong = (ends < 0) | (ends > limit) | np.append(False, ends[1:] < ends[:-1])[: len(ends)]
     if is_wrong.any():
         raise ValueError(
-            f"grouped_matmul: ends[{is_wrong.argmax()}] is {ends[is_wrong.argmax()]}, but ends must "
-            f"rise from 0 to at most the {limit} {what}. From group sizes, use np.cumsum."
+            f"grouped_matmul: ends[{is_wrong.argmax()}] is {ends[is_wrong.argmax()]}, but ends "
+            f"must rise from 0 to at most the {limit} {what}. From group sizes, use np.cumsum."
         )
     return np.array(ends, np.int64)

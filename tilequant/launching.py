@@ -103,10 +103,8 @@ def run(
         else _host_out(op, out, arrangement, dtype)
     )
     working = arrays.FLOAT32 if w.device == "cpu" else dtype
-    launch, rows = (
-        _launcher(op, w, arrangement.problem, working, options),
-        _as_rows(result, arrangement),
-    )
+    launch = _launcher(op, w, arrangement.problem, working, options)
+    rows = _as_rows(result, arrangement)
     source = (
         arrays.as_float32(source)
         if working is arrays.FLOAT32

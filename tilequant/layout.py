@@ -1,4 +1,4 @@
-"""The descriptors that kernels are built from: fields, packing, axes, projections, targets and facts."""
+"""The descriptors that kernels are built from. docs/descriptors.md shows each kind."""
 
 from tilequant_kernels.layout.axes import (
     EXPERT,

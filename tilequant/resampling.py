@@ -38,10 +38,8 @@ def resample(x: Any, size: int | Sequence[int], *, mode: str = "nearest") -> Any
     if not all(sizes):
         raise ValueError(f"resample: x of shape {source.shape} has no pixels to resample.")
     ones = (1,) * (SPATIAL - axes)
-    resizing, shape = (
-        Resizing((*sizes, *ones), (*counts, *ones), _MODES[mode]),
-        (images, *counts, channels),
-    )
+    resizing = Resizing((*sizes, *ones), (*counts, *ones), _MODES[mode])
+    shape = (images, *counts, channels)
     dtype = arrays.FLOAT32 if is_packed else arrays.result_dtype(source.array.dtype)
 
     if source.library is not None:
@@ -65,10 +63,8 @@ def _on_host(resizing: Resizing, x: Any, out: np.ndarray) -> None:
 
     (_, *other_sizes), (count, *other_counts), _ = resizing
     image_values = max(prod(x.shape[1:]), prod(out.shape[1:]))
-    images, lines = (
-        max(1, _STAGE_VALUES // image_values),
-        max(1, count * _STAGE_VALUES // image_values),
-    )
+    images = max(1, _STAGE_VALUES // image_values)
+    lines = max(1, count * _STAGE_VALUES // image_values)
     if (
         isinstance(x, np.ndarray)
         and x.dtype == out.dtype == arrays.FLOAT32

@@ -120,10 +120,8 @@ def corner_finder(jit: Callable) -> tuple[Callable[..., Any], Callable[..., Any]
         for axis in range(SPATIAL):
             first, step, share = place[1][axis]
             is_second = index >> axis & 1
-            pixel, weight = (
-                pixel + first + step * is_second,
-                weight * (share if is_second else one - share),
-            )
+            pixel = pixel + first + step * is_second
+            weight = weight * (share if is_second else one - share)
         return pixel, weight
 
     return place, corner

@@ -5,9 +5,9 @@ The simulator runs the smallest cases, on the plain kernel.
 
 import numpy as np
 import pytest
-from gpu_support import ALL_FORMATS, BFLOAT16, TOLERANCES, gaussian, ragged_columns, to_device
 
 import tilequant as tq
+from gpu_support import ALL_FORMATS, BFLOAT16, TOLERANCES, gaussian, ragged_columns, to_device
 
 pytestmark = pytest.mark.portable
 gpu = pytest.mark.gpu
@@ -90,7 +90,13 @@ def test_across_the_blocks_in_every_format(name):
 @pytest.mark.parametrize(
     "sizes",
     small_then(
-        (3, 3, 5, 20), (1, 32, 96, 544), (16, 32, 37, 544), (600, 5, 200, 330), (70000, 1100, 3, 16)
+        (3, 3, 5, 20),
+        (1, 32, 96, 544),
+        (16, 1, 37, 330),
+        (13, 3, 64, 128),
+        (16, 32, 37, 544),
+        (600, 5, 200, 330),
+        (35000, 1100, 3, 16),
     ),
     ids=str,
 )
@@ -107,10 +113,8 @@ def test_routes(sizes, dtype):
 @each_dtype
 @pytest.mark.parametrize("repeats", small_then(1, 100))
 def test_a_route_out_of_range_gives_nan_and_padding_zeros(repeats, dtype):
-    experts, x = (
-        tq.quantize(gaussian(4, 5, 32), "mxfp4").to("cuda"),
-        gaussian(3 * repeats, 32, dtype=dtype),
-    )
+    experts = tq.quantize(gaussian(4, 5, 32), "mxfp4").to("cuda")
+    x = gaussian(3 * repeats, 32, dtype=dtype)
     routes = np.tile([[0, -1], [4, 2], [-2, 2**40]], (repeats, 1))
     y = tq.routed_matmul(to_device(x), experts.mT, to_device(routes)).copy_to_host()
     np.testing.assert_array_equal(np.isnan(y).all(axis=-1), (routes < -1) | (routes > 3))

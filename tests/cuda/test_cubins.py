@@ -6,6 +6,9 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16
 from tilequant_kernels.cuda.discovery import SIMULATED
+from tilequant_kernels.layout.target import cuda_device
+from tilequant_kernels.problem import Listing, Problem
+from tilequant_kernels.windows import Convolution
 
 pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATED, reason="the simulator compiles nothing")
@@ -54,6 +57,41 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
         assert ".local" not in text  # every loop unrolled, so every array is in registers
     if plan.kernel == "wgmma":  # these become calls, and a call serialises the wgmmas
         assert not any(division in text for division in ("div.s64", "div.u64", "div.rn"))
+
+
+def routed(tokens):
+    listing = Listing("routes", (tokens, 4), (1, 0), (0, 0))
+    return Problem(4 * tokens, 2880, 2880, "bfloat16", matrices=32, listing=listing)
+
+
+WINDOW = Convolution((8, 1, 14, 14), (1, 1, 3, 3), (1,) * 4, (0, 0, 1, 1), (1,) * 4, 256)
+
+
+@pytest.mark.parametrize(
+    ("capability", "problem", "instruction"),
+    [
+        (80, routed(1), "match.any"),
+        (120, routed(64), "mma.sync"),
+        (90, routed(512), "wgmma"),
+        (90, Problem(512, 4096, 4096, "float16", across=True), "wgmma"),
+        (89, Problem(1568, 256, 2304, "float16", convolution=WINDOW), "ldmatrix"),
+    ],
+)
+def test_other_ways_of_addressing_compile(capability, problem, instruction):
+    from tilequant_kernels.cuda import planning
+    from tilequant_kernels.cuda.product import kernel_of
+
+    device, scheme = cuda_device(capability, 100), tq.FORMATS["mxfp4"].scheme
+    plan = planning.plan_product(device, scheme, scheme.field.read_on(device).placed(), problem)
+    make, options = kernel_of(plan)
+    assert instruction in compiled(make, capability, *options)
+
+
+def test_the_kernels_that_list_rows_compile():
+    from tilequant_kernels.cuda import gathering, listing
+
+    assert "atom.shared" in compiled(listing.list_rows, 80, 8, 64)
+    assert "griddepcontrol" in compiled(gathering.gather_rows, 90, 80)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "q5_1"])

@@ -102,7 +102,7 @@ class Record(NamedTuple):
 def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, unit: float) -> Task:
     """Each task packs one strip. With a `dot`, each span is rounded to int8.
 
-    Columns outside the segment's range become zeros. So do a short strip's other rows, if it `pads`.
+    Columns outside the segment's range become zeros. If it `pads`, so do rows past the segment.
     """
     span, record_bytes = record.span, record.nbytes
     Span, Step = Vec(float32, span), Vec(float32, STRAND)

@@ -52,10 +52,8 @@ def stage_bytes(window: Window) -> int:
 def _fill_cells(job: Convolving, cells: Address, channel: int) -> None:
     window, x = job.window, job.product.x
     for cell in range(window.cells):
-        pixel, target = (
-            load(int64, cells + window.cells * CELL_BYTES + 8 * cell),
-            cells + cell * CELL_BYTES,
-        )
+        pixel = load(int64, cells + window.cells * CELL_BYTES + 8 * cell)
+        target = cells + cell * CELL_BYTES
         source = x + 4 * (pixel * window.channels + channel)
         if pixel >= 0 and channel + STRAND <= window.channels:
             store(load(_Cell, source), target)
@@ -67,10 +65,8 @@ def _fill_cells(job: Convolving, cells: Address, channel: int) -> None:
 
 def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
     lanes, height, line_bytes = isa.panel_rows, isa.float_rows, 4 * isa.panel_rows
-    fill_panel, finish = (
-        FloatTiles(scheme, field, isa).stager(),
-        finisher(bool(scheme.outer), isa, height),
-    )
+    fill_panel = FloatTiles(scheme, field, isa).stager()
+    finish = finisher(bool(scheme.outer), isa, height)
     Sums, Line, tap_bytes = Vec(float32, lanes, height), Vec(float32, lanes), STRAND * line_bytes
     Stage = Vec(uint8, STAGE_TAPS * tap_bytes)
     Partials, Rows = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS), Vec(uint8, 8 * TASK_ROWS)
@@ -93,12 +89,10 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
         job: Convolving, cells: Address, patch: int, first: int, panels: int
     ) -> None:
         product, window, corner = job.product, job.window, _corner(job.window, patch)
-        stage, partials, rows, order = (
-            scratch(Stage),
-            scratch(Partials),
-            scratch(Rows),
-            scratch(Rows),
-        )
+        stage = scratch(Stage)
+        partials = scratch(Partials)
+        rows = scratch(Rows)
+        order = scratch(Rows)
         strips, steps = (window.pixels + height - 1) // height, product.weights.steps // window.taps
         for cell in range(window.cells):
             store(_input_pixel(window, corner, cell), cells + window.cells * CELL_BYTES + 8 * cell)

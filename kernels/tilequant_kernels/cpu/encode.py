@@ -96,11 +96,9 @@ def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool
         rules = Rules(scheme, recipe, BlockAccess(value_at, cells.put), cells.ops)
         rule, search = rules.make(sums_halves), flat_search(cells, isa)
     to_bits, from_bits, efforts = cells.ops.to_bits, cells.ops.from_bits, recipe.efforts
-    write_codes, error, norm_of = (
-        _code_writer(cells, recipe),
-        stored_error(cells, isa),
-        normaliser(isa),
-    )
+    write_codes = _code_writer(cells, recipe)
+    error = stored_error(cells, isa)
+    norm_of = normaliser(isa)
 
     @inline
     def improve(block: Block, peak: Float) -> None:

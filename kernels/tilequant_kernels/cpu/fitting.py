@@ -74,10 +74,8 @@ def line_fitter(scheme: Scheme, isa: Isa) -> Callable[..., Line]:
     """Make `fit(block, norm, effort)`, which ignores how the line will be stored."""
     refit, (least, most) = _refitter(scheme, isa), _stretches(scheme)
     bottom, top = map(Float, Reach.of(scheme))
-    is_affine, holds_zero = (
-        scheme.is_affine,
-        scheme.offset_sign < 0 or scheme.with_role("zero") != (),
-    )
+    is_affine = scheme.is_affine
+    holds_zero = scheme.offset_sign < 0 or scheme.with_role("zero") != ()
     # Uneven levels can put the peak at either end, through the scale's sign.
     anchors = 3 if is_affine else 1 if -bottom == top else 2
 

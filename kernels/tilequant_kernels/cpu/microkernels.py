@@ -77,18 +77,14 @@ class FloatTiles:
 
     def fused(self, height: int) -> TileKernel:
         """Decoding inside the dot product: best for few rows, where a weight is used once."""
-        read_quad, decode, (scale_of, zero_of, _, shift_of) = (
-            self.read_quad,
-            self.decode,
-            self.terms,
-        )
+        read_quad = self.read_quad
+        decode = self.decode
+        scale_of, zero_of, _, shift_of = self.terms
         span, _, _, x_total, stride = self.record
-        quads, unit, lift, centre = (
-            span // QUAD,
-            self.unit,
-            self.lift,
-            np.float32(self.scheme.centre),
-        )
+        quads = span // QUAD
+        unit = self.unit
+        lift = self.lift
+        centre = np.float32(self.scheme.centre)
         # A zero point comes off each level: as a shift, it would cancel in sparse rows.
         has_zero, has_offset = (bool(self.scheme.with_role(role)) for role in ("zero", "offset"))
         Floats = Vec(float32, self.lanes, height)

@@ -52,10 +52,8 @@ class HostProduct(_Bound):
             strip_rows, make = isa.int8_rows, loops.multiply_int8
             dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
         else:
-            strip_rows, make = (
-                isa.float_rows,
-                loops.multiply_across if across else loops.multiply_float,
-            )
+            strip_rows = isa.float_rows
+            make = loops.multiply_across if across else loops.multiply_float
             dot, unit = None, 1.0
         record = Record.of(scheme, rounded=levels is not None)
         self._pack = compiled(

@@ -106,11 +106,9 @@ class Nested:
         return first, first + 2 * self.scheme.is_affine
 
     def _sub_putter(self, grid: Grid, position: int) -> Callable[[Block, Float], None]:
-        put, zero_point, mask = (
-            self.cells.put(position),
-            grid.zero_point,
-            (1 << grid.field.bits) - 1,
-        )
+        put = self.cells.put(position)
+        zero_point = grid.zero_point
+        mask = (1 << grid.field.bits) - 1
         return inline(lambda block, number: put(block, int(number) + zero_point & mask))
 
     def up(self) -> Rule:
@@ -194,11 +192,9 @@ class Nested:
     def _settler(self) -> Callable[..., tuple[Float, Float, Float]]:
         """Make `settle`: the best whole counts of `units` around a line's (step, depth)."""
         error, is_affine = error_meter(self.scheme, self.isa), self.scheme.is_affine
-        least, most, bottom = (
-            self.numbers.min(),
-            self.numbers.max(),
-            Float(Reach.of(self.scheme)[0]),
-        )
+        least = self.numbers.min()
+        most = self.numbers.max()
+        bottom = Float(Reach.of(self.scheme)[0])
 
         @inline
         def below(value: Float, unit: Float) -> Float:

@@ -56,7 +56,8 @@ def _matrices(listing: Listing, table: np.ndarray, m: int) -> np.ndarray:
 
 def schedule(problem: Problem, table: np.ndarray, most_rows: int, strip_rows: int) -> Schedule:
     """Segments have at most `most_rows` rows. `table` is the listing's, and has been checked."""
-    listing, counts, rest = problem.listing, np.array([problem.m]), ()
+    listing, counts = problem.listing, np.array([problem.m])
+    rest: tuple[np.ndarray, ...] = ()
     if listing is not None:
         matrices = _matrices(listing, table, problem.m)
         counts, order = np.bincount(matrices + 1, minlength=1), np.argsort(matrices, kind="stable")

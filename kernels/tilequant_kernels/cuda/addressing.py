@@ -1,4 +1,4 @@
-"""The job that every product kernel takes, and the three ways in which it addresses rows.
+"""The job that every product kernel takes, and the ways in which it addresses rows.
 
 A block of threads works on a segment: a few rows of the result that share a matrix and a range
 of K. Dense products find theirs by arithmetic, listed ones in a table that `listing.py` fills,
@@ -98,10 +98,10 @@ class Addressing(NamedTuple):
     segment: Callable[..., Segment]
     source: Callable[..., int]
     target: Callable[..., int]
-    element: Callable[..., np.float32]
+    element: Any = None  # only the plain kernel needs it
 
 
-def _example(rows: Any) -> Product:
+def example_with(rows: Any) -> Product:
     return Product._make([*[0] * (len(Product._fields) - 2), NO_SLABS, rows])
 
 
@@ -123,7 +123,7 @@ def _dense(tokens: int) -> Addressing:
     count = device(lambda job: u32((job.m + tokens - 1) // tokens))
     source = device(lambda job, segment, token: segment.position + token)
     target = device(lambda job, at, token: at.position + token if token < at.rows else -1)
-    return Addressing(_example(0), count, segment, source, target, _element_reader(source))
+    return Addressing(example_with(0), count, segment, source, target, _element_reader(source))
 
 
 def _listed() -> Addressing:
@@ -143,7 +143,7 @@ def _listed() -> Addressing:
 
     count = device(lambda job: u32(word(job.rows.total, 0)))
     source = device(lambda job, at, token: word(job.rows.sources, at.position + token))
-    example = _example(Listed(0, 0, 0, 0))
+    example = example_with(Listed(0, 0, 0, 0))
     return Addressing(example, count, segment, source, target, _element_reader(source))
 
 
@@ -164,10 +164,14 @@ def _window() -> Addressing:
 
     count = device(lambda job: u32(job.m))  # of patches
     segment = device(lambda job, at: Segment(i64(at), job.rows.pixels, 0, 0, 0, job.k, 0, 0, 0))
-    return Addressing(_example(NO_WINDOW), count, segment, target, target, element)
+    return Addressing(example_with(NO_WINDOW), count, segment, target, target, element)
 
 
 def addressing(mode: Mode, tokens: int) -> Addressing:
+    if mode == "few routes":
+        from .few_routes import few_routes  # it votes, which the simulator cannot
+
+        return few_routes(tokens)
     return _dense(tokens) if mode == "dense" else _listed() if mode == "listed" else _window()
 
 

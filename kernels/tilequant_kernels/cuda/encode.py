@@ -130,11 +130,9 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[..., None]:
 
 def encode_blocks(capability: int, scheme: Scheme, recipe: Recipe, sums_halves: bool) -> Kernel:
     ops = ops_for(capability)
-    cells, from_bits, is_two_level = (
-        Cells(scheme, ops, load, store),
-        ops.from_bits,
-        has_tensor_scale(scheme),
-    )
+    cells = Cells(scheme, ops, load, store)
+    from_bits = ops.from_bits
+    is_two_level = has_tensor_scale(scheme)
     rule = Rules(scheme, recipe, BlockAccess(_value_at, cells.put), ops).make(sums_halves)
     write_codes, last = _code_writer(cells, recipe), len(scheme.grids) - 1
 
@@ -145,10 +143,8 @@ def encode_blocks(capability: int, scheme: Scheme, recipe: Recipe, sums_halves: 
         keys = job.keys + 8 * piece.number
         low = from_key(np.int64(load(np.uint32, keys)) ^ _WORD)
         high = from_key(np.int64(load(np.uint32, keys + 4)))
-        tensor_scale, peak = (
-            from_bits(job.tensor_scale_bits),
-            max(low & MAGNITUDE, high & MAGNITUDE),
-        )
+        tensor_scale = from_bits(job.tensor_scale_bits)
+        peak = max(low & MAGNITUDE, high & MAGNITUDE)
         _raise_to(job.report, peak)
         if peak >= 0x7F800000:
             return

@@ -42,7 +42,11 @@ def normalisers_of(job: Product, output: int) -> Floats:
 
 
 class Writer(NamedTuple):
-    """`place = prepare(job, segment, token, output)`, then `write(job, segment, place, octet, sums)`."""
+    """Device functions.
+
+    prepare(job, segment, token, output)     gives a lane's `place`
+    write(job, segment, place, octet, sums)
+    """
 
     prepare: Callable[..., Any]
     write: Callable[..., None]
@@ -120,8 +124,10 @@ def sums_writer(
 
 
 def warps_finisher(writer: Writer, tiles: int, octets: int) -> Callable[..., None]:
-    """Make `finish` for warps that took turns along K. Their totals meet in shared memory, which
-    must be free, and are added in a fixed order."""
+    """Make `finish`, for warps that took turns along K.
+
+    Their totals meet in shared memory, which must be free, and are added in a fixed order.
+    """
     prepare, write = writer
     warp_bytes = 16 * WARP * tiles * octets
 

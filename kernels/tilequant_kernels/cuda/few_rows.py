@@ -38,13 +38,15 @@ from .tiles import X_PITCH, FewRows, Variant
 STEPS = CHUNK // STEP
 
 
-def weight_fetcher(geometry: Geometry, tiles: int) -> tuple[Callable[..., None], tuple]:
+def weight_fetcher(
+    geometry: Geometry, tiles: int, space: str = STREAMED
+) -> tuple[Callable[..., None], tuple]:
     """Make `fetch(queue, slot, weights, chunk, tile, lane)`, and a blank entry for the queue.
 
     An entry is a tile's two strands and its header.
     """
-    load_strand = words_loader(STREAMED, geometry.bits, WARP)
-    load_header = words_loader(STREAMED, geometry.header_words, PAIRS)
+    load_strand = words_loader(space, geometry.bits, WARP)
+    load_header = words_loader(space, geometry.header_words, PAIRS)
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
 
     @device
@@ -137,7 +139,7 @@ def multiply_few_rows(capability: int, scheme: Scheme, variant: Variant, shape: 
     fetch_x, wait_for_x, drain_x = _x_fetcher(tokens), copies_waiter(depth - 1), copies_waiter(0)
     no_queue, no_totals = (no_entry,) * (depth * tiles), (NO_SUMS,) * (tiles * octets)
     finish, follow = warps_finisher(writer, tiles, octets), follower(capability)
-    is_listed, no_sources = variant.mode == "listed", (0,) * (tokens // 2)
+    is_listed, no_sources = variant.mode != "dense", (0,) * (tokens // 2)
 
     def kernel(job: Product) -> None:
         weights, lane = job.weights, cuda.threadIdx.x & 31
@@ -148,6 +150,8 @@ def multiply_few_rows(capability: int, scheme: Scheme, variant: Variant, shape: 
             if number >= segments(job):
                 return
         segment = segment_at(job, number)
+        if is_listed and not segment.rows:
+            return
         first_tile = segment.first // TILE + i64(block) * tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         ring, chunks = shared + warp * depth * stage_bytes, i32((segment.high + CHUNK - 1) // CHUNK)

@@ -180,10 +180,8 @@ def _transposed(in_order: Decode) -> Decode:
 def _placed_e2m1(strand: Words, step: int) -> Fragment:
     """Spreads the even nibbles, then the odd, to the high bytes of float16: s000 eem0."""
     word, keep = strand[step], 0x8E008E00
-    even, odd = (
-        bit_select(word << 4, word << 1, 0x80808080),
-        bit_select(word, word >> 3, 0x80808080),
-    )
+    even = bit_select(word << 4, word << 1, 0x80808080)
+    odd = bit_select(word, word >> 3, 0x80808080)
     first, second = and_xor(even << 8, keep, 0), and_xor(odd << 8, keep, 0)
     return first, second, and_xor(even, keep, 0), and_xor(odd, keep, 0)
 

@@ -1,4 +1,4 @@
-"""Packs a listed product's rows of `x` in order, for the copy engine, with zeros outside their range."""
+"""Packs a listed product's rows of `x` for the copy engine, with zeros outside their range."""
 
 from typing import NamedTuple
 
@@ -23,10 +23,8 @@ class Gathering(NamedTuple):
 
 
 def gather_rows(capability: int, tokens: int) -> Kernel:
-    (example, segments, segment_at, source_of, _, _), follow = (
-        addressing("listed", tokens),
-        follower(capability),
-    )
+    example, segments, segment_at, source_of, _, _ = addressing("listed", tokens)
+    follow = follower(capability)
 
     def kernel(gathering: Gathering) -> None:
         job, lane = gathering.product, cuda.threadIdx.x % WARP

@@ -93,6 +93,7 @@ inverse = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a 
 copy_sixteen_bytes = ptx(
     "{.reg .v4 .b32 t; ld.global.v4.b32 t, [$1]; st.global.v4.b32 [$0], t;}", "", "ll"
 )
+store_shared_long = ptx("st.shared.b64 [$0], $1;", "", "rl")
 store_shared_word = ptx("st.shared.b32 [$0], $1;", "", "rr")
 store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
 load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")

@@ -61,13 +61,11 @@ class Launcher:
         threads: int = 0,
         shared_bytes: int = 0,
     ) -> None:
-        """A `tensor_map` takes the place of the job's first field. The last two lower the kernel's."""
+        """A `tensor_map` replaces the job's first field. The last two override the kernel's."""
         if not blocks:
             return
-        mine, key = (
-            self._arguments,
-            (blocks, stream, cluster, threads, shared_bytes, dependent_launch),
-        )
+        mine = self._arguments
+        key = (blocks, stream, cluster, threads, shared_bytes, dependent_launch)
         self._pack(mine.buffer, mine.job_at, *flatten(job))
         if tensor_map:
             mine.buffer[mine.map_at : mine.job_at] = tensor_map  # type: ignore[call-overload]
@@ -88,11 +86,9 @@ class Launcher:
         may_overlap: bool,
     ) -> Any:
         config, attributes = cu.CUlaunchConfig(), []
-        config.gridDimX, config.blockDimX, config.hStream = (
-            blocks,
-            threads or self._kernel.threads,
-            stream,
-        )
+        config.gridDimX = blocks
+        config.blockDimX = threads or self._kernel.threads
+        config.hStream = stream
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = shared_bytes or self._kernel.shared_bytes
         if self._kernel.waits_itself and may_overlap:

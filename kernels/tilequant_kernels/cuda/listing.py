@@ -22,12 +22,22 @@ RANK = 14  # the most batch axes, and the rows
 
 
 class Table(NamedTuple):
-    """Routes or ends: integers of `size` bytes. Ends lie `stride` bytes apart."""
+    """Routes or ends: integers of `size` bytes. The first axis has `stride` bytes."""
 
     address: Address = 0
     size: int = 8
     is_signed: int = 1
     stride: int = 0
+
+
+class FewRoutes(NamedTuple):
+    """Routes that the product reads itself. `sharing` of them in a row read one row of `x`."""
+
+    table: Table
+    slot_stride: int
+    slots: int
+    sharing: int
+    experts: int
 
 
 class Sorting(NamedTuple):
@@ -48,7 +58,7 @@ class Sorting(NamedTuple):
 
 
 @device
-def _entry(table: Table, offset: int) -> int:
+def table_entry(table: Table, offset: int) -> int:
     address, bits = table.address + offset, 8 * table.size
     if table.size == 8:
         value = load(np.int64, address)
@@ -62,7 +72,7 @@ def _entry(table: Table, offset: int) -> int:
 
 @device
 def _end(job: Sorting, group: int) -> int:
-    return _entry(job.table, group * job.table.stride) if group >= 0 else 0
+    return table_entry(job.table, group * job.table.stride) if group >= 0 else 0
 
 
 @device
@@ -86,7 +96,7 @@ def _matrix_of(job: Sorting, row: int) -> int:
         return low if low < job.matrices else PADDING
     matrix = _offsets(job, row)[1]
     if job.kind == ROUTES:
-        matrix = _entry(job.table, matrix)
+        matrix = table_entry(job.table, matrix)
     return matrix if PADDING <= matrix < job.matrices else INVALID
 
 
@@ -96,11 +106,9 @@ def _segment_of(job: Sorting, matrix: int, position: int, rows: int) -> Segment:
         return Segment(position, rows, matrix, 0, 0, 0, 0, 0, 0)
     if job.kind == DEPTH_ENDS:
         # Neighbouring groups may share a chunk, so each is packed one chunk further along.
-        low, high, x_row = (
-            _end(job, matrix - 1),
-            _end(job, matrix),
-            position - matrix * job.shape[0],
-        )
+        low = _end(job, matrix - 1)
+        high = _end(job, matrix)
+        x_row = position - matrix * job.shape[0]
         return Segment(position, rows, matrix, 0, low, high, 0, x_row, -CHUNK * matrix)
     if job.is_across:
         low = matrix * job.k

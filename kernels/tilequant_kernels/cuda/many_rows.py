@@ -72,11 +72,9 @@ def _feeder_along(geometry: Geometry, stage: Stage, fragment_of: Callable) -> _F
 
 def _feeder_across(geometry: Geometry, stage: Stage, fragment_of: Callable) -> _Feeder:
     """Each warp takes 16 columns, and each step is one tile."""
-    code_bytes, header_bytes, from_bits = (
-        geometry.code_bytes,
-        geometry.header_bytes,
-        ops_for(0).from_bits,
-    )
+    code_bytes = geometry.code_bytes
+    header_bytes = geometry.header_bytes
+    from_bits = ops_for(0).from_bits
     _, codes_at, slab_bytes, headers_at, factors_at, *_ = stage
 
     @device
@@ -91,14 +89,12 @@ def _feeder_across(geometry: Geometry, stage: Stage, fragment_of: Callable) -> _
 
 
 def _consumer(stage: Stage, feeder: _Feeder, halves: Halves, shape: ManyRows) -> Callable[..., Any]:
-    """Make `consume(ring, chunks, normalisers, warp, lane)`, which returns the ring and the sums."""
+    """Make `ring, sums = consume(ring, chunks, normalisers, warp, lane)`."""
     stage_of, full, empty, advanced = ring_walker(shape.stages, stage.nbytes)
     (_, load, fragment_of), x_bytes, lag = feeder, stage.x_bytes, shape.lag
-    multiply, keep_going, drain = (
-        op.wgmma(halves, shape.tokens),
-        op.wgmma_waiter(lag),
-        op.wgmma_waiter(0),
-    )
+    multiply = op.wgmma(halves, shape.tokens)
+    keep_going = op.wgmma_waiter(lag)
+    drain = op.wgmma_waiter(0)
     pin_fragment, pin_sums = op.pinner("rrrr"), op.pinner("f" * (shape.tokens // 2))
     no_sums = NO_SUMS * (shape.tokens // OCTET)
 
@@ -170,10 +166,8 @@ def multiply_many_rows(
         capability, scheme, variant.field, halves
     )
     feeder = (_feeder_across if across else _feeder_along)(geometry, stage, weights.fragment)
-    produce, consume = (
-        producer(geometry, rows, shape, across),
-        _consumer(stage, feeder, halves, shape),
-    )
+    produce = producer(geometry, rows, shape, across)
+    consume = _consumer(stage, feeder, halves, shape)
     finish = _finisher(
         sums_writer(variant, rows, halves, weights.unit, weights.is_normalised), shape
     )
@@ -202,10 +196,8 @@ def multiply_many_rows(
         number, jobs = u32(cuda.blockIdx.x), op.lane_zero_has(count(job))
         while number < jobs:
             segment, first_output, first, limit = locate(job, number)
-            number, output = (
-                u32(number + cuda.gridDim.x),
-                first_output + warp * TILE + 2 * (lane >> 2),
-            )
+            number = u32(number + cuda.gridDim.x)
+            output = first_output + warp * TILE + 2 * (lane >> 2)
             chunks = op.lane_zero_has(limit - first)
             ring, sums = consume(ring, chunks, normalisers_for(job, output), warp, lane)
             finish(job, segment, registers(sums), 2 * (lane & 3), output, ring.base + 16 * thread)

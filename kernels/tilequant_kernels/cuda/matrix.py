@@ -16,7 +16,7 @@ from ..windows import Convolution, Window, window_at, window_tables
 from . import transfer
 from .kernel import Allocation
 from .portable import KINDS
-from .product import DeviceConvolution, DeviceProduct, ListedProduct
+from .product import DeviceConvolution, DeviceProduct, FewRoutesProduct, ListedProduct, mode_of
 from .runtime import runtime
 from .slabs import SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs, normaliser_bits
 from .transfer import QUAD, DeviceBand, Transfer
@@ -112,8 +112,8 @@ class DeviceMatrix(Storage):
         if conv := plan.problem.convolution:
             window = self._window(conv, plan.tuning.patch)
             return DeviceConvolution(self.slabs, self._normaliser, plan, window)
-        kind = ListedProduct if plan.problem.listing else DeviceProduct
-        return kind(self.slabs, self._normaliser, plan)
+        kinds = {"dense": DeviceProduct, "listed": ListedProduct, "few routes": FewRoutesProduct}
+        return kinds[mode_of(plan)](self.slabs, self._normaliser, plan)
 
     def _window(self, conv: Convolution, patch: tuple[int, ...]) -> Window:
         """Its tables last as long as the weights, since a captured graph may read them."""

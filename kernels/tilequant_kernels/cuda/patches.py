@@ -6,7 +6,8 @@ registers as they do for few rows, and a team's warps take turns along K. Teams 
 and each has its own filters.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -16,7 +17,15 @@ from ..layout.scheme import Scheme
 from ..strands import STRAND
 from ..unroll import unroll
 from . import instructions as op
-from .addressing import Product, addressing, corner_of, first_cell, input_pixel, tap_cell
+from .addressing import (
+    Product,
+    addressing,
+    corner_of,
+    first_cell,
+    input_pixel,
+    output_pixel,
+    tap_cell,
+)
 from .device_ops import load_shared
 from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer, warps_finisher
 from .few_rows import weight_fetcher
@@ -29,40 +38,73 @@ from .tiles import CELL_PADDING, Patches, Variant
 PARTS = CHUNK // STRAND  # one ldmatrix reads 32 columns, which never straddle two taps
 
 
+class _Tables(NamedTuple):
+    """Addresses in shared memory. The tables are filled once, before `x` is needed."""
+
+    outputs: int  # int64 for each token: its row of `out`
+    inputs: int  # int64 for each cell: its row of `x`
+    offsets: int  # int32 for each part of K: where it lies from a token's first cell
+    stage: int
+
+
+def _table_filler(tokens: int) -> Callable[..., _Tables]:
+    @device
+    def fill_tables(
+        job: Product, patch: int, shared: int, per_tap: int, cell_bytes: int
+    ) -> _Tables:
+        window, corner, parts = job.rows, corner_of(job.rows, patch), i32(job.k // STRAND)
+        inputs = u32(shared + 8 * tokens)
+        offsets, at = u32(inputs + 8 * window.cells), i32(cuda.threadIdx.x)
+        while at < max(i32(tokens), i32(window.cells), parts):
+            if at < tokens:
+                op.store_shared_long(shared + 8 * at, output_pixel(window, corner, at))
+            if at < window.cells:
+                op.store_shared_long(inputs + 8 * at, input_pixel(window, corner, at))
+            if at < parts:
+                tap, within = divmod(u32(at), per_tap)
+                offset = tap_cell(window, i64(tap)) * cell_bytes + 2 * STRAND * i64(within)
+                op.store_shared_word(offsets + 4 * at, offset)
+            at = i32(at + cuda.blockDim.x)
+        return _Tables(u32(shared), inputs, offsets, u32(offsets + 4 * parts + 15 & -16))
+
+    return fill_tables
+
+
 @device
-def _fill_stage(job: Product, patch: int, stage: int, cell_bytes: int) -> None:
+def _fill_stage(job: Product, tables: _Tables, cell_bytes: int) -> None:
     """Four lanes to a cell."""
-    window, cell = job.rows, i32(cuda.threadIdx.x >> 2)
-    corner = corner_of(window, patch)
-    while cell < window.cells:
-        pixel = input_pixel(window, corner, cell)
-        source, exist = (
-            job.x + 2 * pixel * job.x_pitch,
-            i32(2 * window.channels if pixel >= 0 else 0),
-        )
-        for at in range(i32(16 * (cuda.threadIdx.x & 3)), i32(cell_bytes - CELL_PADDING), i32(64)):
-            op.copy_async_if(stage + cell * cell_bytes + at, source + at, at < exist, True)
+    cell, row_bytes = i32(cuda.threadIdx.x >> 2), i32(cell_bytes - CELL_PADDING)
+    while cell < i32(job.rows.cells):
+        pixel = load_shared(np.int64, tables.inputs + 8 * cell)
+        at = i32(16 * (cuda.threadIdx.x & 3))
+        source = job.x + 2 * pixel * job.x_pitch
+        exist = i32(2 * job.rows.channels if pixel >= 0 else 0)
+        while at < row_bytes:
+            op.copy_async_if(tables.stage + cell * cell_bytes + at, source + at, at < exist, True)
+            at = i32(at + 64)
         cell = i32(cell + (cuda.blockDim.x >> 2))
     op.commit_copies()
 
 
+# The segment's position is the address of the table of outputs.
+_output_of = device(lambda job, segment, token: load_shared(np.int64, segment.position + 8 * token))
+
+
 def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: Patches) -> Kernel:
     halves, tiles, octets = op.halves_of(variant.dtype), shape.tiles, shape.tokens // OCTET
-    rows, follow, wait_for_x = (
-        addressing("window", shape.tokens),
-        follower(capability),
-        op.copies_waiter(0),
-    )
+    rows = addressing("window", shape.tokens)._replace(target=_output_of)
+    follow = follower(capability)
+    wait_for_x = op.copies_waiter(0)
     fragment_of, unit, is_normalised = weights_along(capability, scheme, variant.field, halves)
     finish = warps_finisher(sums_writer(variant, rows, halves, unit, is_normalised), tiles, octets)
-    (fetch_weights, no_entry), mma = weight_fetcher(Geometry.of(scheme), tiles), halves.mma
-    no_queue, no_totals, segment_at = (
-        (no_entry,) * (2 * tiles),
-        (NO_SUMS,) * (tiles * octets),
-        rows.segment,
-    )
+    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles, "global.nc")
+    mma = halves.mma
+    no_queue = (no_entry,) * (2 * tiles)
+    no_totals = (NO_SUMS,) * (tiles * octets)
+    segment_at = rows.segment
     no_cells, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
     sum_bytes = 4 * shape.tokens * shape.rows
+    fill_tables = _table_filler(shape.tokens)
     ahead = shape.resident == 1  # only then are there registers for the next chunk
     no_fragments = ((u32(0),) * 4,) * (2 * tiles)
 
@@ -90,25 +132,20 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
         first_tile, parts = (i64(block) * teams + team) * tiles, i32(job.k // STRAND)
         per_tap = u32(u32(parts) // u32(window.taps))
         cell_bytes = i32(2 * STRAND * per_tap + CELL_PADDING)
-        stage = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        offsets = u32(stage + window.cells * cell_bytes)
+        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
 
         queue, totals = registers(no_queue), registers(no_totals)
         cells, normalisers = registers(no_cells), registers(no_normalisers)
         fetch_weights(queue, 0, weights, warp, first_tile, lane)
         for tile in unroll(tiles):
             normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
+        tables = fill_tables(job, patch, shared, per_tap, cell_bytes)
         for octet in unroll(octets):
             cell = first_cell(window, OCTET * octet + (lane & 7))
-            cells[octet] = stage + cell * cell_bytes + 16 * (lane >> 3)
-        part = i32(cuda.threadIdx.x)
-        while part < parts:
-            tap, within = divmod(u32(part), per_tap)
-            offset = tap_cell(window, i64(tap)) * cell_bytes + 2 * STRAND * i64(within)
-            op.store_shared_word(offsets + 4 * part, offset)
-            part = i32(part + cuda.blockDim.x)
+            cells[octet] = tables.stage + cell * cell_bytes + 16 * (lane >> 3)
+        cuda.syncthreads()
         follow()
-        _fill_stage(job, patch, stage, cell_bytes)
+        _fill_stage(job, tables, cell_bytes)
         wait_for_x()
         cuda.syncthreads()
 
@@ -118,7 +155,7 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
                 fetch_weights(queue, 1, weights, i32(chunk + warps), first_tile, lane)
             for within in unroll(PARTS):
                 if PARTS * chunk + within < parts:
-                    offset = load_shared(np.int32, offsets + 4 * (PARTS * chunk + within))
+                    offset = load_shared(np.int32, tables.offsets + 4 * (PARTS * chunk + within))
                     multiply(totals, queue, normalisers, cells, within, offset)
             chunk = i32(chunk + warps)
             if ahead:
@@ -129,10 +166,10 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
         cuda.syncthreads()
         finish(
             job,
-            segment_at(job, patch),
+            segment_at(job, tables.outputs),
             totals,
             first_tile,
-            stage + team * warps * sum_bytes,
+            tables.stage + team * warps * sum_bytes,
             warp,
             warps,
         )

@@ -1,7 +1,7 @@
 """Chooses the GPU's kernel and tiles. Pure: it needs no compiler, and no such GPU."""
 
 from collections.abc import Iterator
-from math import prod, sqrt
+from math import sqrt
 from typing import NamedTuple
 
 from ..layout.axes import Cut, K, M, N, Partitioning, Space
@@ -24,8 +24,12 @@ MOST_SPLITS = 4
 # (tokens, teams, lag, resident): the shapes that won somewhere in the sweep.
 MANY_ROWS = (
     (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
-    (96, 2, 2, 1), (128, 2, 2, 1), (256, 2, 1, 1),
+    (80, 2, 2, 2), (128, 2, 2, 1), (256, 2, 1, 1),
 )  # fmt: skip
+
+# For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
+PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
+TEAMS = (1, 2), (1, 4), (1, 8), (2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1)
 
 
 class Tiling(NamedTuple):
@@ -49,7 +53,8 @@ def plan_product(device: Device, scheme: Scheme, field: Field, problem: Problem)
 def _tiling(device: Device, scheme: Scheme, problem: Problem) -> Tiling:
     has_cores = problem.dtype != "float32" and device.capability >= 80 and problem.k > 0
     if conv := problem.convolution:
-        patches = _patches(device, problem, conv) if has_cores else None
+        options = patch_tilings(device, problem, conv) if has_cores else iter(())
+        patches = min(options, key=lambda t: _patch_microseconds(device, t, problem), default=None)
         return patches or Tiling(Plain(32), patch=best_patch(conv, 32, 32, 1 << 62) or ())
     rows = _crowded_rows(problem)
     can_stream = not problem.across and not problem.cuts_depth
@@ -84,25 +89,38 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
     return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps)
 
 
-def _patches(device: Device, problem: Problem, conv: Convolution) -> Tiling | None:
-    """The larger patch, unless it leaves processors idle. None if no stage fits."""
+def patch_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterator[Tiling]:
+    """None, if not even one pixel's stage fits in shared memory."""
     room = HOPPER_SHARED_BYTES - 1024 if device.capability in (90, 100) else LEAST_SHARED_BYTES
-    cell_bytes, table_bytes = 2 * conv.padded_channels + CELL_PADDING, 4 * problem.k // STRAND
-    chunks = ceil_div(problem.k, CHUNK)
-    for shape in (Patches(64, room), Patches(32, room)):
-        patch = best_patch(conv, shape.tokens, shape.tokens, (room - table_bytes) // cell_bytes)
-        if patch is None:
-            return None
-        blocks = conv.patches(patch) * ceil_div(problem.n, shape.rows)
-        if prod(patch) > 32 and 4 * blocks >= 3 * device.processors:
-            break
-    assert patch is not None
-    warps = ceil_div(chunks, ceil_div(chunks, shape.most_warps))
-    staged, summed = (
-        conv.cells(patch) * cell_bytes + table_bytes,
-        4 * warps * shape.tokens * shape.rows,
+    cell_bytes = 2 * conv.padded_channels + CELL_PADDING
+    for tokens, tiles, resident in PATCHES:
+        shape = Patches(tokens, room, tiles, resident)
+        fixed = 8 * tokens + 4 * problem.k // STRAND + 16
+        if (patch := best_patch(conv, tokens, tokens, (room - fixed) // (cell_bytes + 8))) is None:
+            return
+        cells = conv.cells(patch)
+        for teams, warps in TEAMS:
+            staged, summed = cells * cell_bytes, 4 * teams * warps * tokens * shape.rows
+            nbytes = fixed + 8 * cells + max(staged, summed)
+            if nbytes <= room and (teams - 1) * shape.rows < max(problem.n, 1):
+                yield Tiling(shape, warps, patch, teams, nbytes)
+
+
+def _patch_microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
+    """A model of the convolution's kernel, fitted to ResNet-50's 3 by 3 layers on an H100.
+
+    Its choice takes at most 10% longer than the best tiling on each of them.
+    """
+    (shape, warps, patch, teams, nbytes), conv = tiling, problem.convolution
+    assert isinstance(shape, Patches) and conv is not None
+    blocks = ceil_div(
+        conv.patches(patch) * ceil_div(problem.n, shape.rows * teams), device.processors
     )
-    return Tiling(shape, warps, patch, 1, max(staged, summed))
+    by_registers = shape.most_warps * shape.resident // (teams * warps)
+    waves = ceil_div(blocks, min(HOPPER_SHARED_BYTES // (nbytes + 1024), by_registers))
+    chunks, each = ceil_div(problem.k, CHUNK), shape.tiles * (0.0107 + 0.00029 * shape.tokens)
+    issuing = teams * chunks * each + 1.9e-5 * conv.cells(patch) * conv.padded_channels
+    return blocks * issuing + waves * (2.3 + 13.6 * each * ceil_div(chunks, warps))
 
 
 def many_rows_tilings(scheme: Scheme, problem: Problem) -> Iterator[Tiling]:

@@ -23,25 +23,29 @@ from .workspace import Workspace
 _MODULES = {Plain: "plain", FewRows: "few_rows", ManyRows: "many_rows", Patches: "patches"}
 
 
+def mode_of(plan: Plan) -> Mode:
+    rows, votes = plan.problem.listing, isinstance(plan.tuning.shape, FewRows)
+    if rows is None:
+        return "window" if plan.problem.convolution else "dense"
+    return "few routes" if votes and rows.kind == "routes" and plan.problem.m <= WARP else "listed"
+
+
 def kernel_of(plan: Plan) -> tuple[Maker, tuple]:
     """The maker of a plan's kernel, and its options. The simulator can import only the plain."""
     problem, shape = plan.problem, plan.tuning.shape
     name = _MODULES[type(shape)]
     make = getattr(import_module(f"{__package__}.{name}"), f"multiply_{name}")
-    mode: Mode = "listed" if problem.listing else "window" if problem.convolution else "dense"
     dtype = "any" if name == "plain" else problem.dtype
-    return make, (plan.scheme, Variant(plan.field, dtype, mode, problem.across), shape)
+    return make, (plan.scheme, Variant(plan.field, dtype, mode_of(plan), problem.across), shape)
 
 
 class DeviceProduct:
     """A dense plan, compiled and bound to a matrix."""
 
     def __init__(self, slabs: Slabs, normaliser: int, plan: Plan, rows: Any = 0) -> None:
-        self._problem, self._gpu, self._dtype = (
-            plan.problem,
-            plan.device,
-            np.dtype(plan.problem.dtype),
-        )
+        self._problem = plan.problem
+        self._gpu = plan.device
+        self._dtype = np.dtype(plan.problem.dtype)
         self._tiling, self._context = plan.tuning, runtime.using(plan.device.name)
         shape, splits, (m, n, k) = plan.tuning.shape, plan.tuning.splits, plan.problem[:3]
         conv, is_plain = plan.problem.convolution, isinstance(shape, Plain)
@@ -99,7 +103,7 @@ class DeviceProduct:
                 )
                 biasing = bias.address, stride, pitch, KINDS[bias.dtype]
             places = source.address, x_pitch, target.address, out_pitch
-            self._run(Product(*places, *biasing, *self._fixed, self._rows), space, table)
+            self._run(Product._make((*places, *biasing, *self._fixed, self._rows)), space, table)
             if target is not out:
                 copy(self._gpu, target, out, space.stream, addend)
 
@@ -160,6 +164,25 @@ class DeviceConvolution(DeviceProduct):
         self._launch(job, self._blocks, space.stream, **extents)
 
 
+class FewRoutesProduct(DeviceProduct):
+    def _most_segments(self, problem: Problem) -> int:
+        return problem.m
+
+    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        view = _uploaded(table, space) if isinstance(table, np.ndarray) else table
+        rows, slots = self._problem.listing, view.shape[1]
+        assert rows is not None
+        sharing = 1 if rows.x_strides[1] else slots
+        routes = listing.FewRoutes(
+            _table(view), view.strides[1], slots, sharing, self._problem.matrices
+        )
+        self._launch(job._replace(rows=routes), self._blocks, space.stream)
+
+
+def _table(view: View) -> listing.Table:
+    return listing.Table(view.address, view.dtype.itemsize, view.dtype.kind == "i", view.strides[0])
+
+
 class ListedProduct(DeviceProduct):
     """Sorts the rows, gathers them if the copy engine is to read them, and multiplies."""
 
@@ -197,10 +220,8 @@ class ListedProduct(DeviceProduct):
 
         groups = self._problem.matrices if self._problem.cuts_depth else 1
         rows, pitch = job.m // groups, round_up(job.k, CHUNK) + CHUNK * groups
-        packed, blocks = (
-            space.take(2 * rows * pitch),
-            self._segments * self._tiling.shape.tokens // WARPS,
-        )
+        packed = space.take(2 * rows * pitch)
+        blocks = self._segments * self._tiling.shape.tokens // WARPS
         self._gather(Gathering(job, packed, pitch), blocks, space.stream)
         self._run_mapped(job, packed, (rows, pitch), pitch, space.stream)
 
@@ -209,8 +230,7 @@ class ListedProduct(DeviceProduct):
         assert rows is not None
         table, w_strides = listing.Table(), rows.w_strides
         if view is not None:
-            is_signed = view.dtype.kind == "i"
-            table = listing.Table(view.address, view.dtype.itemsize, is_signed, view.strides[0])
+            table = _table(view)
             w_strides = view.strides if rows.kind == "routes" else w_strides
         unused = (0,) * (listing.RANK - len(rows.shape))
         axes = [(*values[::-1], *unused) for values in (rows.shape, rows.x_strides, w_strides)]

@@ -42,7 +42,7 @@ def ring_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]
 
 
 def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `count(job)`, and `locate(job, number)`: a segment, a first output, a range of chunks."""
+    """Make `count(job)`, and `locate(job, number)`: (segment, output, chunk, chunk limit)."""
     segments, segment_at, outputs = rows.segments, rows.segment, shape.rows
 
     @device

@@ -110,11 +110,9 @@ def weights_across(capability: int, scheme: Scheme, field: Field, halves: Halves
     word, read_quarter = _shared_header_reader(geometry.header_words), _quarter_reader(geometry)
     scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability), word)
     for_scales, for_shifts = np.float32(headroom * gain), np.float32(headroom)
-    no_strand, has_outer, is_affine = (
-        (u32(0),) * geometry.bits,
-        bool(scheme.outer),
-        scheme.is_affine,
-    )
+    no_strand = (u32(0),) * geometry.bits
+    has_outer = bool(scheme.outer)
+    is_affine = scheme.is_affine
 
     @device
     def terms(cursor: Cursor, factors: int, normaliser: np.float32) -> Floats:

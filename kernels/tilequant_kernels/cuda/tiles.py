@@ -6,7 +6,7 @@ from ..layout.fields import Field
 from ..layout.packing import round_up
 from .slabs import CHUNK, SLAB, TILE, WARP, Geometry
 
-Mode = Literal["dense", "listed", "window"]
+Mode = Literal["dense", "listed", "few routes", "window"]
 X_PITCH = 2 * CHUNK + 16  # a row of staged `x`; the padding keeps ldmatrix free of bank conflicts
 
 
@@ -55,9 +55,9 @@ class Patches(NamedTuple):
 
     tokens: int
     most_bytes: int
-    tiles: int = 2
+    tiles: int
+    resident: int
     most_warps: int = 8
-    resident: int = 2
 
     @property
     def rows(self) -> int:

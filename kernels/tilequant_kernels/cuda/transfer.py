@@ -93,11 +93,9 @@ def _grid_reader(scheme: Scheme) -> Callable[..., int]:
 
 
 def _header_writer(scheme: Scheme) -> Callable[..., None]:
-    geometry, grid_code, entries = (
-        Geometry.of(scheme),
-        _grid_reader(scheme),
-        _grid_tables(scheme)[2],
-    )
+    geometry = Geometry.of(scheme)
+    grid_code = _grid_reader(scheme)
+    entries = _grid_tables(scheme)[2]
     count, words, header_bytes = len(geometry.entries), geometry.header_words, geometry.header_bytes
     places, blank = word_places(words, PAIRS), (0,) * (words + 1)
 
@@ -157,10 +155,8 @@ def write_band(capability: int, scheme: Scheme) -> Kernel:
     """One block for each slab of each of the band's tiles."""
     geometry, watches_nan = Geometry.of(scheme), scheme.field == Quant(E4M3)
     bits, lane_bits, code_bytes = geometry.bits, geometry.lane_bits, geometry.code_bytes
-    write_header, write_factors = (
-        _header_writer(scheme),
-        _factor_writer(scheme, ops_for(capability)),
-    )
+    write_header = _header_writer(scheme)
+    write_factors = _factor_writer(scheme, ops_for(capability))
     places, per_group = word_places(bits, WARP), 32 // lane_bits
 
     @device

@@ -147,7 +147,8 @@ class AxisMap:
         parts = self.offset, self.divisor, *(scale for _, scale in self.terms)
         if not all(isinstance(part, Integral) for part in parts):
             raise ValueError(f"{self} has dynamic parts. Give them values with Projection.bind.")
-        return sum(scale * coordinates.get(axis, 0) for axis, scale in self.terms) + self.offset
+        products: list[Any] = [scale * coordinates.get(axis, 0) for axis, scale in self.terms]
+        return sum(products, start=self.offset)
 
     def index(self, coordinates: Mapping[Axis, Any], residue: int = 0) -> Any:
         return (self.numerator(coordinates) + residue) // self.divisor
