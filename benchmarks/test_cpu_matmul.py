@@ -104,3 +104,11 @@ def test_cpu_matmul(benchmark, record, shape, m, engine):
     benchmark.group = f"CPU, N = {n}, K = {k}, M = {m}"
     benchmark(run)
     record(benchmark.group, engine, benchmark.stats["median"] / products)
+
+
+def test_tiny_product(benchmark, record):
+    x, w = np.ones((1, 64), np.float32), tq.quantize(np.ones((32, 64)), "q4_0")
+    assert (x @ w.T).sum() == 32 * 64
+    benchmark.group = "CPU, a tiny product"
+    benchmark(lambda: x @ w.T)
+    record(benchmark.group, "tilequant q4_0", benchmark.stats["median"])

@@ -250,3 +250,16 @@ def test_numpys_own_products_stay_packed(w, monkeypatch):
     assert isinstance(X[0] @ w[0], np.float32)
     with pytest.raises(TypeError, match="dequantize"):
         X[0] * w
+
+
+def test_a_repeated_call_follows_its_own_arrays_and_options(w):
+    wide = np.hstack([X, -X]).astype(np.float32)
+    first, second = (np.ascontiguousarray(half) for half in np.hsplit(wide, 2))
+    expected = first @ w.T
+    for _ in range(2):
+        np.testing.assert_array_equal(second @ w.T, -expected)
+        np.testing.assert_array_equal(wide[:, : X.shape[1]] @ w.T, expected)
+        np.testing.assert_array_equal(first.astype(">f4") @ w.T, expected)
+        assert (tq.matmul(first, w.T, activations="int8") != expected).any()
+        with pytest.raises(TypeError, match="int32"):
+            first.view(np.int32) @ w.T

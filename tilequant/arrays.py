@@ -16,6 +16,13 @@ def is_torch(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_plain_cuda_tensor(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or type(x) is not torch.Tensor or not x.is_cuda:
+        return False
+    return x.layout is torch.strided and not (x.requires_grad or x.is_neg())
+
+
 def is_on_gpu(x: Any) -> bool:
     if type(x) is np.ndarray:
         return False

@@ -23,7 +23,12 @@ class Options(NamedTuple):
     decode: str | None = None
 
 
+_DEFAULTS = Options()
+
+
 def checked_options(op: str, activations: Any, decode: Any) -> Options:
+    if activations is None and decode is None:
+        return _DEFAULTS
     if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
         raise ValueError(
             f"{op}: cannot round activations to {activations!r}. Use 'int8', 'fp8' or None."

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels import threads
+from tilequant_kernels.cuda.views import View
 from tilequant_kernels.problem import Problem
+from tilequant_kernels.storage import Storage
 
 from . import arrays, dispatch, gpu_arrays, hardware, operands
 from .dispatch import Options
@@ -76,53 +78,67 @@ def run(
     if bias is not None or out is not None:
         arrays.require_no_gradient(op, "bias", bias)
         arrays.require_no_gradient(op, "out", out)
-    dtype = arrays.result_dtype(x.array.dtype)
     source = x.array.swapaxes(-1, -2) if arrangement.swaps_x else x.array
-    tables = () if table is None else (table,)
-
+    dtype = arrays.result_dtype(source.dtype)
+    call = _Call(op, w, arrangement, dtype, options, () if table is None else (table,))
     if x.library is not None:
-        bias = None if bias is None else gpu_arrays.view_beside(op, "bias", bias, w.device)
-        _require_bias(op, bias, arrangement)
-        out, result = _gpu_out(op, x.given, x.library, w.device, out, arrangement.result, dtype)
-        launch = _launcher(op, w, arrangement.problem, dtype, options)
-        space = x.library.workspace(x.given)
-        if arrangement.fuses_bias:
-            launch(source, bias, _as_rows(result, arrangement), space, *tables)
-        else:
-            addend = (
-                None if bias is None else _as_rows(bias.broadcast_to(result.shape), arrangement)
-            )
-            launch(source, None, _as_rows(result, arrangement), space, *tables, addend=addend)
-        return out
-
-    bias = None if bias is None else arrays.as_float32(arrays.as_floats(op, "bias", bias))
-    _require_bias(op, bias, arrangement)
-    result = (
-        np.empty(arrangement.result, dtype)
-        if out is None
-        else _host_out(op, out, arrangement, dtype)
-    )
-    working = arrays.FLOAT32 if w.device == "cpu" else dtype
-    launch = _launcher(op, w, arrangement.problem, working, options)
-    rows = _as_rows(result, arrangement)
-    source = (
-        arrays.as_float32(source)
-        if working is arrays.FLOAT32
-        else np.ascontiguousarray(source, dtype)
-    )
-    fused, addend = (bias, None) if arrangement.fuses_bias else (None, bias)
-    if rows.flags.c_contiguous and dtype == working and addend is None:
-        launch.from_host(source, fused, rows, *tables)
-    else:
-        sums = np.empty(rows.shape, working)
-        launch.from_host(source, fused, sums, *tables)
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums = _as_rows(sums, arrangement)
-            result[...] = sums if addend is None else sums + addend
+        return _on_gpu(call, x.library, x.given, source, bias, out)
+    result = _from_host(call, source, bias, out)
     return arrays.in_kind(x.given, result) if out is None else out
 
 
-def _launcher(
+class _Call(NamedTuple):
+    op: str
+    w: QuantizedTensor
+    arrangement: Arrangement
+    dtype: np.dtype
+    options: Options
+    tables: tuple
+
+
+def _on_gpu(call: _Call, library: Library, like: Any, x: View, bias: Any, out: Any) -> Any:
+    op, w, arrangement, dtype, options, tables = call
+    if bias is not None:
+        bias = gpu_arrays.view_beside(op, "bias", bias, w.device)
+        operands.require_bias(op, bias.shape, arrangement)
+    if out is None:
+        out, result = library.empty(like, w.device, arrangement.result, dtype)
+    else:
+        result = gpu_arrays.view_beside(op, "out", out, w.device)
+        operands.require_out(op, result.shape, result.dtype, arrangement.result, dtype)
+        operands.require_writable(op, result.shape, result.strides, result.writable)
+    addend = None
+    if bias is not None and not arrangement.fuses_bias:
+        bias, addend = None, _as_rows(bias.broadcast_to(result.shape), arrangement)
+    launch = launcher(op, w, arrangement.problem, dtype, options)
+    launch(x, bias, _as_rows(result, arrangement), library.workspace(like), *tables, addend=addend)
+    return out
+
+
+def _from_host(call: _Call, x: np.ndarray, bias: Any, out: Any) -> np.ndarray:
+    op, w, arrangement, dtype, options, tables = call
+    if bias is not None:
+        bias = arrays.as_float32(arrays.as_floats(op, "bias", bias))
+        operands.require_bias(op, bias.shape, arrangement)
+    result = np.empty(arrangement.result, dtype) if out is None else _host_out(call, out)
+    working = arrays.FLOAT32 if w.device == "cpu" else dtype
+    launch = launcher(op, w, arrangement.problem, working, options)
+    x = arrays.as_float32(x) if working == arrays.FLOAT32 else np.ascontiguousarray(x, dtype)
+
+    rows = _as_rows(result, arrangement)
+    fused, addend = (bias, None) if arrangement.fuses_bias else (None, bias)
+    if rows.flags.c_contiguous and dtype == working and addend is None:
+        launch.from_host(x, fused, rows, *tables)
+        return result
+    sums = np.empty(rows.shape, working)
+    launch.from_host(x, fused, sums, *tables)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = _as_rows(sums, arrangement)
+        result[...] = sums if addend is None else sums + addend
+    return result
+
+
+def launcher(
     op: str, w: QuantizedTensor, problem: Problem, dtype: np.dtype, options: Options
 ) -> Any:
     """The compiled product, planned once and kept with the weights."""
@@ -130,37 +146,25 @@ def _launcher(
     key = problem, dtype, options, threads.count
     if (ready := matrix.products.get(key)) is None:
         device, typed = hardware.present(op, matrix.device), problem._replace(dtype=dtype.name)
-        plan = dispatch.plan(op, device, w.format, matrix, typed, options)
-        if len(matrix.products) >= _KEPT_LAUNCHES:
-            matrix.products.clear()
-        ready = matrix.products[key] = matrix.bind(plan)
+        ready = matrix.bind(dispatch.plan(op, device, w.format, matrix, typed, options))
+        keep(matrix, key, ready)
     return ready
+
+
+def keep(matrix: Storage, key: tuple, launch: Any) -> None:
+    if len(matrix.products) >= _KEPT_LAUNCHES:
+        matrix.products.clear()
+    matrix.products[key] = launch
 
 
 def _as_rows(array: Any, arrangement: Arrangement) -> Any:
     return array.swapaxes(-1, -2) if arrangement.swaps_out else array
 
 
-def _require_bias(op: str, bias: Any, arrangement: Arrangement) -> None:
-    if bias is not None:
-        operands.require_bias(op, bias.shape, arrangement)
-
-
-def _host_out(op: str, out: Any, arrangement: Arrangement, dtype: np.dtype) -> np.ndarray:
+def _host_out(call: _Call, out: Any) -> np.ndarray:
     if not (isinstance(out, np.ndarray) or arrays.is_torch(out) or arrays.is_on_gpu(out)):
-        raise TypeError(f"{op}: out must be an array, but got {type(out).__name__}.")
-    array = arrays.as_numpy(op, "out", out)
-    operands.require_out(op, array.shape, array.dtype, arrangement.result, dtype)
-    operands.require_writable(op, array.shape, array.strides, array.flags.writeable)
+        raise TypeError(f"{call.op}: out must be an array, but got {type(out).__name__}.")
+    array = arrays.as_numpy(call.op, "out", out)
+    operands.require_out(call.op, array.shape, array.dtype, call.arrangement.result, call.dtype)
+    operands.require_writable(call.op, array.shape, array.strides, array.flags.writeable)
     return array
-
-
-def _gpu_out(
-    op: str, like: Any, library: Library, device: str, out: Any, shape: Shape, dtype: np.dtype
-) -> tuple[Any, Any]:
-    if out is None:
-        return library.empty(like, device, shape, dtype)
-    view = gpu_arrays.view_beside(op, "out", out, device)
-    operands.require_out(op, view.shape, view.dtype, shape, dtype)
-    operands.require_writable(op, view.shape, view.strides, view.writable)
-    return out, view

@@ -7,7 +7,8 @@ import numpy as np
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.plan import Plan
 
-from . import dispatch, hardware, launching, operands
+from . import dispatch, hardware, launching, operands, shortcuts
+from .tensor import QuantizedTensor
 
 
 def matmul(
@@ -36,11 +37,20 @@ def matmul(
     array([16., 17., 18.], dtype=float32)
     """
     options = dispatch.checked_options("matmul", activations, decode)
+    signature = None
+    if bias is None and out is None and type(b) is QuantizedTensor:
+        signature = shortcuts.signature(a, b, options)
+        if shortcut := b._holder.storage.products.get(signature):
+            return shortcut(a)
+
     given, w, is_left = operands.split("matmul", a, b)
     x = launching.Operand.of("matmul", given, w)
     w = operands.with_whole_matrices("matmul", w)
     arrangement = operands.arrange("matmul", x.shape, w.fact.shape, w._axes, is_left)
-    return launching.run("matmul", x, w, arrangement, bias, options, out)
+    result = launching.run("matmul", x, w, arrangement, bias, options, out)
+    if signature and w is b and (shortcut := shortcuts.shortcut(x, w, arrangement, options)):
+        launching.keep(w._holder.matrix(), signature, shortcut)
+    return result
 
 
 def explain(

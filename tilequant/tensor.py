@@ -33,7 +33,7 @@ class QuantizedTensor:
     (2, 4)
     """
 
-    __slots__ = ("__weakref__", "_axes", "_fact", "_holder", "_shape")
+    __slots__ = ("__weakref__", "_axes", "_fact", "_holder")
 
     def __init__(
         self, fact: BlockQuantFact, storage: Storage | Holder, axes: tuple[int, ...]
@@ -44,12 +44,11 @@ class QuantizedTensor:
                 raise TypeError("Make a QuantizedTensor with quantize, frombuffer or from_parts.")
             storage = Holder(storage)
         self._fact, self._holder, self._axes = fact, storage, axes
-        self._shape = tuple([fact.shape[axis] for axis in axes])
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The extents, in values."""
-        return self._shape
+        return tuple([self._fact.shape[axis] for axis in self._axes])
 
     @property
     def ndim(self) -> int:
@@ -174,7 +173,7 @@ class QuantizedTensor:
         return select(self, key)
 
     def __len__(self) -> int:
-        return self._shape[0]
+        return self.shape[0]
 
     def __iter__(self) -> Iterator[QuantizedTensor]:
         return (self[index] for index in range(len(self)))
@@ -196,7 +195,7 @@ class QuantizedTensor:
         return self
 
     def __repr__(self) -> str:
-        size = prod(self._shape)
+        size = prod(self.shape)
         bits = 8 * self.nbytes / size if size else self.format.bits_per_weight
         return (
             f"QuantizedTensor({self.format}, shape={self.shape}, "

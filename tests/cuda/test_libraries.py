@@ -163,3 +163,13 @@ def test_running_out_of_memory_raises(w):
 def test_gradients_are_not_dropped_in_silence(torch, w):
     with pytest.raises(ValueError, match="requires a gradient"):
         torch.zeros(1, K, device="cuda", requires_grad=True) @ w.T
+
+
+@each_kernel
+def test_a_repeated_call_follows_its_own_arrays(torch, w, m):
+    buffer = torch.randn(m * K + 16, device="cuda").half()
+    for start in (0, 8, 1, 9, 16, 0):
+        x = buffer[start:][: m * K].view(m, K)
+        check(x @ w.T, x, w)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        x.clone().requires_grad_() @ w.T

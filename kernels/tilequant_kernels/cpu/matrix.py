@@ -95,7 +95,9 @@ class HostMatrix(Storage):
         return HostMatrix(scheme, rows, columns)
 
     def bind(self, plan: Plan) -> HostProduct | HostConvolution:
-        return (HostConvolution if plan.problem.convolution else HostProduct)(self.panels, plan)
+        product = (HostConvolution if plan.problem.convolution else HostProduct)(self.panels, plan)
+        product.memory = self._codes, self._outer, self._grids
+        return product
 
     def _transfer(
         self, make: Callable[..., Task], option: Any, rows: np.ndarray, plain: np.ndarray

@@ -1,5 +1,6 @@
 """The launch of a product on the CPU: list its segments, pack `x`, multiply."""
 
+import itertools
 import struct
 
 import numpy as np
@@ -21,6 +22,7 @@ _NO_TABLE = np.zeros(0, np.int64)
 class _Bound:
     """What every plan needs to fill in its job."""
 
+    memory: object = None  # the weights' arrays, which must outlast a call on another thread
     _TAIL = struct.Struct("9q")  # the fields of `Product` from `x` on
 
     def __init__(self, panels: Panels, plan: Plan) -> None:
@@ -62,8 +64,9 @@ class HostProduct(_Bound):
         self._multiply = compiled(make, NO_PRODUCT, scheme, field, isa)
         self._record_bytes, self._whole_rows = record.nbytes, strip_rows if across else 1
         self._strips = ceil_div(self._task_rows, strip_rows)
-        is_fixed = plan.problem.listing is None
-        self._fixed = self._schedule(_NO_TABLE) if is_fixed else None
+        if plan.problem.listing is None:
+            self._segments = self._schedule(_NO_TABLE).segments
+            self._records = int(self._segments[-1, -1])
 
     def _schedule(self, table: np.ndarray) -> Schedule:
         return schedule(self._problem, table, self._task_rows, self._whole_rows)
@@ -74,22 +77,27 @@ class HostProduct(_Bound):
         """`x` and `out` are contiguous float32 of the planned shapes. They may overlap."""
         if not out.size:
             return
-        segments, order, sources, blanks = self._fixed or self._schedule(table)
-        _bias, *biasing = self._padded(bias)
-        listed, starts, waves = (0, 0), segments[:, -1].tolist(), [len(segments) - 1]
-        if order is not None and sources is not None:
-            x = x.copy() if np.may_share_memory(x, out) else x
-            out.reshape(-1, self._problem.n)[blanks] = 0
-            listed, waves = (address_of(order), address_of(sources)), self._waves(starts, x.nbytes)
-        places, first = (address_of(x), address_of(out), *biasing, *listed), 0
-        for limit in waves:
-            records = np.empty((starts[limit] - starts[first]) * self._record_bytes, np.uint8)
-            base = address_of(records) - starts[first] * self._record_bytes
-            listing = address_of(segments) + first * segments.strides[0]
-            job = self._head + self._TAIL.pack(*places, listing, base, self._strips)
-            pool.run(self._pack, job, (limit - first) * self._strips, self._threads)
-            pool.run(self._multiply, job, (limit - first) * self._segment_tasks, self._threads)
-            first = limit
+        _bias, bias_address, bias_pitch = self._padded(bias)
+        if self._problem.listing is None:
+            places = address_of(x), address_of(out), bias_address, bias_pitch, 0, 0
+            self._run(places, self._segments, 0, self._records)
+            return
+        segments, order, sources, blanks = self._schedule(table)
+        x = x.copy() if np.may_share_memory(x, out) else x
+        out.reshape(-1, self._problem.n)[blanks] = 0
+        listed = address_of(order), address_of(sources)
+        places = address_of(x), address_of(out), bias_address, bias_pitch, *listed
+        starts = segments[:, -1].tolist()
+        for first, limit in itertools.pairwise([0, *self._waves(starts, x.nbytes)]):
+            self._run(places, segments[first : limit + 1], starts[first], starts[limit])
+
+    def _run(self, places: tuple[int, ...], segments: np.ndarray, start: int, stop: int) -> None:
+        """Packs and multiplies all but the last of `segments`, which have this range of records."""
+        records, count = np.empty((stop - start) * self._record_bytes, np.uint8), len(segments) - 1
+        base = address_of(records) - start * self._record_bytes
+        job = self._head + self._TAIL.pack(*places, address_of(segments), base, self._strips)
+        pool.run(self._pack, job, count * self._strips, self._threads)
+        pool.run(self._multiply, job, count * self._segment_tasks, self._threads)
 
     def _waves(self, starts: list[int], x_bytes: int) -> list[int]:
         """A row of `x` is packed for each use, so segments go in waves of about one copy of it."""

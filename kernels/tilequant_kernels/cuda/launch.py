@@ -19,6 +19,26 @@ from .kernel import Address, Kernel, Maker
 dependent_launch = True
 
 
+@functools.lru_cache(maxsize=1024)  # allocators reuse addresses, and encoding takes microseconds
+def tensor_map(address: Address, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
+    """Describes 16-bit rows to the TMA, in swizzled boxes 64 wide. It reads zeros past the ends."""
+    wide, narrow = cu.cuuint64_t, cu.cuuint32_t
+    encoded = cu.cuTensorMapEncodeTiled(
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        2,
+        address,
+        [wide(columns), wide(rows)],
+        [wide(pitch)],
+        [narrow(64), narrow(box_rows)],
+        [narrow(1), narrow(1)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(checked(encoded).getPtr(), build.TENSOR_MAP_BYTES)
+
+
 class _Arguments(threading.local):
     """Each thread packs its own, so launches share no state. The driver copies them."""
 
@@ -34,6 +54,8 @@ class _Arguments(threading.local):
 
 class Launcher:
     """A kernel, loaded on one GPU."""
+
+    tensor_map = staticmethod(tensor_map)
 
     def __init__(self, code: bytes, kernel: Kernel) -> None:
         with beside_captures():
@@ -61,12 +83,15 @@ class Launcher:
         threads: int = 0,
         shared_bytes: int = 0,
     ) -> None:
-        """A `tensor_map` replaces the job's first field. The last two override the kernel's."""
+        """`job` may come flattened, as a plain tuple. A `tensor_map` replaces its first field.
+
+        `threads` and `shared_bytes` override the kernel's own.
+        """
         if not blocks:
             return
         mine = self._arguments
         key = (blocks, stream, cluster, threads, shared_bytes, dependent_launch)
-        self._pack(mine.buffer, mine.job_at, *flatten(job))
+        self._pack(mine.buffer, mine.job_at, *(job if type(job) is tuple else flatten(job)))
         if tensor_map:
             mine.buffer[mine.map_at : mine.job_at] = tensor_map  # type: ignore[call-overload]
             mine.pointers[0] = ctypes.addressof(mine.buffer) + mine.map_at
@@ -106,23 +131,3 @@ def _attribute(name: str) -> Any:
     attribute = cu.CUlaunchAttribute()
     attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
     return attribute
-
-
-@functools.lru_cache(maxsize=1024)  # allocators reuse addresses, and encoding takes microseconds
-def tensor_map(address: Address, rows: int, columns: int, pitch: int, box_rows: int) -> bytes:
-    """Describes 16-bit rows to the TMA, in swizzled boxes 64 wide. It reads zeros past the ends."""
-    wide, narrow = cu.cuuint64_t, cu.cuuint32_t
-    encoded = cu.cuTensorMapEncodeTiled(
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        2,
-        address,
-        [wide(columns), wide(rows)],
-        [wide(pitch)],
-        [narrow(64), narrow(box_rows)],
-        [narrow(1), narrow(1)],
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    return ctypes.string_at(checked(encoded).getPtr(), build.TENSOR_MAP_BYTES)

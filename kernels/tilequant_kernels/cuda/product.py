@@ -1,11 +1,13 @@
 """The launch of a product on a GPU: staging for awkward arrays, then the planned kernels."""
 
+from collections.abc import Callable
 from importlib import import_module
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from ..jobs import flatten
 from ..layout.packing import ceil_div, round_up
 from ..plan import Plan
 from ..problem import Problem
@@ -107,6 +109,20 @@ class DeviceProduct:
             if target is not out:
                 copy(self._gpu, target, out, space.stream, addend)
 
+    def in_place(self, x: View, out: View) -> Callable[[int, int, int], None] | None:
+        """`launch(x address, out address, stream)` for arrays laid out so, if none needs a copy."""
+        x_pitch = self._pitch(x, self._width, self._x_piece)
+        out_pitch = self._pitch(out, self._problem.n, self._out_piece)
+        if x_pitch is None or out_pitch is None:
+            return None
+        rest = out_pitch, 0, 0, 0, 0, *flatten(self._fixed), 0
+
+        def launch(x_address: int, out_address: int, stream: int) -> None:
+            with self._context:
+                self._run_dense((x_address, x_pitch, out_address, *rest), stream)
+
+        return launch
+
     def from_host(
         self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: Any = None
     ) -> None:
@@ -133,18 +149,19 @@ class DeviceProduct:
         ), pitch
 
     def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        self._run_dense(job, space.stream)
+
+    def _run_dense(self, job: tuple, stream: int) -> None:
         if self._is_mapped:
-            self._run_mapped(job, job.x, (job.m, job.k), job.x_pitch, space.stream)
+            self._run_mapped(job, job[0], (self._problem.m, self._problem.k), job[1], stream)
         else:
-            self._launch(job, self._blocks, space.stream)
+            self._launch(job, self._blocks, stream)
 
     def _run_mapped(
-        self, job: Product, x: int, shape: tuple[int, int], pitch: int, stream: int
+        self, job: tuple, x: int, shape: tuple[int, int], pitch: int, stream: int
     ) -> None:
-        from .launch import tensor_map
-
-        described = tensor_map(x, *shape, 2 * pitch, self._tiling.shape.tokens)
-        self._launch(job, self._blocks, stream, cluster=job.splits, tensor_map=described)
+        described = self._launch.tensor_map(x, *shape, 2 * pitch, self._tiling.shape.tokens)
+        self._launch(job, self._blocks, stream, cluster=self._tiling.splits, tensor_map=described)
 
 
 def _uploaded(array: np.ndarray, space: Workspace) -> View:

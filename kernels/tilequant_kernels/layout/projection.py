@@ -148,7 +148,7 @@ class AxisMap:
         if not all(isinstance(part, Integral) for part in parts):
             raise ValueError(f"{self} has dynamic parts. Give them values with Projection.bind.")
         products: list[Any] = [scale * coordinates.get(axis, 0) for axis, scale in self.terms]
-        return sum(products, start=self.offset)
+        return sum([*products, self.offset])
 
     def index(self, coordinates: Mapping[Axis, Any], residue: int = 0) -> Any:
         return (self.numerator(coordinates) + residue) // self.divisor

@@ -1,0 +1,60 @@
+"""A call of `x @ w.T` that is like an earlier one skips the checks, which would outlast it.
+
+Everything that the checks read is in the call's signature.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels import threads
+from tilequant_kernels.cuda.views import View
+
+from . import arrays, launching
+from .dispatch import Options
+from .launching import Operand
+from .operands import Arrangement
+from .tensor import QuantizedTensor
+
+Shortcut = Callable[[Any], Any]
+
+
+def signature(x: Any, w: QuantizedTensor, options: Options) -> tuple | None:
+    if type(x) is np.ndarray:
+        return x.shape, x.strides, x.dtype, w._axes, options, threads.count
+    if arrays.is_plain_cuda_tensor(x):
+        return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15, w._axes, options
+    return None
+
+
+def shortcut(
+    x: Operand, w: QuantizedTensor, arrangement: Arrangement, options: Options
+) -> Shortcut | None:
+    """For a call that has just succeeded, if the kernel can use its arrays where they lie."""
+    problem, shape, dtype = arrangement.problem, arrangement.result, x.array.dtype
+    if problem.listing or not (shape and all(shape)):
+        return None
+    if x.library is None:
+        if w.device != "cpu" or dtype != arrays.FLOAT32 or not x.array.flags.c_contiguous:
+            return None
+        host = launching.launcher("matmul", w, problem, dtype, options)
+
+        def on_host(array: np.ndarray) -> np.ndarray:
+            out = np.empty(shape, dtype)
+            host.from_host(array, None, out)
+            return out
+
+        return on_host
+
+    product = launching.launcher("matmul", w, problem, arrays.result_dtype(dtype), options)
+    if (launch := product.in_place(x.array, View.dense(0, shape, dtype))) is None:
+        return None
+    stream_of = x.library.stream
+
+    def on_gpu(tensor: Any) -> Any:
+        out = tensor.new_empty(shape)
+        launch(tensor.data_ptr(), out.data_ptr(), stream_of(tensor))
+        return out
+
+    return on_gpu
