@@ -253,7 +253,7 @@ def test_numpys_own_products_stay_packed(w, monkeypatch):
 
 
 def test_a_repeated_call_follows_its_own_arrays_and_options(w):
-    wide = np.hstack([X, -X]).astype(np.float32)
+    wide = np.hstack([np.sin(X.cumsum(1)), -np.sin(X.cumsum(1))]).astype(np.float32)
     first, second = (np.ascontiguousarray(half) for half in np.hsplit(wide, 2))
     expected = first @ w.T
     for _ in range(2):
