@@ -92,6 +92,7 @@ STACK, A = tq.quantize(np.ones((4, 8, 32)), "int4"), np.ones((3, 32))
             ValueError,
             "4 experts",
         ),
+        (lambda: tq.routed_matmul(A, STACK[:0].mT, [[0]] * 3), ValueError, "Use -1 for none"),
         (lambda: tq.routed_matmul(A, STACK.mT, [[0.0]] * 3), TypeError, "must hold integers"),
         (lambda: tq.routed_matmul(A, STACK.mT, [0, 1, 2]), ValueError, r"routes of shape \(M, S\)"),
         (lambda: tq.routed_matmul(A, STACK.mT, [[0]]), ValueError, r"routes \(1, 1\) and a"),

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -180,3 +181,11 @@ def test_a_stage_holds_every_cell_that_its_tile_reads(o, r, offset, divisor, num
         assert 0 <= cell < compaction.extents[0]
         wanted = reads.index({OUT: first[OUT] + i, R: first[R] + j})
         assert origin + compaction.steps[0] * cell == wanted
+
+
+def test_extents_are_static_integers_of_any_type():
+    blocked = AxisMap.of((KB, 32), KI)
+    assert Compaction.of(Projection.direct([KI]), 1, {KI: np.int64(32)}).extents == (32,)
+    assert blocked.partition({KI: np.int64(32)}).is_disjoint
+    with pytest.raises(ValueError, match="static extents"):
+        blocked.partition({KI: None})

@@ -150,3 +150,8 @@ W, X = tq.quantize(np.ones((2, 3, 3, 4)), "int8"), np.ones((1, 5, 5, 4))
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_sizes_and_strides_may_be_numpy_arrays():
+    assert tq.resample(X, np.array(X.shape[1:3]) * 2).shape == (1, 10, 10, 4)
+    assert tq.conv(X, W, stride=np.array([1, 2]), padding=np.array(1)).shape == (1, 5, 3, 2)

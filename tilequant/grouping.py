@@ -144,9 +144,10 @@ def _grouped(left: Shape, right: Shape, is_left: bool, across: bool, ends: Shape
 def _checked_routes(routes: np.ndarray, experts: int) -> np.ndarray:
     if routes.size and (routes.min() < -1 or routes.max() >= experts):
         m, s = np.argwhere((routes < -1) | (routes >= experts))[0]
+        choices = f"0 to {experts - 1}, or " if experts else ""
         raise ValueError(
             f"routed_matmul: routes[{m}, {s}] is {routes[m, s]}, but there are {experts} experts. "
-            f"Use 0 to {experts - 1}, or -1 for none."
+            f"Use {choices}-1 for none."
         )
     return np.array(routes, np.int64, order="C")  # a copy, which no other thread can change
 

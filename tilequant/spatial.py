@@ -3,6 +3,8 @@
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 LONGEST_AXIS = 1 << 29  # so that kernels can hold any coordinate, or sum of two, in 32 bits
 
 
@@ -18,7 +20,8 @@ def require_image(op: str, shape: tuple[int, ...]) -> int:
 
 def per_axis(op: str, what: str, given: Any, axes: int, least: int) -> tuple[int, ...]:
     """One integer for each spatial axis, from that many or from one."""
-    values = tuple(given) if isinstance(given, tuple | list) else (given,) * axes
+    plain = given.tolist() if isinstance(given, np.ndarray) else given
+    values = tuple(plain) if isinstance(plain, tuple | list) else (plain,) * axes
     are_integers = all(isinstance(v, Integral) and not isinstance(v, bool) for v in values)
     if (
         len(values) != axes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from numbers import Integral
 from typing import Any
 
 from .axes import Axis, shown
@@ -32,9 +33,10 @@ class Compaction:
     @staticmethod
     def of(projection: Projection, vector_size: int, tile: Mapping[Axis, Any]) -> Compaction:
         for axis in projection.axes:
-            if not isinstance(tile.get(axis), int) or tile[axis] < 1:
+            if not isinstance(tile.get(axis), Integral) or tile[axis] < 1:
                 raise ValueError(f"The tile needs a static extent of 1 or more for {shown(axis)}.")
-        compacted = [_compact(map, tile) for map in projection.maps]
+        sizes = {axis: int(tile[axis]) for axis in projection.axes}
+        compacted = [_compact(map, sizes) for map in projection.maps]
         stage = Projection(projection.axes, tuple(map for _, _, map in compacted))
         stage.validate(vector_size)
         steps, extents = tuple(row[0] for row in compacted), tuple(row[1] for row in compacted)

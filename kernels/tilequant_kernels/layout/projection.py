@@ -112,6 +112,8 @@ class AxisMap:
     def partition(self, extents: Mapping[Axis, Any]) -> AxisMap:
         """Declare that the terms are the digits of one number, as in `32*KB + KI`."""
         later = [extents.get(axis, 0) for axis in self.axes[1:]]
+        if not all(isinstance(extent, Integral) for extent in later):
+            raise ValueError(f"{self} needs static extents to be a partition: {dict(extents)}.")
         digits = tuple((axis, prod(later[at:])) for at, axis in enumerate(self.axes))
         if self.terms != digits or self.offset != 0 or self.divisor != 1 or not digits:
             raise ValueError(
@@ -148,7 +150,7 @@ class AxisMap:
         if not all(isinstance(part, Integral) for part in parts):
             raise ValueError(f"{self} has dynamic parts. Give them values with Projection.bind.")
         products: list[Any] = [scale * coordinates.get(axis, 0) for axis, scale in self.terms]
-        return sum(products, start=self.offset)
+        return sum([self.offset, *products])
 
     def index(self, coordinates: Mapping[Axis, Any], residue: int = 0) -> Any:
         return (self.numerator(coordinates) + residue) // self.divisor
