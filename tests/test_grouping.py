@@ -66,9 +66,10 @@ def test_groups_along_k(m, ends):
     pairs = [(normal(m, 300), b) for b in views((300, 37))]
     pairs += [(a, b) for a in views((m, 300)) for b in (normal(300, 37), *views((300, 37)))]
     for a, b in pairs:
-        left, right, bias = np.asarray(a), np.asarray(b), normal(37)
+        left, right, bias = np.asarray(a), np.asarray(b), normal(len(ends), 37)
         cuts = map(slice, [0, *ends], ends)
-        expected = np.reshape([exact(left[:, cut], right[cut]) + bias for cut in cuts], (-1, m, 37))
+        expected = np.reshape([exact(left[:, cut], right[cut]) for cut in cuts], (-1, m, 37))
+        expected += bias[:, None]
         assert_close(tq.grouped_matmul(a, b, ends, bias=bias), expected)
 
 
@@ -78,6 +79,14 @@ def test_nan_stays_in_its_group_along_k():
     for b in views((64, 5)):
         y = tq.grouped_matmul(a, b, [9, 10, 64], activations="int8")
         assert np.argwhere(np.isnan(y).any(axis=-1)).tolist() == [[1, 1]]
+
+
+def test_a_nan_weight_stays_in_its_group_along_k():
+    codes = np.full((4, 64), 0x38)
+    codes[1, 20] = 0x7F
+    w = tq.from_parts("fp8_e4m3", codes, np.ones(4))
+    y = tq.grouped_matmul(normal(1, 64), w.T, [10, 10, 15, 30, 64])
+    assert np.argwhere(np.isnan(y)).tolist() == [[3, 0, 1]]
 
 
 STACK, A = tq.quantize(np.ones((4, 8, 32)), "int4"), np.ones((3, 32))

@@ -46,7 +46,8 @@ def plan(
     if device.backend == "cpu":
         may_round = options.activations == "int8"
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
-    return cuda_tiles.plan_product(device, matrix.scheme, field, problem)
+    is_finite = not matrix.hazards.non_finite
+    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

@@ -137,7 +137,7 @@ def _grouped(left: Shape, right: Shape, is_left: bool, across: bool, ends: Shape
     rows, outputs = (n, m) if is_left else (m, n)
     listing = Listing("depth ends", (groups, rows), (0, 1), (1, 0))
     problem = Problem(groups * rows, outputs, k, "float32", across, groups, listing)
-    biases = ((n,),) if is_left else ((groups, n), (n,))
+    biases = (groups, n), (n,)
     return Arrangement(problem, (groups, m, n), biases, is_left, is_left, not is_left)
 
 

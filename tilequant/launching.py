@@ -109,7 +109,7 @@ def _on_gpu(call: _Call, library: Library, like: Any, x: View, bias: Any, out: A
         operands.require_writable(op, result.shape, result.strides, result.writable)
     addend = None
     if bias is not None and not arrangement.fuses_bias:
-        bias, addend = None, _as_rows(bias.broadcast_to(result.shape), arrangement)
+        bias, addend = None, _as_rows(bias.over_rows(result.shape), arrangement)
     launch = launcher(op, w, arrangement.problem, dtype, options)
     launch(x, bias, _as_rows(result, arrangement), library.workspace(like), *tables, addend=addend)
     return out
@@ -134,7 +134,7 @@ def _from_host(call: _Call, x: np.ndarray, bias: Any, out: Any) -> np.ndarray:
     launch.from_host(x, fused, sums, *tables)
     with np.errstate(over="ignore", invalid="ignore"):
         sums = _as_rows(sums, arrangement)
-        result[...] = sums if addend is None else sums + addend
+        result[...] = sums if addend is None else sums + _with_row_axis(addend)
     return result
 
 
@@ -159,6 +159,10 @@ def keep(matrix: Storage, key: tuple, launch: Any) -> None:
 
 def _as_rows(array: Any, arrangement: Arrangement) -> Any:
     return array.swapaxes(-1, -2) if arrangement.swaps_out else array
+
+
+def _with_row_axis(bias: np.ndarray) -> np.ndarray:
+    return bias[:, None] if bias.ndim == 2 else bias
 
 
 def _host_out(call: _Call, out: Any) -> np.ndarray:

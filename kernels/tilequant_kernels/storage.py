@@ -59,10 +59,11 @@ def outer_scales(scheme: Scheme, grids: tuple[np.ndarray, ...]) -> np.ndarray:
 
 
 class Hazards(NamedTuple):
-    """What in a matrix's data would make placed decoding wrong."""
+    """What in a matrix's data would make a shortcut wrong."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
     huge_scales: bool = False  # a scale times the lift would overflow float32
+    non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
 
     def including(self, scheme: Scheme, band: Band) -> Hazards:
         field = scheme.field

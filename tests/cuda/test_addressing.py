@@ -67,6 +67,15 @@ def test_batches_on_either_side_and_either_way(shapes, dtype):
         check(tq.matmul, w, gaussian(*right, dtype=dtype), bias=gaussian(right[-1]))
 
 
+@each_dtype
+def test_a_weight_that_is_not_finite_stays_in_its_matrix(dtype):
+    scales = np.ones((2, 5, 1), np.float16)
+    scales[1, 0] = np.nan
+    w = tq.from_parts("int4", np.ones((2, 5, 20), int), scales)
+    check(tq.matmul, gaussian(3, 5, dtype=dtype), w)
+    assert tq.explain(gaussian(3, 5, dtype=HALF), w.to("cuda"), target="sm_90").kernel == "plain"
+
+
 def test_two_quantized_operands():
     a, b = tq.quantize(gaussian(3, 32), "int8"), tq.quantize(gaussian(5, 32), "int4")
     check(tq.matmul, a, b.T)
@@ -135,7 +144,7 @@ def test_groups(scale, dtype):
     x[0, 2 * scale] = np.nan
     for w in both_ways((size, 7)):
         check(tq.grouped_matmul, x, w, ends.astype(np.uint16))
-    check(tq.grouped_matmul, w.T, np.nan_to_num(x.T), ends)
+    check(tq.grouped_matmul, w.T, np.nan_to_num(x.T), ends, bias=gaussian(3, scale))
     decreasing = tq.grouped_matmul(to_device(x), w.to("cuda"), to_device(ends[::-1]))
     assert np.isnan(decreasing.copy_to_host()).all()
 

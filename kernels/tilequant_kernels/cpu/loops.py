@@ -152,7 +152,7 @@ def multiply_float(scheme: Scheme, field: Field, isa: Isa) -> Task:
 
 def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
     """The same stage and micro-kernel, filled by rows: a weight row is one line of each panel."""
-    lanes, strip_rows, locate = isa.panel_rows, isa.float_rows, _locator(isa)
+    lanes = isa.panel_rows
     line_bytes, panel_bytes, Run = 4 * lanes, 4 * STAGE_DEPTH * lanes, Vec(float32, RUN)
 
     @inline
@@ -177,7 +177,32 @@ def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
                     put((stage, 0), run * RUN, zeros(Run))
             stage += line_bytes
 
-    multiply_staged = _staged_block(FloatTiles(scheme, field, isa), isa, fill, has_outer=False)
+    return _always_staged(FloatTiles(scheme, field, isa), isa, fill, has_outer=False)
+
+
+def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
+    """For part of K. Weights outside it are cleared, since zero times a NaN there is not zero."""
+    tiles, line_bytes = FloatTiles(scheme, field, isa), 4 * isa.panel_rows
+    fill_panel, Line = tiles.stager(), Vec(float32, isa.panel_rows)
+
+    @routine
+    def fill(
+        weights: Panels, segment: Segment, panels: Cursor, steps: Cursor, stage: Address
+    ) -> None:
+        for panel in range(panels[0], panels[0] + panels[1]):
+            fill_panel(weights, panel, steps[0], steps[1], stage)
+            for line in range(steps[1] * STRAND):
+                if not segment.low <= steps[0] * STRAND + line < segment.high:
+                    store(zeros(Line), stage + line * line_bytes)
+            stage += STAGE_DEPTH * line_bytes
+
+    return _always_staged(tiles, isa, fill, bool(scheme.outer))
+
+
+def _always_staged(tiles: FloatTiles, isa: Isa, fill: Callable[..., None], has_outer: bool) -> Task:
+    """A short last strip must have been padded."""
+    multiply_staged = _staged_block(tiles, isa, fill, has_outer)
+    strip_rows, locate = isa.float_rows, _locator(isa)
 
     @inline
     def multiply(job: Product, task: int) -> None:

@@ -48,21 +48,23 @@ class HostProduct(_Bound):
 
     def __init__(self, panels: Panels, plan: Plan) -> None:
         super().__init__(panels, plan)
-        scheme, field, isa, across = plan.scheme, plan.field, host_isa(), plan.problem.across
+        scheme, field, isa, problem = plan.scheme, plan.field, host_isa(), plan.problem
+        pads = problem.across or problem.cuts_depth
         levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
         if levels:
             strip_rows, make = isa.int8_rows, loops.multiply_int8
             dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
         else:
             strip_rows = isa.float_rows
-            make = loops.multiply_across if across else loops.multiply_float
+            along = loops.multiply_part if problem.cuts_depth else loops.multiply_float
+            make = loops.multiply_across if problem.across else along
             dot, unit = None, 1.0
         record = Record.of(scheme, rounded=levels is not None)
         self._pack = compiled(
-            activations.pack_strips, NO_PRODUCT, record, strip_rows, across, dot, unit
+            activations.pack_strips, NO_PRODUCT, record, strip_rows, pads, dot, unit
         )
         self._multiply = compiled(make, NO_PRODUCT, scheme, field, isa)
-        self._record_bytes, self._whole_rows = record.nbytes, strip_rows if across else 1
+        self._record_bytes, self._whole_rows = record.nbytes, strip_rows if pads else 1
         self._strips = ceil_div(self._task_rows, strip_rows)
         if plan.problem.listing is None:
             self._segments = self._schedule(_NO_TABLE).segments

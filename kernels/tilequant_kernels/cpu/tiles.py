@@ -36,7 +36,7 @@ def plan_product(
     device: Device, scheme: Scheme, field: Field, problem: Problem, may_round: bool
 ) -> Plan:
     (m, n, k), conv, isa = problem[:3], problem.convolution, ISAS[device.isa]
-    always_staged = problem.across or conv is not None
+    always_staged = problem.across or problem.cuts_depth or conv is not None
     rounded = may_round and not always_staged and ByteLevels.of(scheme, field) is not None
     strip_rows = isa.int8_rows if rounded else isa.float_rows
     staged = always_staged or (not rounded and m >= strip_rows)

@@ -78,7 +78,7 @@ class DeviceMatrix(Storage):
         survey = np.zeros(2, np.uint32)
         with runtime.using(self.device):
             runtime.download(self._survey, survey)  # it waits for the writes
-        self.hazards = Hazards(nan_codes=bool(survey[0]))
+        self.hazards = Hazards(int(survey[0]) == transfer.NAN_CODES, non_finite=bool(survey[0]))
         self._normaliser = normaliser_bits(int(survey[1]))
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:

@@ -46,11 +46,13 @@ class Tiling(NamedTuple):
     shared_bytes: int = 0
 
 
-def plan_product(device: Device, scheme: Scheme, field: Field, problem: Problem) -> Plan:
-    return planned(device, scheme, field, problem, _tiling(device, scheme, problem))
+def plan_product(
+    device: Device, scheme: Scheme, field: Field, problem: Problem, is_finite: bool = True
+) -> Plan:
+    return planned(device, scheme, field, problem, _tiling(device, scheme, problem, is_finite))
 
 
-def _tiling(device: Device, scheme: Scheme, problem: Problem) -> Tiling:
+def _tiling(device: Device, scheme: Scheme, problem: Problem, is_finite: bool) -> Tiling:
     has_cores = problem.dtype != "float32" and device.capability >= 80 and problem.k > 0
     if conv := problem.convolution:
         options = patch_tilings(device, problem, conv) if has_cores else iter(())
@@ -61,7 +63,8 @@ def _tiling(device: Device, scheme: Scheme, problem: Problem) -> Tiling:
     is_small = problem.listing is None and problem.n * problem.k <= SMALL_WEIGHTS
     if has_cores and can_stream and (device.capability != 90 or rows <= (32 if is_small else 16)):
         return Tiling(_few_rows(device, scheme, problem))
-    if has_cores and device.capability == 90:
+    # Otherwise wgmma reads weights beyond the range summed, and needs zeros to cancel them.
+    if has_cores and device.capability == 90 and (can_stream or is_finite):
         options = many_rows_tilings(scheme, problem)
         return min(options, key=lambda option: _microseconds(device, option, problem))
     return Tiling(Plain(8 if rows <= 16 else 32))

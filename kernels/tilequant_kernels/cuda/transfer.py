@@ -11,8 +11,8 @@ from numba import cuda
 
 from ..decoders import Ops, decoder
 from ..jobs import WHOLE_ROW, per_grid
-from ..layout.fields import Quant
-from ..layout.numbers import E4M3
+from ..layout.fields import Field, Quant
+from ..layout.numbers import E4M3, E5M2
 from ..layout.scheme import Scheme
 from ..strands import STRAND, Cursor, word_writer
 from ..terms import Term, block_terms
@@ -47,6 +47,14 @@ from .slabs import (
 QUAD = WARP // PAIRS  # the lanes that share a pair of rows
 
 
+NON_FINITE, NAN_CODES = 1, 2
+# The bits that a special code has set, and what it means.
+_SPECIALS: dict[Field, tuple[int, int]] = {
+    Quant(E4M3): (0x7F, NAN_CODES),
+    Quant(E5M2): (0x7C, NON_FINITE),
+}
+
+
 class DeviceBand(NamedTuple):
     """A `Band` of `height` rows in device memory, each array contiguous."""
 
@@ -59,7 +67,8 @@ class DeviceBand(NamedTuple):
 class Transfer(NamedTuple):
     """`rows` is the first row to write, or the address of the int64 rows to read.
 
-    `survey` is two uint32: whether a code is NaN, and the bits of a bound on every value.
+    `survey` is two uint32: the worst of 0, `NON_FINITE` and `NAN_CODES`; and the
+    bits of a bound on every value.
     """
 
     weights: Slabs
@@ -134,16 +143,19 @@ def _factor_writer(scheme: Scheme, ops: Ops) -> Callable[..., None]:
 
     @device
     def write_factors(job: Transfer, row: int) -> None:
+        total = np.float32(0)  # stays so unless a scale is not finite
         bound, product, at = np.float32(0), one, 8 * (job.rows + row)
         for column in range(0, job.weights.columns, span):
             scale = scale_of((job.band, row, column))
             reach = abs(scale) * peak + abs(shift_of((job.band, row, column), scale))
-            bound = reach if reach > bound else bound
+            bound, total = reach if reach > bound else bound, total + reach * np.float32(0)
         for index in range(count):
             code = grid_code(job.band, outer[index], row, 0)
             product = product * (second(code) if index else first(code))
             store(np.uint32(code), job.weights.outer + at + 4 * index)
-        if bound * abs(product) > 0:
+        if not abs(bound * product + total) < np.inf:
+            atomic_max(job.survey, NON_FINITE)
+        elif bound * abs(product) > 0:
             atomic_max(job.survey + 4, to_bits(bound * abs(product)))
         store(np.float32(product), job.weights.factors + at)
         store(np.float32(from_bits(normaliser(to_bits(bound)))), job.weights.factors + at + 4)
@@ -153,7 +165,7 @@ def _factor_writer(scheme: Scheme, ops: Ops) -> Callable[..., None]:
 
 def write_band(capability: int, scheme: Scheme) -> Kernel:
     """One block for each slab of each of the band's tiles."""
-    geometry, watches_nan = Geometry.of(scheme), scheme.field == Quant(E4M3)
+    geometry, (special, severity) = Geometry.of(scheme), _SPECIALS.get(scheme.field, (0, 0))
     bits, lane_bits, code_bytes = geometry.bits, geometry.lane_bits, geometry.code_bytes
     write_header = _header_writer(scheme)
     write_factors = _factor_writer(scheme, ops_for(capability))
@@ -169,8 +181,8 @@ def write_band(capability: int, scheme: Scheme) -> Kernel:
             if row < job.band.height and column < job.weights.columns:
                 code = load_unsigned(job.band.codes, row * job.weights.columns + column, 1)
                 codes |= code << lane * lane_bits
-                if watches_nan and code & 0x7F == 0x7F:
-                    atomic_max(job.survey, 1)
+                if special and code & special == special:
+                    atomic_max(job.survey, severity)
         return codes
 
     make_word = word_writer(bits, lane_bits, group, device)

@@ -52,11 +52,10 @@ class View(NamedTuple):
                 stop += (size - 1) * stride
         return start, stop
 
-    def broadcast_to(self, shape: tuple[int, ...]) -> "View":
-        """With new leading axes."""
-        return self._replace(
-            shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides
-        )
+    def over_rows(self, shape: tuple[int, ...]) -> "View":
+        """Repeated to `shape` along new axes, which go before the last."""
+        repeats = (0,) * (len(shape) - len(self.shape))
+        return self._replace(shape=shape, strides=(*self.strides[:-1], *repeats, self.strides[-1]))
 
     def item(self, index: int) -> "View":
         address = self.address + index * self.strides[0]
