@@ -22,10 +22,22 @@ from .microkernels import FloatTiles
 from .panels import QUAD
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, TASK_ROWS
-from .vec import Tile, Vec, add_outer_listed, copy_bytes, load, scratch, store, zeros
+from .vec import (
+    Tile,
+    Vec,
+    add_outer_listed,
+    copy_bytes,
+    load,
+    opaque,
+    prefetch,
+    scratch,
+    store,
+    zeros,
+)
 
 CELL_BYTES = 4 * STRAND
 _CELL_AND_PIXEL = CELL_BYTES + 64  # keeps every stage aligned to a cache line
+_AHEAD = 6  # pixels
 STAGE_TAPS = 9  # a 3 by 3 window in one stage
 
 
@@ -55,12 +67,23 @@ def _fill_cells(job: Convolving, cells: Address, channel: int) -> None:
         pixel = load(int64, cells + window.cells * CELL_BYTES + 8 * cell)
         target = cells + cell * CELL_BYTES
         source = x + 4 * (pixel * window.channels + channel)
+        for at in unroll(3):  # the same channels of a later pixel on this line
+            prefetch(source + 4 * _AHEAD * window.channels + 64 * at)
         if pixel >= 0 and channel + STRAND <= window.channels:
             store(load(_Cell, source), target)
         else:
             store(zeros(_Cell), target)
             if pixel >= 0:
                 copy_bytes(target, source, 4 * (window.channels - channel))
+
+
+@inline
+def _prefetch_outputs(job: Product, order: Address, rows: int, column: int, lanes: int) -> None:
+    """A patch's lines of output are too short and scattered for the hardware to foresee."""
+    for row in range(rows):
+        target = job.out + 4 * (load(int64, order + 8 * row) * job.n + column)
+        for at in range(0, 4 * lanes + 1, 64):
+            prefetch(target + at)
 
 
 def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
@@ -72,15 +95,16 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
     Partials, Rows = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS), Vec(uint8, 8 * TASK_ROWS)
 
     @inline
-    def tile(window: Window, stage: Address, rows: Address, taps: tuple, quads: int) -> Tile:
+    def tile(window: Window, stage: Address, rows: Address, taps: tuple, channels: int) -> Tile:
         total = zeros(Sums)
         for tap in range(taps[0], taps[1]):
             offset, line = _tap_cell(window, tap) * CELL_BYTES, stage
-            for _ in range(quads):
+            for _ in range((min(channels, STRAND) + QUAD - 1) // QUAD):
                 for column in unroll(QUAD):
                     weights = load(Line, line + column * line_bytes)
                     total = add_outer_listed(total, weights, rows, offset + 4 * column)
-                offset, line = offset + 4 * QUAD, line + QUAD * line_bytes
+                # Otherwise LLVM steps every row's address, and runs out of registers.
+                offset, line = opaque(offset + 4 * QUAD), line + QUAD * line_bytes
             stage += tap_bytes
         return total
 
@@ -103,7 +127,7 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
 
         for step in range(steps):
             _fill_cells(job, cells, step * STRAND)
-            quads = (min(window.channels - step * STRAND, STRAND) + QUAD - 1) // QUAD
+            channels = window.channels - step * STRAND
             for start in range(0, window.taps, STAGE_TAPS):
                 stop = min(start + STAGE_TAPS, window.taps)
                 for panel in range(panels):
@@ -111,7 +135,17 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
                         target = stage + (tap - start) * tap_bytes
                         fill_panel(product.weights, first + panel, tap * steps + step, 1, target)
                     for strip in range(strips):
-                        sums = tile(window, stage, rows + 8 * height * strip, (start, stop), quads)
+                        if step + 1 == steps:
+                            _prefetch_outputs(
+                                product,
+                                order + 8 * height * strip,
+                                height,
+                                (first + panel) * lanes,
+                                lanes,
+                            )
+                        sums = tile(
+                            window, stage, rows + 8 * height * strip, (start, stop), channels
+                        )
                         partial = partials + (panel * strips + strip) * height * line_bytes
                         if step or start:
                             sums += load(Sums, partial, line_bytes)

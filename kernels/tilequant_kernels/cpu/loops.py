@@ -160,7 +160,7 @@ def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
         panel, lane = divmod(column - line[1], lanes)
         store(values, line[0] + panel * panel_bytes + 4 * lane)
 
-    decode_row = row_decoder(scheme, field, isa, put, STAGE_COLUMNS // STRAND)
+    decode_row = row_decoder(scheme, field, isa, put)
 
     @routine
     def fill(

@@ -1,21 +1,39 @@
 """Kernels that move rows between panels and plain arrays: codes in, codes out, values out."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba.types import float32, uint8, uint32
+from numba.types import float32, uint32
 
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
-from ..strands import STRAND, Cursor, group_reader, word_writer
+from ..strands import STRAND, Cursor, group_reader, planes, word_writer
 from ..terms import Term, block_terms, value_decoder
 from ..unroll import unroll
 from .isa import Isa
 from .jit import Address, Task, inline
 from .panels import NO_PANELS, QUAD, UNSIGNED, Panels, cell_locator
 from .simd import vector_ops
-from .vec import Tile, Vec, convert, copy_bytes, load, prefetch, scratch, splat, store
+from .vec import (
+    I32,
+    Definition,
+    Tile,
+    Value,
+    Vec,
+    convert,
+    copy_bytes,
+    fill,
+    load,
+    pointer_to,
+    prefetch,
+    primitive,
+    row_of,
+    scratch,
+    shuffle,
+    splat,
+    store,
+)
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the shortest span of any scheme
@@ -101,15 +119,50 @@ def read_codes(bits: int, isa: Isa) -> Task:
     return _over_chunks(isa, visit)
 
 
+def _strand_reader(bits: int) -> Callable[..., Tile]:
+    """Make `read(address, stream_bytes)`: a strand's codes in order, as two runs.
+
+    Each lane takes a copy of the word that holds its code, and shifts it by its own amount.
+    """
+    Runs = Vec(uint32, _RUN, STRAND // _RUN)
+
+    @primitive
+    def read(address: Any, stream_bytes: Any) -> Definition:
+        def emit(b: Any, run: int, address: Value, stream_bytes: Value) -> Value:
+            quad, byte = np.divmod(np.arange(_RUN) + run * _RUN, QUAD)
+            words = codes = Runs.llvm(None)
+            for width, low, _ in planes(bits, 8):
+                positions, shifts = np.divmod(quad * width, 8)
+                for position in np.unique(positions).tolist():
+                    source = pointer_to(b, I32, address, stream_bytes, low + position)
+                    word = fill(b, Runs.llvm, b.load(source, typ=I32))
+                    words = shuffle(
+                        b, words, word, (np.arange(_RUN) + _RUN * (positions == position)).tolist()
+                    )
+                moved = b.lshr(words, Runs.llvm((8 * byte + shifts).tolist()))
+                codes = b.or_(
+                    codes, b.shl(b.and_(moved, Runs.llvm((1 << width) - 1)), Runs.llvm(low))
+                )
+            return codes
+
+        return Runs, emit
+
+    return read
+
+
 def row_decoder(
-    scheme: Scheme, field: Field, isa: Isa, put: Callable[..., None], most_steps: int
+    scheme: Scheme, field: Field, isa: Isa, put: Callable[..., None]
 ) -> Callable[..., None]:
     """Make `decode(weights, row, first, limit, target)` for some steps of one row.
 
-    It calls `put(target, column, values)` for each run of 16 that begins inside the matrix.
+    It calls `put(target, column, values)` for each run of 16 in those steps.
     """
-    lanes, unpack, ops = isa.panel_rows, _chunk_unpacker(field.bits, isa), vector_ops(isa)
-    Codes, Chunk, has_outer = Vec(uint8, _RUN), Vec(uint8, most_steps * STRAND), bool(scheme.outer)
+    lanes, line_bytes, ops = isa.panel_rows, 4 * isa.panel_rows, vector_ops(isa)
+    span, has_outer, read_strand = (
+        scheme.span(STRAND),
+        bool(scheme.outer),
+        _strand_reader(field.bits),
+    )
     strand_of = _strand_finder(isa)
 
     def fetch(slot: int) -> Term:
@@ -129,19 +182,24 @@ def row_decoder(
 
     @inline
     def decode(weights: Panels, row: int, first: int, limit: int, target: Cursor) -> None:
-        codes = scratch(Chunk)
-        unpack(weights, strand_of(weights, row), first, limit, codes)
+        strand = strand_of(weights, row)
         outer = load(float32, weights.outer + 4 * row) if has_outer else np.float32(1)
-        for column in range(first * STRAND, min(limit * STRAND, weights.columns), _RUN):
-            run = convert(load(Codes, codes + column - first * STRAND), uint32)
-            put(target, column, value(run, (weights, row, column), outer))
+        for step in range(first, limit):
+            codes, column = (
+                read_strand(strand + step * line_bytes, weights.stream_bytes),
+                step * STRAND,
+            )
+            left = value(row_of(codes, 0), (weights, row, column), outer)
+            right = value(row_of(codes, 1), (weights, row, column + _RUN // span * span), outer)
+            put(target, column, left)
+            put(target, column + _RUN, right)
 
     return decode
 
 
 def read_values(scheme: Scheme, isa: Isa) -> Task:
     """To float32 [height, columns], by the field's complete decoder."""
-    Values = Vec(float32, _RUN)
+    Values, bits, line_bytes = Vec(float32, _RUN), scheme.field.bits, 4 * isa.panel_rows
 
     @inline
     def put(line: Cursor, column: int, values: Tile) -> None:
@@ -149,16 +207,21 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
         prefetch(target + 4 * columns)  # the next row's piece is too short to foresee
         if column + _RUN <= columns:
             store(values, target)
-        else:
+        elif column < columns:
             tail = scratch(Values)
             store(values, tail)
             copy_bytes(target, tail, 4 * (columns - column))
 
-    decode = row_decoder(scheme, scheme.field, isa, put, _CHUNK_STEPS)
+    decode = row_decoder(scheme, scheme.field, isa, put)
 
     @inline
     def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
-        columns = job.weights.columns
+        columns, ahead = (
+            job.weights.columns,
+            strand + limit * line_bytes + index % ROWS_PER_TASK * 64,
+        )
+        for stream in unroll(bits):  # between them, a task's rows fetch its next chunk
+            prefetch(ahead + stream * job.weights.stream_bytes)
         decode(job.weights, row, first, limit, (job.plain + 4 * index * columns, columns))
 
     return _over_chunks(isa, visit)

@@ -131,7 +131,7 @@ def fill(b: Any, vector: Any, value: Value) -> Value:
     return shuffle(b, single, single, [0] * vector.count)
 
 
-def _pointer(b: Any, pointee: Any, address: Value, stride: Value, row: int) -> Value:
+def pointer_to(b: Any, pointee: Any, address: Value, stride: Value, row: int) -> Value:
     return b.inttoptr(b.add(address, b.mul(stride, I64(row))), pointee.as_pointer())
 
 
@@ -151,7 +151,7 @@ def load(kind: Any, address: Any, stride: Any = None) -> Definition:
     pointee = kind.llvm if isinstance(kind, Vec) else _element(kind)
 
     def emit(b: Any, row: int, _: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
-        return b.load(_pointer(b, pointee, address, stride, row), align=1, typ=pointee)
+        return b.load(pointer_to(b, pointee, address, stride, row), align=1, typ=pointee)
 
     return kind, emit
 
@@ -162,7 +162,7 @@ def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
     element = kind.llvm.element
 
     def emit(b: Any, row: int, _: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
-        pointer = _pointer(b, element, address, stride, row)
+        pointer = pointer_to(b, element, address, stride, row)
         return fill(b, kind.llvm, b.load(pointer, align=1, typ=element))
 
     return kind, emit
@@ -171,7 +171,7 @@ def splat(kind: Vec, address: Any, stride: Any = None) -> Definition:
 @primitive
 def store(value: Any, address: Any, stride: Any = None) -> Definition:
     def emit(b: Any, row: int, x: Value, address: Value, stride: Value = _NO_STRIDE) -> Value:
-        b.store(x, _pointer(b, x.type, address, stride, row), align=1)
+        b.store(x, pointer_to(b, x.type, address, stride, row), align=1)
         return I8(0)
 
     return types.int8, emit
@@ -197,6 +197,18 @@ def prefetch(address: Any) -> Definition:
         return I8(0)
 
     return types.int8, emit
+
+
+@primitive
+def opaque(number: Any) -> Definition:
+    """The same integer, of which LLVM can assume nothing."""
+
+    def emit(b: Any, row: int, value: Value) -> Value:
+        same = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
+        same.attributes.add("readnone")  # or it would keep loads from leaving the loop
+        return same
+
+    return types.int64, emit
 
 
 @primitive
@@ -266,13 +278,13 @@ def _outer_product(locate: Callable[..., Value]) -> Callable[..., Any]:
 
 
 def _listed_pointer(b: Any, pointee: Any, addresses: Value, offset: Value, row: int) -> Value:
-    address = b.load(_pointer(b, I64, addresses, I64(8), row), typ=I64)
-    return _pointer(b, pointee, address, offset, 1)
+    address = b.load(pointer_to(b, I64, addresses, I64(8), row), typ=I64)
+    return pointer_to(b, pointee, address, offset, 1)
 
 
 # `add_outer(sums, line, address, stride)` adds the line times one float32 to each row of the sums.
 # `add_outer_listed(sums, line, addresses, offset)` finds each row's float through a list.
-add_outer, add_outer_listed = _outer_product(_pointer), _outer_product(_listed_pointer)
+add_outer, add_outer_listed = _outer_product(pointer_to), _outer_product(_listed_pointer)
 
 
 def _larger(b: Any, x: Value, y: Value) -> Value:
