@@ -153,7 +153,8 @@ def _not_held(name: str, number: FloatFormat, value: np.generic) -> ValueError:
     )
 
 
-def _as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
+def as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
+    """Unsigned codes, in the types that `Parts` gives them."""
     number = _number_of(field)
     if isinstance(field, Float | Fp8):
         # ggml's scale bytes are not quite the floats that they resemble.
@@ -177,12 +178,12 @@ def to_parts(tensor: QuantizedTensor) -> Parts:
         shape = format.grid_shape(fact.shape, position)
         cells = np.zeros((prod(shape[:-1]), shape[-1]), grid.dtype)
         cells[format.grid_rows(fact.shape, np.arange(fact.m))] = by_row[position]
-        return _as_numbers(grid.field, grid.zero_point, cells).reshape(shape)
+        return as_numbers(grid.field, grid.zero_point, cells).reshape(shape)
 
     count = len(by_row) - format.tensor_scale
     grids = [gathered(*pair) for pair in enumerate(format.scheme.grids[:count])]
     return Parts(
-        _as_numbers(format.scheme.field, 0, codes).reshape(fact.shape),
+        as_numbers(format.scheme.field, 0, codes).reshape(fact.shape),
         tuple(grids) if format.layout and count > 1 else grids[0],
         grids[1] if format.zero_point else None,
         _tensor_scale(fact, by_row[-1]) if format.tensor_scale else None,

@@ -16,7 +16,7 @@ from tilequant_kernels.layout.packing import ceil_div
 from .format import Format
 from .hardware import devices
 from .interleaved import frombuffer
-from .parts import from_parts
+from .parts import as_numbers, from_parts
 from .presets import FORMATS, as_format
 from .tensor import QuantizedTensor
 
@@ -45,10 +45,8 @@ def restore(version: int, *contents: Any) -> QuantizedTensor:
         stored = frombuffer(data, format, shape)
     else:
         (stream, scales, zeros, tensor_scale), field = data, format.scheme.field
-        codes = _from_stream(stream, field.bits, shape[-1])
-        if field.strategy == "sign-extended":
-            codes = (codes << 8 - field.bits).view(np.int8) >> 8 - field.bits
-        scales = scales.view(format.scheme.grids[0].field.scale_format.dtype)
+        codes = as_numbers(field, 0, _from_stream(stream, field.bits, shape[-1]))
+        scales = as_numbers(format.scheme.grids[0].field, 0, scales)
         stored = from_parts(format, codes, scales, zeros=zeros, tensor_scale=tensor_scale)
     tensor = QuantizedTensor(stored.fact, stored._storage, axes)
     is_present = device != "cpu" and any(device == found.name for found in devices())
