@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (2880, 2880), (1536, 576)]
+USUAL_SHAPE = 14336, 4096
 _SECONDS = pytest.StashKey[dict]()
 
 
@@ -14,16 +14,22 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "shape" in metafunc.fixturenames:
-        shapes = SHAPES if metafunc.config.getoption("all_shapes") else SHAPES[1:2]
-        metafunc.parametrize("shape", shapes, ids=lambda shape: "{}x{}".format(*shape))
+        shapes = [USUAL_SHAPE]
+        if metafunc.config.getoption("all_shapes"):
+            shapes = getattr(metafunc.module, "SHAPES", shapes)
+        metafunc.parametrize("shape", shapes, ids=lambda at: "{}x{}".format(*at), scope="module")
 
 
 @pytest.fixture
 def record(benchmark, request):
-    """`record(group, engine, seconds)` files a time for the closing table."""
+    """`record(group, engine, seconds, **facts)` files a time for the closing table and reports.
 
-    def file_time(group, engine, seconds):
-        benchmark.extra_info.update(engine=engine, seconds=seconds)
+    An engine's name is its library, then its format or "dense", then perhaps a variant.
+    """
+
+    def file_time(group, engine, seconds, **facts):
+        entry = {"engine": engine, "seconds": seconds, **facts}
+        benchmark.extra_info.setdefault("times", []).append(entry)
         table = request.config.stash.setdefault(_SECONDS, collections.defaultdict(dict))
         table[group][engine] = seconds
 
@@ -39,6 +45,6 @@ def pytest_terminal_summary(terminalreporter, config):
             rivals = {
                 peer: time for peer, time in peers.items() if peer.split()[1] in (format, "dense")
             }
-            ratios = [f"{time / seconds:5.2f}x {peer.split()[0]}" for peer, time in rivals.items()]
+            ratios = [f"{time / seconds:5.2f}x {peer}" for peer, time in rivals.items()]
             shown = "  ".join(ratios) if name not in peers else ""
             terminalreporter.line(f"{name:32} {1e6 * seconds:11.1f} us  {shown}")

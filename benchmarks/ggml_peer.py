@@ -15,7 +15,6 @@ TYPES = {
     "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23, "tq1_0": 34, "tq2_0": 35,
     "ggml_mxfp4": 39, "mxfp4": 39, "ggml_nvfp4": 40,
 }  # fmt: skip
-REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4", "ggml_mxfp4")  # on AVX2 and AVX-512
 FLOAT32, INT32 = 0, 26
 
 
@@ -39,6 +38,8 @@ _SIGNATURES = {  # the result, then the arguments
     "cpu_has_avx2": (_INT,),
     "cpu_has_neon": (_INT,),
     "backend_cpu_init": (_POINTER,),
+    "backend_free": (None, _POINTER),
+    "backend_supports_op": (ct.c_bool, _POINTER, _POINTER),
     "backend_cpu_reg": (_POINTER,),
     "backend_cpu_set_n_threads": (None, _POINTER, _INT),
     "backend_cpu_buffer_type": (_POINTER,),
@@ -84,16 +85,14 @@ class Ggml:
     def context(self) -> int:
         return self.init(_Options(1 << 22, None, True))
 
-    def buffer_type(self, name: str) -> int:
-        """Where the weights get ggml's fastest path: repacked, if the type has one."""
-        if name not in REPACKED:
-            return self.backend_cpu_buffer_type()
+    @functools.cached_property
+    def paths(self) -> dict[str, int]:
+        """This build's buffer types by name, each with kernels of its own: CPU, CPU_REPACK, AMX."""
         wanted = b"ggml_backend_dev_get_extra_bufts"
         address = self.backend_reg_get_proc_address(self.backend_cpu_reg(), wanted)
-        extras = itertools.takewhile(
-            bool, ct.CFUNCTYPE(ct.POINTER(_POINTER), _POINTER)(address)(None)
-        )
-        return next(kind for kind in extras if self.backend_buft_name(kind) == b"CPU_REPACK")
+        extras = ct.CFUNCTYPE(ct.POINTER(_POINTER), _POINTER)(address)(None)
+        kinds = self.backend_cpu_buffer_type(), *itertools.takewhile(bool, extras)
+        return {self.backend_buft_name(kind).decode(): kind for kind in kinds}
 
     def place(self, tensor: int, array: np.ndarray) -> None:
         buffer = self.backend_cpu_buffer_from_ptr(array.ctypes, array.nbytes)
@@ -117,44 +116,53 @@ def library() -> Ggml:
     return Ggml(Path(spec.origin).parent / "lib")
 
 
-class GgmlProduct:
-    """`x @ w.T` on each of several copies of the weights in turn.
+class GgmlWeights:
+    """Copies of a matrix, or of a stack of experts, in one of ggml's buffer types."""
 
-    With `routes`, a list of (M, S) arrays that are used in turn, `blocks` is a stack of experts.
-    """
-
-    def __init__(self, name, blocks, x, copies, threads, routes=()):
+    def __init__(self, name, blocks, k, copies, threads, path):
         self._ggml = ggml = library()
-        self._backend, self._contexts = ggml.backend_cpu_init(), (ggml.context(), ggml.context())
+        self._backend, self._context = ggml.backend_cpu_init(), ggml.context()
         ggml.backend_cpu_set_n_threads(self._backend, threads)
-        (m, k), n, (stored, working) = x.shape, blocks.shape[-2], self._contexts
-        experts, slots = (len(blocks), routes[0].shape[1:]) if routes else (1, ())
-        weights = [ggml.new_tensor_3d(stored, TYPES[name], k, n, experts) for _ in range(copies)]
-        self._buffer = ggml.backend_alloc_ctx_tensors_from_buft(stored, ggml.buffer_type(name))
-        for tensor in weights:
+        self._n, experts = blocks.shape[-2], blocks.shape[:-2] or (1,)
+        self._tensors = [
+            ggml.new_tensor_3d(self._context, TYPES[name], k, self._n, *experts)
+            for _ in range(copies)
+        ]
+        self._buffer = ggml.backend_alloc_ctx_tensors_from_buft(self._context, ggml.paths[path])
+        source = ggml.new_tensor_3d(self._context, FLOAT32, k, 1, *experts)
+        product = ggml.mul_mat(self._context, self._tensors[0], source)
+        self.is_supported = experts != (1,) or ggml.backend_supports_op(self._backend, product)
+        for tensor in self._tensors * self.is_supported:
             ggml.backend_tensor_set(tensor, blocks.ctypes, 0, blocks.nbytes)
 
-        self._x, self._out = aligned(x), aligned(np.zeros((m, *slots, n), np.float32))
-        self._routes, graphs = [aligned(table.astype(np.int32)) for table in routes], []
-        source = ggml.new_tensor_3d(working, FLOAT32, k, *((1, m) if routes else (m, 1)))
-        ggml.place(source, self._x)
-        for table, tensor in itertools.product(self._routes or [None], weights):
-            if table is None:
-                product = ggml.mul_mat(working, tensor, source)
-            else:
-                chosen = ggml.new_tensor_2d(working, INT32, *table.shape[::-1])
-                ggml.place(chosen, table)
-                product = ggml.mul_mat_id(working, tensor, source, chosen)
-            ggml.place(product, self._out)
-            graphs.append(ggml.new_graph_custom(working, 16, False))
-            ggml.build_forward_expand(graphs[-1], product)
-        self._graphs = itertools.cycle(graphs)
+    def products(self, x, routes=None):
+        """A call of `x @ w.T` for each copy. `routes`, (M, S), picks each row's experts."""
+        ggml, context, (m, k) = self._ggml, self._context, x.shape
+        slots = () if routes is None else routes.shape[1:]
+        arrays = [aligned(x), aligned(np.zeros((m, *slots, self._n), np.float32))]
+        source = ggml.new_tensor_3d(context, FLOAT32, k, *((1, m) if slots else (m, 1)))
+        ggml.place(source, arrays[0])
+        if slots:
+            arrays.append(aligned(routes.astype(np.int32)))
+            chosen = ggml.new_tensor_2d(context, INT32, *routes.shape[::-1])
+            ggml.place(chosen, arrays[2])
 
-    def __call__(self) -> np.ndarray:
-        self._ggml.backend_graph_compute(self._backend, next(self._graphs))
-        return self._out
+        def product_with(tensor):
+            if slots:
+                product = ggml.mul_mat_id(context, tensor, source, chosen)
+            else:
+                product = ggml.mul_mat(context, tensor, source)
+            ggml.place(product, arrays[1])
+            ggml.build_forward_expand(graph := ggml.new_graph_custom(context, 16, False), product)
+            return functools.partial(self._compute, graph, arrays)
+
+        return [product_with(tensor) for tensor in self._tensors]
+
+    def _compute(self, graph, arrays) -> np.ndarray:
+        self._ggml.backend_graph_compute(self._backend, graph)
+        return arrays[1]
 
     def __del__(self):
         self._ggml.backend_buffer_free(self._buffer)
-        for context in self._contexts:
-            self._ggml.free(context)
+        self._ggml.backend_free(self._backend)
+        self._ggml.free(self._context)

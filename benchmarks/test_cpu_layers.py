@@ -1,7 +1,7 @@
 """Expert layers, gradients and convolutions on the CPU, beside ggml and PyTorch."""
 
+import functools
 import itertools
-import time
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import pytest
 import ggml_peer
 import tilequant as tq
 from layers import BATCH, EXPERTS, RESNET, TOKENS, WIDTH, routings
+from racing import wait_for_quiet
 
 COPIES = 3  # of all the experts: 420 MB
 
@@ -18,7 +19,7 @@ def normal(*shape):
 
 
 def timed(benchmark, record, group, engine, run):
-    time.sleep(0.3)  # until the last engine's threads stop spinning
+    wait_for_quiet()
     benchmark.group = group
     benchmark(run)
     record(group, engine, benchmark.stats["median"])
@@ -30,13 +31,17 @@ def test_experts(benchmark, record, tokens, library):
     x, expert, routes = normal(tokens, WIDTH), normal(WIDTH, WIDTH), routings(tokens, 8)
     if library == "ggml":
         blocks = np.stack([ggml_peer.library().encode("mxfp4", expert)] * EXPERTS)
-        run = ggml_peer.GgmlProduct("mxfp4", blocks, x, COPIES, tq.get_num_threads(), routes)
+        threads = tq.get_num_threads()
+        weights = ggml_peer.GgmlWeights("mxfp4", blocks, WIDTH, COPIES, threads, "CPU_REPACK")
+        calls = [call for table in routes for call in weights.products(x, table)]
     else:
         stacks = [tq.quantize(expert[None], "mxfp4")[[0] * EXPERTS].mT for _ in range(COPIES)]
-        ring = itertools.cycle([(stack, table) for table in routes for stack in stacks])
+        product = functools.partial(tq.routed_matmul, x, activations="int8")
+        calls = [functools.partial(product, stack, table) for table in routes for stack in stacks]
+    ring = itertools.cycle(calls)
 
-        def run():
-            return tq.routed_matmul(x, *next(ring), activations="int8")
+    def run():
+        return next(ring)()
 
     exact = np.einsum("k,nk->n", x[-1], expert)
     for _ in range(COPIES):

@@ -1,24 +1,30 @@
 """`x @ w.T` on the CPU, beside ggml, onnxruntime and NumPy, with equal threads.
 
-Each engine goes through copies of the weights that total far more than any cache.
+Read the closing table: it has each engine's time, and pytest-benchmark's has the whole race's.
 """
 
 import functools
-import itertools
-import time
 
 import numpy as np
 import pytest
 
+import ceilings
 import ggml_peer
 import tilequant as tq
+from racing import Race
 
-WORKING_SET = 400 << 20
+SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (2880, 2880), (1536, 576)]
+ROWS = 1, 4, 16, 64, 512
+GGML_TYPES = [name for name in ggml_peer.TYPES if name != "ggml_mxfp4"]  # mxfp4 stands for it
+FLOAT_FORMATS = "q4_0", "q4_k", "mxfp4", "nvfp4", "nf4", "int4", "q8_0", "int8", "fp8_e4m3", "mxfp8"
 SAMPLE_ROWS = 32  # repeated to fill the matrix, since searching encoders are slow
 
+every_m = pytest.mark.parametrize("m", ROWS, ids="m{}_".format)
 
-def copies(nbytes):
-    return -(-WORKING_SET // nbytes)
+
+def copies(shape, m=1):
+    """Enough for a turn to last some milliseconds."""
+    return min(64, -(-min(250 << 20, (4 << 30) // m) // (shape[0] * shape[1])))
 
 
 def sample(k):
@@ -29,39 +35,48 @@ def repeated(rows, n):
     return np.tile(rows, (n // SAMPLE_ROWS, 1))
 
 
-def ours(name, activations, n, x):
-    few = tq.quantize(sample(x.shape[1]), name)
-    rows = np.arange(n) % SAMPLE_ROWS
-    ring = itertools.cycle([few[rows].T for _ in range(copies(few.nbytes * n // SAMPLE_ROWS))])
-    return lambda: tq.matmul(x, next(ring), activations=activations), 1
+def fits(name, shape):
+    layout = tq.FORMATS[name].layout
+    return not layout or shape[1] % layout.values == 0
 
 
-def ggml(name, n, x):
-    blocks = repeated(ggml_peer.library().encode(name, sample(x.shape[1])), n)
-    return ggml_peer.GgmlProduct(name, blocks, x, copies(blocks.nbytes), tq.get_num_threads()), 1
+@functools.lru_cache(maxsize=len(FLOAT_FORMATS))
+def quantized(name, shape):
+    few = tq.quantize(sample(shape[1]), name)
+    return [few[np.arange(shape[0]) % SAMPLE_ROWS].T for _ in range(copies(shape))]
 
 
-def numpy(n, x):
-    w = repeated(sample(x.shape[1]), n)
-    ring = itertools.cycle([w.copy().T for _ in range(copies(w.nbytes))])
-    return lambda: x @ next(ring), 1
+def ours(name, shape, x, activations):
+    weights = quantized(name, shape)[: copies(shape, len(x))]
+    return [lambda w=w: tq.matmul(x, w, activations=activations) for w in weights]
 
 
-def onnxruntime(n, x):
+@functools.lru_cache(maxsize=1)
+def ggml_paths(name, shape):
+    ggml, (n, k) = ggml_peer.library(), shape
+    stored = name, repeated(ggml.encode(name, sample(k)), n), k, copies(shape), tq.get_num_threads()
+    paths = {path: ggml_peer.GgmlWeights(*stored, path) for path in ggml.paths}
+    return {path: weights for path, weights in paths.items() if weights.is_supported}
+
+
+@functools.lru_cache(maxsize=1)
+def dense(shape):
+    return [repeated(sample(shape[1]), shape[0]).T for _ in range(copies(shape))]
+
+
+def onnxruntime(n, x, count):
     """MatMulNBits in its int8 mode. One graph holds all copies: each session has its own pool."""
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
     k = x.shape[1]
-    codes, scales = tq.quantize(repeated(sample(k), n), "int4").parts()[:2]
+    codes, scales = tq.quantize(sample(k), "int4")[np.arange(n) % SAMPLE_ROWS].parts()[:2]
     nibbles = np.pad(codes + 8, ((0, 0), (0, -k % 128))).astype(np.uint8)
     packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(n, -1, 64)
-    count = copies(packed.nbytes) if len(x) < 64 else 1  # from there on, arithmetic is the limit
     options = {"K": k, "N": n, "bits": 4, "block_size": 128, "accuracy_level": 4}
     nodes, constants = [], []
     for index in range(count):
+        packed[0, 0, 0] = index  # or equal constants could be merged
         names = ["x", f"w{index}", f"s{index}"]
-        constants.append(
-            onnx.numpy_helper.from_array(np.roll(packed, SAMPLE_ROWS * index, 0), names[1])
-        )
+        constants.append(onnx.numpy_helper.from_array(packed, names[1]))
         constants.append(onnx.numpy_helper.from_array(scales.astype("f").ravel(), names[2]))
         nodes.append(
             onnx.helper.make_node(
@@ -78,37 +93,56 @@ def onnxruntime(n, x):
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = tq.get_num_threads()
     session = runtime.InferenceSession(model.SerializeToString(), settings)
-    return lambda: session.run(None, {"x": x})[0], count
+    return [lambda: session.run(None, {"x": x})[0]]
 
 
-ENGINES = {"numpy dense": numpy, "onnxruntime int4": onnxruntime}
-for name in ("q4_0", "q8_0", "q4_k", "mxfp4", "int4", "int8", "nvfp4", "fp8_e4m3"):
-    ENGINES[f"tilequant {name} float32"] = functools.partial(ours, name, None)
-    if name != "fp8_e4m3":
-        ENGINES[f"tilequant {name} int8"] = functools.partial(ours, name, "int8")
-    if name in ggml_peer.TYPES:
-        ENGINES[f"ggml {name}"] = functools.partial(ggml, name)
+def activations_for(m, shape):
+    return np.random.default_rng(1).standard_normal((m, shape[1]), np.float32)
 
 
-@pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: engine.replace(" ", "-"))
-@pytest.mark.parametrize("m", [1, 16, 512], ids="m{}_".format)
-def test_cpu_matmul(benchmark, record, shape, m, engine):
-    n, k = shape
-    if "_k" in engine and k % 256:
+def race(benchmark, record, shape, x, activations, turns, products_per_call=None):
+    exact = np.einsum("mk,nk->mn", x[-4:], sample(shape[1]))
+    for engine, calls in turns.items():
+        format = engine.split()[1]
+        coarse = format in tq.FORMATS and tq.FORMATS[format].bits_per_weight < 3
+        # Each of our tensors plans its first product. The peers have one plan for all.
+        for call in calls if "tilequant" in engine else calls[:1]:
+            error = np.linalg.norm(call()[-4:, -SAMPLE_ROWS:] - exact) / np.linalg.norm(exact)
+            assert error < (0.95 if coarse else 0.25), engine
+
+    benchmark.group = "CPU, {} x, N = {}, K = {}, M = {}".format(activations, *shape, len(x))
+    peak = ceilings.multiplying(activations)
+    contest = Race({**turns, "peak": [peak]})
+    benchmark.pedantic(contest, rounds=3)
+    times = contest.seconds
+    facts = {"shape": shape, "m": len(x), "activations": activations}
+    facts |= {"bandwidth": contest.bytes_per_second, "peak": peak.amount / times.pop("peak")}
+    for engine, seconds in times.items():
+        record(benchmark.group, engine, seconds / (products_per_call or {}).get(engine, 1), **facts)
+
+
+@every_m
+@pytest.mark.parametrize("name", GGML_TYPES, scope="module")
+def test_against_ggml(benchmark, record, shape, name, m):
+    if not fits(name, shape):
         pytest.skip("K is not whole blocks")
-    x = np.random.default_rng(1).standard_normal((m, k), np.float32)
-    run, products = ENGINES[engine](n, x)
-    exact = np.einsum("mk,nk->mn", x, sample(k))
-    assert np.linalg.norm(run()[:, -SAMPLE_ROWS:] - exact) < 0.2 * np.linalg.norm(exact)
-    time.sleep(0.3)  # until the last engine's threads stop spinning
-    benchmark.group = f"CPU, N = {n}, K = {k}, M = {m}"
-    benchmark(run)
-    record(benchmark.group, engine, benchmark.stats["median"] / products)
+    x = activations_for(m, shape)
+    turns = {f"tilequant {name}": ours(name, shape, x, "int8")}
+    for path, weights in ggml_paths(name, shape).items():
+        turns[f"ggml {name} {path}"] = weights.products(x)[: copies(shape, m)]
+    race(benchmark, record, shape, x, "int8", turns)
 
 
-def test_tiny_product(benchmark, record):
-    x, w = np.ones((1, 64), np.float32), tq.quantize(np.ones((32, 64)), "q4_0")
-    assert (x @ w.T).sum() == 32 * 64
-    benchmark.group = "CPU, a tiny product"
-    benchmark(lambda: x @ w.T)
-    record(benchmark.group, "tilequant q4_0", benchmark.stats["median"])
+@every_m
+def test_against_onnxruntime(benchmark, record, shape, m):
+    x, count, peer = activations_for(m, shape), copies(shape, m), "onnxruntime int4"
+    turns = {"tilequant int4": ours("int4", shape, x, "int8"), peer: onnxruntime(shape[0], x, count)}
+    race(benchmark, record, shape, x, "int8", turns, {peer: count})
+
+
+@every_m
+def test_against_numpy(benchmark, record, shape, m):
+    x, names = activations_for(m, shape), [name for name in FLOAT_FORMATS if fits(name, shape)]
+    turns = {f"tilequant {name}": ours(name, shape, x, None) for name in names}
+    turns["NumPy dense"] = [lambda w=w: x @ w for w in dense(shape)[: copies(shape, m)]]
+    race(benchmark, record, shape, x, "float32", turns)

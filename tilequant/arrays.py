@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.layout.numbers import BF16, F32
+from tilequant_kernels.layout.numbers import F32, as_dtype
 
 FLOAT32 = F32.dtype
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}
@@ -48,7 +48,7 @@ def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
             )
         x, name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):  # NumPy knows these only through ml_dtypes
-            return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(name)
+            return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(name))
         return x.numpy()
     if is_on_gpu(x):
         raise ValueError(f"{op}: {what} is on a GPU, but must be in host memory. Copy it over.")
@@ -103,7 +103,7 @@ def as_result_dtype(op: str, dtype: Any) -> np.dtype:
     """A dtype that values can be decoded to, from NumPy's or torch's name for it."""
     name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
     try:
-        chosen = np.dtype(name if name in _FLOATS else dtype)
+        chosen = as_dtype(name if name in _FLOATS else dtype)
     except TypeError:
         chosen = np.dtype(object)
     if chosen.name not in _FLOATS or not chosen.isnative:
@@ -118,6 +118,6 @@ def in_kind(example: Any, result: np.ndarray) -> Any:
     if not is_torch(example):
         return result if result.ndim else result[()]
     torch = sys.modules["torch"]
-    if result.dtype == BF16.dtype:
+    if result.dtype.type.__name__ == "bfloat16":
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilequant_kernels.cuda.views import View, dense_strides
 from tilequant_kernels.cuda.workspace import Workspace
+from tilequant_kernels.layout.numbers import as_dtype
 
 from . import arrays
 
@@ -82,7 +83,7 @@ class _Torch(Library):
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         names = "float64", "float32", "float16", "bfloat16"
-        self.dtypes = {getattr(torch, name): np.dtype(name) for name in names}
+        self.dtypes = {getattr(torch, name): as_dtype(name) for name in names}
         self.own_dtypes = {ours: theirs for theirs, ours in self.dtypes.items()}
 
     def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:

@@ -2,7 +2,7 @@
 
 Rows are packed in strips of MR, the last one shorter. A strip of `height` rows is
 `[steps, height]` records, so a micro-kernel reads it in address order with constant offsets.
-A record holds one row's 32 columns, then a trailer for each span of them.
+A record holds one row's 32 columns, then a trailer.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,10 @@ from ..encode.rounding import ROUNDER
 from ..layout.scheme import Scheme
 from ..strands import STRAND
 from ..unroll import unroll
-from .isa import Dot
-from .jit import Address, Task, inline, record_reader
-from .panels import NO_PANELS, Panels
-from .segments import Segment
+from .isa import GROUP, Dot
+from .jit import Address, Task, inline
+from .jobs import Product, segment_at, steps_of
 from .vec import (
-    Tile,
     Vec,
     convert,
     copy_bytes,
@@ -35,54 +33,22 @@ from .vec import (
     zeros,
 )
 
-
-class Product(NamedTuple):
-    """Rows of `x` are `k` float32 long, and rows of `out` are `n`. Both are contiguous.
-
-    `bias` may be null. So may `order` and `sources`, if rows keep their places.
-    """
-
-    weights: Panels
-    n: int
-    k: int
-    segment_tasks: int
-    task_panels: int
-    x: Address = 0
-    out: Address = 0
-    bias: Address = 0
-    bias_pitch: int = 0
-    order: Address = 0
-    sources: Address = 0
-    segments: Address = 0
-    records: Address = 0
-    segment_strips: int = 0
-
-
-NO_PRODUCT = Product(NO_PANELS, 0, 0, 0, 0)
-_read_segment, _SEGMENT_BYTES = record_reader(Segment._make([0] * len(Segment._fields)))
-
-
-@inline
-def segment_at(job: Product, number: int) -> Segment:
-    return _read_segment(job.segments + number * _SEGMENT_BYTES)
-
-
-@inline
-def steps_of(segment: Segment) -> tuple[int, int]:
-    return segment.low // STRAND, (segment.high + STRAND - 1) // STRAND
+GROUP_STEPS = GROUP // STRAND
+_LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak would overflow
 
 
 class Record(NamedTuple):
-    """The byte offsets in a record. Each trailer field has four bytes for each span.
+    """The byte offsets in a record. A span's or a group's numbers are in its first record.
 
+    span        the columns that share a correction and a total. Two spans of 16 have one each.
+    scale       what one int8 unit of the group is worth, times the weights' unit
     correction  what cancels the bias of the weights in an int8 sum
-    scale       what one int8 unit of the span is worth, times the weights' unit
     total       the span's sum, which multiplies the weights' shift
     """
 
     span: int
-    correction: int
     scale: int
+    correction: int
     total: int
     nbytes: int
 
@@ -90,28 +56,35 @@ class Record(NamedTuple):
     def has_total(self) -> bool:
         return self.total < self.nbytes
 
+    @property
+    def parts(self) -> int:
+        """How many spans a step has a share in."""
+        return max(1, STRAND // self.span)
+
+    @property
+    def span_steps(self) -> int:
+        return max(1, self.span // STRAND)
+
     @staticmethod
-    def of(scheme: Scheme, rounded: bool) -> "Record":
-        span = scheme.span(STRAND)
-        field = 4 * STRAND // span
-        values = STRAND if rounded else 4 * STRAND
-        total = values + 2 * field * rounded
-        return Record(span, values, values + field, total, total + field * scheme.is_affine)
+    def of(scheme: Scheme, dot: Dot | None) -> "Record":
+        span = dot.span if dot else scheme.span(STRAND)
+        field = 4 * max(1, STRAND // span)
+        total = STRAND + 4 + field if dot else 4 * STRAND
+        return Record(span, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
 
 
 def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, unit: float) -> Task:
-    """Each task packs one strip. With a `dot`, each span is rounded to int8.
+    """Each task packs one strip. With a `dot`, each group is rounded to int8.
 
     Columns outside the segment's range become zeros. If it `pads`, so do rows past the segment.
     """
-    span, record_bytes = record.span, record.nbytes
-    Span, Step = Vec(float32, span), Vec(float32, STRAND)
-    write_span = _rounder(record, dot, unit) if dot else _copier(record)
+    record_bytes, Group = record.nbytes, Vec(float32, STRAND, GROUP_STEPS)
+    write_group = _rounder(record, dot, unit) if dot else _copier(record)
 
     @inline
     def pack_strip(job: Product, task: int) -> None:
         number, strip = divmod(task, job.segment_strips)
-        segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Step)
+        segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Group)
         (start, stop), rows = steps_of(segment), min(strip_rows, segment.rows - first)
         height = strip_rows if pads and rows > 0 else rows
         for row in range(height):
@@ -120,55 +93,79 @@ def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, un
                 source = load(int64, job.sources + 8 * source)
             line = job.x + 4 * (source * job.k - segment.shift)
             target = job.records + (segment.records + first * (stop - start) + row) * record_bytes
-            for column in range(start * STRAND, stop * STRAND, STRAND):
-                values = line + 4 * column
-                low, high = max(segment.low, column), min(segment.high, column + STRAND)
-                if high - low < STRAND or row >= rows:
-                    store(zeros(Step), edge)
-                    copy_bytes(
-                        edge + 4 * (low - column), line + 4 * low, 4 * (high - low) * (row < rows)
-                    )
+            for step in range(start, stop, GROUP_STEPS):
+                steps, column = min(GROUP_STEPS, stop - step), step * STRAND
+                low, high = max(segment.low, column), min(segment.high, column + GROUP)
+                values, count = line + 4 * column, (high - low) * (row < rows)
+                if count < steps * STRAND:
+                    store(zeros(Group), edge, 4 * STRAND)
+                    copy_bytes(edge + 4 * (low - column), line + 4 * low, 4 * count)
                     values = edge
-                for part in unroll(STRAND // span):
-                    write_span(load(Span, values + 4 * span * part), target, part)
-                target += height * record_bytes
+                write_group(values, steps, target, height * record_bytes)
+                target += GROUP_STEPS * height * record_bytes
 
     return pack_strip
 
 
 def _copier(record: Record) -> Callable[..., None]:
-    span, total, has_total, One = record.span, record.total, record.has_total, Vec(float32, 1)
+    span, parts, total, has_total = record.span, record.parts, record.total, record.has_total
+    Span, One = Vec(float32, span), Vec(float32, 1)
 
     @inline
-    def copy_span(values: Tile, target: Address, part: int) -> None:
-        store(values, target + 4 * span * part)
-        if has_total:
-            store(fold(values, One), target + total + 4 * part)
+    def copy_group(source: Address, steps: int, target: Address, step_bytes: int) -> None:
+        for step in range(steps):
+            for part in unroll(parts):
+                values = load(Span, source + 4 * (step * STRAND + part * span))
+                store(values, target + 4 * span * part)
+                if has_total:
+                    store(fold(values, One), target + total + 4 * part)
+            target += step_bytes
 
-    return copy_span
+    return copy_group
 
 
 def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
-    span, correction_at, scale_at, total_at, _ = record
-    has_total, is_narrow, bias = record.has_total, dot.kind == "narrow", dot.bias
-    ByPosition, top, weight_unit = Vec(int32, 4), np.float32(127), np.float32(unit)
+    parts, span_steps, scale_at = record.parts, record.span_steps, record.scale
+    run, top, weight_unit = STRAND // parts, np.float32(127), np.float32(unit)
+    Bits, Run, ByPosition = Vec(int32, STRAND), Vec(float32, run), Vec(int32, 4)
+    write_sums = _sum_writer(record, dot, unit)
 
     @inline
-    def round_span(values: Tile, target: Address, part: int) -> None:
+    def round_group(source: Address, steps: int, target: Address, step_bytes: int) -> None:
         # Comparing bits makes a NaN the peak, so that it reaches the row's outputs.
-        peak = view(maximum(largest(view(values, int32) & 0x7FFFFFFF), 1), float32)
-        levels = convert(view(values / peak * top + ROUNDER, int32), int8)
-        store(levels, target + span * part)
+        magnitudes = zeros(Bits) + _LEAST_PEAK
+        for step in range(steps):
+            magnitudes = maximum(magnitudes, load(Bits, source + 4 * STRAND * step) & 0x7FFFFFFF)
+        peak = lane(view(largest(magnitudes), float32), 0)
+        store(peak / top * weight_unit, target + scale_at)
 
-        scale, sums = lane(peak, 0) / top, fold(convert(levels, int32), ByPosition)
-        first, second = lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3)
+        for first in range(0, steps, span_steps):
+            for part in unroll(parts):
+                sums = zeros(ByPosition)
+                for step in range(first, min(first + span_steps, steps)):
+                    values = load(Run, source + 4 * (step * STRAND + part * run))
+                    levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
+                    store(levels, target + step * step_bytes + part * run)
+                    sums += fold(convert(levels, int32), ByPosition)
+                trailer = target + first * step_bytes + 4 * part
+                write_sums(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3), trailer)
+
+    return round_group
+
+
+def _sum_writer(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
+    correction_at, total_at, has_total = record.correction, record.total, record.has_total
+    is_narrow, bias, weight_unit = dot.kind == "narrow", dot.bias, np.float32(unit)
+
+    @inline
+    def write_sums(front: int, back: int, trailer: Address) -> None:
+        """Given the sums of each quad's first two levels, and of its last two."""
         if is_narrow:
-            correction = (-bias * first & 0xFFFF) | (-bias * second << 16)
+            correction = (-bias * front & 0xFFFF) | (-bias * back << 16)
         else:
-            correction = -bias * (first + second)
-        store(np.int32(correction), target + correction_at + 4 * part)
-        store(scale * weight_unit, target + scale_at + 4 * part)
+            correction = -bias * (front + back)
+        store(np.int32(correction), trailer + correction_at)
         if has_total:
-            store(scale * np.float32(first + second), target + total_at + 4 * part)
+            store(np.float32(front + back) / weight_unit, trailer + total_at)
 
-    return round_span
+    return write_sums

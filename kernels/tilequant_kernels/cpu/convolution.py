@@ -14,11 +14,11 @@ from ..layout.scheme import Scheme
 from ..strands import STRAND
 from ..unroll import unroll
 from ..windows import NO_WINDOW, Window, window_walker
-from .activations import NO_PRODUCT, Product
+from .float_tiles import FloatTiles
 from .isa import Isa
 from .jit import Address, Task, inline, routine
+from .jobs import NO_PRODUCT, Product
 from .loops import finisher
-from .microkernels import FloatTiles
 from .panels import QUAD
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, TASK_ROWS
@@ -87,9 +87,9 @@ def _prefetch_outputs(job: Product, order: Address, rows: int, column: int, lane
 
 
 def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    lanes, height, line_bytes = isa.panel_rows, isa.float_rows, 4 * isa.panel_rows
+    lanes, height, line_bytes = isa.panel_rows, isa.float32.staged, 4 * isa.panel_rows
     fill_panel = FloatTiles(scheme, field, isa).stager()
-    finish = finisher(bool(scheme.outer), isa, height)
+    finish = finisher(bool(scheme.outer), isa)
     Sums, Line, tap_bytes = Vec(float32, lanes, height), Vec(float32, lanes), STRAND * line_bytes
     Stage = Vec(uint8, STAGE_TAPS * tap_bytes)
     Partials, Rows = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS), Vec(uint8, 8 * TASK_ROWS)
@@ -149,10 +149,10 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
                         partial = partials + (panel * strips + strip) * height * line_bytes
                         if step or start:
                             sums += load(Sums, partial, line_bytes)
-                        if step + 1 < steps or stop < window.taps:
-                            store(sums, partial, line_bytes)
-                        else:
-                            finish(product, segment, order, sums, strip * height, first + panel)
+                        store(sums, partial, line_bytes)
+                        if step + 1 == steps and stop == window.taps:
+                            done = strip * height, height
+                            finish(product, segment, order, partial, done, first + panel)
 
     @inline
     def task(job: Convolving, number: int) -> None:

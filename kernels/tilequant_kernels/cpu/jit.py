@@ -38,6 +38,13 @@ class _IrCompiler(Compiler):
     def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
         super().__init__(typing, target, _IrLibrary(target.codegen(), "tilequant"), *rest)
 
+    def define_pipelines(self) -> list[Any]:
+        """Without the passes for arrays and inner functions, which kernels do not have."""
+        (pipeline,) = super().define_pipelines()
+        needless = "inline_closure_likes", "nopython_rewrites"
+        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in needless]
+        return [pipeline]
+
 
 # No fast-math: results must keep NaN, and must not depend on how loops were vectorised.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "pipeline_class": _IrCompiler}

@@ -3,7 +3,9 @@
 Tasks own disjoint outputs and never split K, so the thread count cannot change a result.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Protocol
 
 from numba.types import float32, int64, uint8
 
@@ -12,82 +14,112 @@ from ..layout.fields import Field
 from ..layout.scheme import Scheme
 from ..strands import STRAND, Cursor
 from ..unroll import unroll
-from .activations import Product, Record, segment_at, steps_of
-from .isa import ByteLevels, Dot, Isa
+from .activations import Record
+from .float_tiles import FloatTiles
+from .int8_tiles import Int8Tiles
+from .isa import Heights, Isa
 from .jit import Address, Task, inline, routine
-from .microkernels import FloatTiles, TileKernel, int8_tiles
-from .panels import Panels
+from .jobs import Product, segment_at, steps_of
+from .panels import Panels, step_prefetcher
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
 from .transfer import row_decoder
 from .vec import Tile, Vec, copy_bytes, load, scratch, store, zeros
 
 
-def finisher(has_outer: bool, isa: Isa, height: int) -> Callable[..., None]:
-    """Make `finish(job, segment, order, sums, row, panel)`: scale, add bias, store what exists.
+class Tiles(Protocol):
+    """The register tiles for one kind of activations: some rows of `x` times one panel, over K.
 
-    `order` lists the result's rows, with -1 for none. If it is null they follow one another.
+    A tile gives float32 sums. `records` points at its first row in a strip, and `step_bytes` is
+    the strip's stride along K. A staged step is `step_lines` lines, each of NR 32-bit lanes.
     """
-    lanes = isa.panel_rows
-    Line, Sums = Vec(float32, lanes), Vec(float32, lanes, height)
+
+    scheme: Scheme
+    isa: Isa
+    heights: Heights
+    record: Record
+    step_lines: int
+
+    def fused(self, height: int) -> Callable[..., Tile]:
+        """`tile(weights, panel, start, stop, records, step_bytes)` decodes as it multiplies."""
+
+    def stager(self) -> Callable[..., None]:
+        """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
+
+    def staged(self) -> Callable[..., Tile]:
+        """`tile(stage, records, steps)` multiplies a whole strip by a stage."""
+
+
+def _panel_bytes(tiles: Tiles) -> int:
+    return STAGE_DEPTH // STRAND * tiles.step_lines * 4 * tiles.isa.panel_rows
+
+
+@functools.cache
+def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
+    """Make `finish(job, segment, order, lines, rows, panel)`: scale, add bias, store what exists.
+
+    `lines` holds a line of sums for each of the segment's `rows`, a (first, count) pair. `order`
+    lists the result's rows, with -1 for none. If it is null they follow one another.
+    """
+    lanes, Line = isa.panel_rows, Vec(float32, isa.panel_rows)
 
     @inline
     def finish(
-        job: Product, segment: Segment, order: Address, sums: Tile, row: int, panel: int
+        job: Product, segment: Segment, order: Address, lines: Address, rows: Cursor, panel: int
     ) -> None:
-        column, position = panel * lanes - segment.first, segment.position + row
-        if has_outer:
-            sums *= load(Line, job.weights.outer + 4 * panel * lanes)
-        if job.bias:
-            sums += load(Line, job.bias + 4 * (segment.matrix * job.bias_pitch + column))
+        column, position = panel * lanes - segment.first, segment.position + rows[0]
         skipped, end = max(-column, 0), min(job.n - column, lanes)
-        is_whole = end - skipped == lanes
-        if is_whole and not order and row + height <= segment.rows:
-            store(sums, job.out + 4 * (position * job.n + column), 4 * job.n)
-            return
-        lines = scratch(Sums)
-        store(sums, lines, 4 * lanes)
-        for index in range(min(height, segment.rows - row)):
-            target_row = load(int64, order + 8 * (position + index)) if order else position + index
-            target, line = job.out + 4 * (target_row * job.n + column), lines + 4 * lanes * index
-            if target_row >= 0 and is_whole:
-                store(load(Line, line), target)
-            elif target_row >= 0:
+        for index in range(min(rows[1], segment.rows - rows[0])):
+            line = lines + 4 * lanes * index
+            sums = load(Line, line)
+            if has_outer:
+                sums *= load(Line, job.weights.outer + 4 * panel * lanes)
+            if job.bias:
+                sums += load(Line, job.bias + 4 * (segment.matrix * job.bias_pitch + column))
+            row = load(int64, order + 8 * (position + index)) if order else position + index
+            target = job.out + 4 * (row * job.n + column)
+            if row >= 0 and end - skipped == lanes:
+                store(sums, target)
+            elif row >= 0:
+                store(sums, line)
                 copy_bytes(target + 4 * skipped, line + 4 * skipped, 4 * (end - skipped))
 
     return finish
 
 
-def _fused_strip(
-    scheme: Scheme,
-    isa: Isa,
-    record_bytes: int,
-    tile_of: Callable[[int], TileKernel],
-    heights: tuple[int, ...],
-) -> Callable[..., None]:
-    """Make `cover(job, segment, first, height, done, panel)` for a strip's rows after `done`.
-
-    It takes tiles of `heights[0]` rows while they fit, and hands the rest to the next height.
-    """
-    tile_rows = heights[0]
-    tile, finish = tile_of(tile_rows), finisher(bool(scheme.outer), isa, tile_rows)
-    if heights[1:]:
-        cover_rest = _fused_strip(scheme, isa, record_bytes, tile_of, heights[1:])
-    else:
-        cover_rest = inline(lambda job, segment, first, height, done, panel: None)
+def _fused_strip(tiles: Tiles) -> Callable[..., None]:
+    """Make `multiply(job, segment, first, panel)` for the strip that begins at row `first`."""
+    lanes, strip_rows, record_bytes = tiles.isa.panel_rows, tiles.heights.staged, tiles.record.nbytes
+    finish, Sums = finisher(bool(tiles.scheme.outer), tiles.isa), Vec(float32, lanes, strip_rows)
+    cover = _tallest_tile(tiles, tiles.heights.fused)
 
     @inline
-    def cover(
-        job: Product, segment: Segment, first: int, height: int, done: int, panel: int
-    ) -> None:
-        start, stop = steps_of(segment)
+    def multiply(job: Product, segment: Segment, first: int, panel: int) -> None:
+        (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
         strip = job.records + (segment.records + first * (stop - start)) * record_bytes
-        while done + tile_rows <= height:
+        lines, done = scratch(Sums), 0
+        while done < height:
             records = strip + done * record_bytes
-            sums = tile(job.weights, panel, start, stop, records, height * record_bytes)
-            finish(job, segment, job.order, sums, first + done, panel)
-            done += tile_rows
-        cover_rest(job, segment, first, height, done, panel)
+            operands = job.weights, panel, start, stop, records, height * record_bytes
+            done += cover(operands, height - done, lines + 4 * lanes * done)
+        finish(job, segment, job.order, lines, (first, height), panel)
+
+    return multiply
+
+
+def _tallest_tile(tiles: Tiles, heights: tuple[int, ...]) -> Callable[..., int]:
+    """Make `cover(operands, rows, lines)`: run the tallest tile that fits, and give its height."""
+    if not heights:
+        return inline(lambda operands, rows, lines: rows)
+    height, line_bytes = heights[0], 4 * tiles.isa.panel_rows
+    tile, shorter = tiles.fused(height), _tallest_tile(tiles, heights[1:])
+
+    @inline
+    def cover(operands: Cursor, rows: int, lines: Address) -> int:
+        if rows < height:
+            return shorter(operands, rows, lines)
+        store(tile(*operands), lines, line_bytes)
+        return height
 
     return cover
 
@@ -107,45 +139,36 @@ def _locator(isa: Isa) -> Callable[..., tuple[Segment, int, int]]:
 
 
 def multiply_int8(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    """Decoding is always fused: a quad costs less to decode than to store and load again."""
-    levels = ByteLevels.of(scheme, field)
-    assert levels is not None
-    tile_of = int8_tiles(scheme, levels, Dot.of(isa, scheme, levels), isa)
-    strip_rows, locate = isa.int8_rows, _locator(isa)
-    heights = (strip_rows, *(rows for rows in isa.fused_rows if rows < strip_rows))
-    cover = _fused_strip(scheme, isa, Record.of(scheme, rounded=True).nbytes, tile_of, heights)
-
-    @inline
-    def multiply(job: Product, task: int) -> None:
-        segment, first_panel, panel_limit = locate(job, task)
-        for row in range(0, segment.rows, strip_rows):
-            for panel in range(first_panel, panel_limit):
-                cover(job, segment, row, min(strip_rows, segment.rows - row), 0, panel)
-
-    return multiply
+    return _staged_or_fused(Int8Tiles(scheme, field, isa))
 
 
 def multiply_float(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    """Whole strips share a decoded stage. The rows left over decode as they multiply."""
-    tiles, strip_rows, locate = FloatTiles(scheme, field, isa), isa.float_rows, _locator(isa)
-    cover = _fused_strip(scheme, isa, tiles.record.nbytes, tiles.fused, isa.fused_rows)
-    fill_panel, panel_bytes = tiles.stager(), 4 * STAGE_DEPTH * isa.panel_rows
+    return _staged_or_fused(FloatTiles(scheme, field, isa))
+
+
+def _staged_or_fused(tiles: Tiles) -> Task:
+    """Many rows share a decoded stage. A few, or those left over, decode as they multiply."""
+    strip_rows, _, fewest_staged = tiles.heights
+    multiply_fused, locate = _fused_strip(tiles), _locator(tiles.isa)
+    fill_panel, panel_bytes = tiles.stager(), _panel_bytes(tiles)
 
     @inline
     def fill(weights: Panels, _: Segment, panels: Cursor, steps: Cursor, stage: Address) -> None:
         for panel in range(panels[1]):
             fill_panel(weights, panels[0] + panel, steps[0], steps[1], stage + panel * panel_bytes)
 
-    multiply_staged = _staged_block(tiles, isa, fill, bool(scheme.outer))
+    look_ahead = step_prefetcher(tiles.scheme, tiles.isa)
+    multiply_staged = _staged_block(tiles, fill, look_ahead, bool(tiles.scheme.outer))
 
     @inline
     def multiply(job: Product, task: int) -> None:
         segment, first_panel, panel_limit = locate(job, task)
-        strips, left_over = divmod(segment.rows, strip_rows)
+        strips = segment.rows // strip_rows if segment.rows >= fewest_staged else 0
         if strips:
             multiply_staged(job, segment, strips, first_panel, panel_limit - first_panel)
         for panel in range(first_panel, panel_limit):
-            cover(job, segment, segment.rows - left_over, left_over, 0, panel)
+            for row in range(strips * strip_rows, segment.rows, strip_rows):
+                multiply_fused(job, segment, row, panel)
 
     return multiply
 
@@ -177,7 +200,7 @@ def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
                     put((stage, 0), run * RUN, zeros(Run))
             stage += line_bytes
 
-    return _always_staged(FloatTiles(scheme, field, isa), isa, fill, has_outer=False)
+    return _always_staged(FloatTiles(scheme, field, isa), fill, has_outer=False)
 
 
 def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
@@ -196,13 +219,13 @@ def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
                     store(zeros(Line), stage + line * line_bytes)
             stage += STAGE_DEPTH * line_bytes
 
-    return _always_staged(tiles, isa, fill, bool(scheme.outer))
+    return _always_staged(tiles, fill, bool(scheme.outer))
 
 
-def _always_staged(tiles: FloatTiles, isa: Isa, fill: Callable[..., None], has_outer: bool) -> Task:
+def _always_staged(tiles: Tiles, fill: Callable[..., None], has_outer: bool) -> Task:
     """A short last strip must have been padded."""
-    multiply_staged = _staged_block(tiles, isa, fill, has_outer)
-    strip_rows, locate = isa.float_rows, _locator(isa)
+    multiply_staged = _staged_block(tiles, fill, inline(lambda w, panel, step: None), has_outer)
+    strip_rows, locate = tiles.heights.staged, _locator(tiles.isa)
 
     @inline
     def multiply(job: Product, task: int) -> None:
@@ -214,15 +237,15 @@ def _always_staged(tiles: FloatTiles, isa: Isa, fill: Callable[..., None], has_o
 
 
 def _staged_block(
-    tiles: FloatTiles, isa: Isa, fill: Callable[..., None], has_outer: bool
+    tiles: Tiles, fill: Callable[..., None], look_ahead: Callable[..., None], has_outer: bool
 ) -> Callable[..., None]:
     """`fill(weights, segment, (first panel, panels), (first step, steps), stage)` decodes."""
-    strip_rows, line_bytes, record_bytes = isa.float_rows, 4 * isa.panel_rows, tiles.record.nbytes
-    staged_tile, finish = tiles.staged(strip_rows), finisher(has_outer, isa, strip_rows)
+    isa, strip_rows, record_bytes = tiles.isa, tiles.heights.staged, tiles.record.nbytes
+    line_bytes, panel_bytes, depth = 4 * isa.panel_rows, _panel_bytes(tiles), STAGE_DEPTH // STRAND
+    staged_tile, finish = tiles.staged(), finisher(has_outer, isa)
     Sums = Vec(float32, isa.panel_rows, strip_rows)
-    Stage = Vec(uint8, 4 * STAGE_DEPTH * STAGE_COLUMNS)
+    Stage = Vec(uint8, STAGE_COLUMNS // isa.panel_rows * panel_bytes)
     Partials = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS)
-    depth, panel_bytes = STAGE_DEPTH // STRAND, STAGE_DEPTH * line_bytes
 
     @routine
     def multiply_staged(
@@ -235,14 +258,16 @@ def _staged_block(
             for strip in range(strips):
                 passed = segment.records + (strip * (stop - start) + step - start) * strip_rows
                 for panel in range(panels):
+                    for later in range(strip, depth, strips):  # between them, the strips fetch
+                        look_ahead(job.weights, first + panel, step + later)
                     records = job.records + passed * record_bytes
                     sums = staged_tile(stage + panel * panel_bytes, records, steps)
                     partial = partials + (strip * panels + panel) * strip_rows * line_bytes
                     if step > start:
                         sums += load(Sums, partial, line_bytes)
-                    if step + steps < stop:
-                        store(sums, partial, line_bytes)
-                    else:
-                        finish(job, segment, job.order, sums, strip * strip_rows, first + panel)
+                    store(sums, partial, line_bytes)
+                    if step + steps == stop:
+                        rows = strip * strip_rows, strip_rows
+                        finish(job, segment, job.order, partial, rows, first + panel)
 
     return multiply_staged

@@ -11,6 +11,7 @@ Each word of a strand has a stream of its own, because a core reads memory faste
 streams than from one. Rows and columns past the matrix hold zeros.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,14 +23,17 @@ from ..casts import i64
 from ..jobs import WHOLE_ROW, per_grid
 from ..layout.fields import Field, Placed
 from ..layout.scheme import Scheme
-from ..strands import Cursor, group_reader
+from ..strands import STRAND, Cursor, group_reader
 from ..terms import Term, Terms, block_terms, level_decoder
+from ..unroll import unroll
 from .isa import ByteLevels, Isa
 from .jit import Address, inline
 from .simd import byte_table, column_table, vector_ops
-from .vec import Tile, Vec, convert, load, signed_bytes, transpose_bytes, view
+from .vec import Tile, Vec, convert, load, prefetch, signed_bytes, transpose_bytes, view
 
 QUAD = 4  # the columns that one lane holds at a time
+CACHE_LINE = 64
+AHEAD = int(__import__('os').environ.get('AHEAD', 16))
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
 
@@ -49,6 +53,7 @@ class Panels(NamedTuple):
 NO_PANELS = Panels(0, 0, 0, 0, 0, 0, per_grid([]), per_grid([]))
 
 
+@functools.cache
 def cell_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
     """Make `cell(weights, panel, column)`: where an inner grid has that column's NR codes."""
     grid = scheme.grids[scheme.inner[slot]]
@@ -62,6 +67,7 @@ def cell_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
     return cell
 
 
+@functools.cache
 def panel_terms(scheme: Scheme, isa: Isa) -> Terms:
     """The terms of a whole panel, for a cursor `(weights, panel, column)`."""
 
@@ -73,6 +79,7 @@ def panel_terms(scheme: Scheme, isa: Isa) -> Terms:
     return block_terms(scheme, fetch, vector_ops(isa))
 
 
+@functools.cache
 def quad_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
     """Make `read(weights, panel, step, quad)`: four columns' codes, a byte each, for each lane."""
     Words, line_bytes = Vec(uint32, isa.panel_rows), 4 * isa.panel_rows
@@ -92,6 +99,39 @@ def quad_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
     return read_quad
 
 
+@functools.cache
+def step_prefetcher(scheme: Scheme, isa: Isa) -> Callable[..., None]:
+    """Make `look_ahead(weights, panel, step)`, which asks memory for a later step's bytes.
+
+    The hardware's own prefetcher stops at each page, and while arithmetic holds up the loads.
+    """
+    bits, line_bytes = scheme.field.bits, 4 * isa.panel_rows
+    cells = [cell_locator(scheme, slot, isa) for slot in range(len(scheme.inner))]
+    fetch_cells = inline(lambda weights, panel, column: None)
+    for cell in cells:
+        fetch_cells = _also_prefetching(cell, fetch_cells)
+
+    @inline
+    def look_ahead(weights: Panels, panel: int, step: int) -> None:
+        step += AHEAD
+        address = weights.codes + (panel * weights.steps + step) * line_bytes
+        for word in unroll(bits):
+            for line in unroll(line_bytes // CACHE_LINE):
+                prefetch(address + word * weights.stream_bytes + line * CACHE_LINE)
+        fetch_cells(weights, panel, step * STRAND)
+
+    return look_ahead
+
+
+def _also_prefetching(cell: Callable[..., Address], rest: Callable[..., None]) -> Callable:
+    @inline
+    def fetch_cells(weights: Panels, panel: int, column: int) -> None:
+        prefetch(cell(weights, panel, column))
+        rest(weights, panel, column)
+
+    return fetch_cells
+
+
 def byte_decoder(scheme: Scheme, levels: ByteLevels, bias: int, isa: Isa) -> Callable[..., Tile]:
     """Make `decode(codes)`, from byte codes to byte levels plus `bias`."""
     if not scheme.has_integer_codes:
@@ -102,11 +142,12 @@ def byte_decoder(scheme: Scheme, levels: ByteLevels, bias: int, isa: Isa) -> Cal
 
 def column_decoder(scheme: Scheme, field: Field, isa: Isa) -> tuple[Callable[..., Any], float]:
     """Make `decode(quad)`, whose row `i` is column `i` as float32, and give its unit."""
+    has_table = field.bits <= 4 and not isinstance(field, Placed)
+    if has_table and isa.name != "generic":  # which has no shuffles
+        return column_table(isa, scheme.levels), 1.0
     if levels := ByteLevels.of(scheme, field):
         to_bytes = byte_decoder(scheme, levels, 0, isa)
         return inline(lambda quad: convert(signed_bytes(to_bytes(quad)), float32)), levels.unit
-    if scheme.codebook is not None and field.bits <= 4:
-        return column_table(isa, scheme.levels), 1.0
     level = level_decoder(scheme, field, vector_ops(isa))
     lane = int16 if isinstance(field, Placed) else int32  # placement needs only a float16's bits
     return inline(lambda quad: level(convert(transpose_bytes(quad), lane))), 1.0

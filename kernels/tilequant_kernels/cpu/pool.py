@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import threading
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ ENTRY, JOB, TASKS, HELPERS = 192, 200, 208, 216
 SEATS = 256  # for each worker, whether it sleeps and the lock that it sleeps on
 SEAT_BYTES = 64
 
-SPINS = 1 << 12  # about 0.1 ms: bridges the Python between two products, then frees the core
+SPINS = 1 << 12  # 0.1 to 0.3 ms: bridges the Python between two products, then frees the core
+SPINS_PER_YIELD = 64
 NAP_MICROSECONDS = 50
 
 
@@ -36,6 +38,7 @@ class _Crew(NamedTuple):
     board: Address
     wait: Address
     wake: Address
+    give_way: Address  # the system's call that lets another thread have this core
     held_lock: Address  # never released: waiting for it is a nap
 
 
@@ -108,6 +111,9 @@ def _worker() -> Task:
             elif idle < SPINS:
                 _relax()
                 idle += 1
+                # Beside a spinning BLAS, a worker is often woken on its leader's own core.
+                if idle % SPINS_PER_YIELD == 0:
+                    _call(crew.give_way)
             else:  # a job posted just now is missed, which costs only time
                 _exchange(seat, 1)
                 _call(crew.wait, _peek(seat + 8), -1, 0)
@@ -147,7 +153,7 @@ def _leader() -> Task:
         while _peek(board + UNFINISHED):
             _relax()
             waited += 1
-            if waited > 4 * SPINS:  # the last task's thread may need this very core
+            if waited > SPINS:  # the last task's thread may need this very core
                 _call(crew.wait, crew.held_lock, NAP_MICROSECONDS, 0)
         _exchange(board + BUSY, 0)
 
@@ -158,8 +164,14 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _python_address(name: str) -> Address:
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+def _function_addresses() -> list[Address]:
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    python = ctypes.pythonapi
+    functions = python.PyThread_acquire_lock_timed, python.PyThread_release_lock, give_way
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 def _held_lock() -> Address:
@@ -173,8 +185,7 @@ class _Pool:
         # Never freed, since workers read the board for as long as the process lives.
         calloc = _python_function("PyMem_RawCalloc", *[ctypes.c_size_t] * 3)
         board = (calloc(SEATS + MAX_THREADS * SEAT_BYTES + 64, 1) + 63) & -64
-        locks = map(_python_address, ("PyThread_acquire_lock_timed", "PyThread_release_lock"))
-        self.crew = _Crew(board, next(locks), next(locks), _held_lock())
+        self.crew = _Crew._make([board, *_function_addresses(), _held_lock()])
         self.crew_bytes = pack_job(self.crew)
         self.workers = 0
         self.hiring = threading.Lock()

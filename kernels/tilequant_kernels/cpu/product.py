@@ -9,8 +9,9 @@ from ..layout.packing import ceil_div
 from ..plan import Plan
 from ..windows import window_at, window_tables
 from . import activations, convolution, loops, pool
-from .activations import NO_PRODUCT, Product, Record
+from .activations import Record
 from .isa import ByteLevels, Dot
+from .jobs import NO_PRODUCT, Product
 from .native import address_of, compiled, host_isa, pack_job
 from .panels import Panels
 from .segments import Schedule, schedule
@@ -52,14 +53,14 @@ class HostProduct(_Bound):
         pads = problem.across or problem.cuts_depth
         levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
         if levels:
-            strip_rows, make = isa.int8_rows, loops.multiply_int8
+            strip_rows, make = isa.int8.staged, loops.multiply_int8
             dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
         else:
-            strip_rows = isa.float_rows
+            strip_rows = isa.float32.staged
             along = loops.multiply_part if problem.cuts_depth else loops.multiply_float
             make = loops.multiply_across if problem.across else along
             dot, unit = None, 1.0
-        record = Record.of(scheme, rounded=levels is not None)
+        record = Record.of(scheme, dot)
         self._pack = compiled(
             activations.pack_strips, NO_PRODUCT, record, strip_rows, pads, dot, unit
         )

@@ -33,6 +33,7 @@ from .vec import (
 
 _BYTE_SHUFFLES = {
     "avx512vnni": "llvm.x86.avx512.pshuf.b.512",
+    "avxvnni": "llvm.x86.avx2.pshuf.b",
     "avx2": "llvm.x86.avx2.pshuf.b",
     "neon": "llvm.aarch64.neon.tbl1.v16i8",
 }
@@ -100,26 +101,54 @@ def _interleave(b: Any, x: Value, y: Value, half: int) -> Value:
     return recast(b, shuffle(b, x, y, lanes), ir.IntType(2 * bit_width(x.type.element)))
 
 
+def _columns_by_permutes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+    """One 512-bit register holds all 16 floats, and a permute reads each lane's low four bits."""
+    entries = ir.VectorType(ir.FloatType(), 16)(np.resize(table, 16).tolist())
+    name, words = "llvm.x86.avx512.permvar.sf.512", recast(b, codes, I32)
+    permute = functools.partial(call, b, name, entries.type, entries)
+    return [_per_register(b, isa, permute, b.lshr(words, words.type(8 * at))) for at in range(4)]
+
+
+def _byte_planes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> list[Value]:
+    """Each byte of the floats is a shuffle of its own, which beats a gather."""
+    planes = table.astype("<f4").view(np.uint8).reshape(-1, 4).T
+    return [_look_up_bytes(b, isa, plane, indices) for plane in planes]
+
+
+def _columns_by_four_planes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+    by_column = (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(codes.type.count))
+    found, columns = _byte_planes(b, isa, table, shuffle(b, codes, codes, by_column)), []
+    for half in (0, 1):
+        low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
+        columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
+    return columns
+
+
+def _columns_by_two_planes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+    """For floats whose low halves are zero: a 32-bit lane holds the high halves of two columns."""
+    by_pair = (at & -15 | at // 2 % 4 * 4 | at // 8 % 2 * 2 for at in range(codes.type.count))
+    found, columns = _byte_planes(b, isa, table, shuffle(b, codes, codes, by_pair)), []
+    for half in (0, 1):
+        pair = recast(b, _interleave(b, found[2], found[3], half), I32)
+        columns += [b.shl(pair, pair.type(16)), b.and_(pair, pair.type(0xFFFF0000))]
+    return columns
+
+
 def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
     """Make `look_up(codes)`: row `i` is the float32 entry for byte `i` of each 32-bit lane.
 
-    Up to 16 entries. Each byte of the floats is a shuffle of its own, which beats a gather.
+    Up to 16 entries.
     """
-    planes = table.astype("<f4").view(np.uint8).reshape(-1, 4).T
+    has_low_bits = (table.view(np.uint32) & 0xFFFF).any()
+    by_planes = _columns_by_four_planes if has_low_bits else _columns_by_two_planes
+    find = _columns_by_permutes if isa.register_bits == 512 else by_planes
 
     @tile_primitive
     def look_up(codes: Vec) -> Definition:
         result = Vec(types.float32, codes.lanes // 4, 4)
 
         def emit(b: Any, tile: Value) -> Value:
-            value = b.extract_value(tile, 0)
-            by_column = (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(codes.lanes))
-            indices = shuffle(b, value, value, by_column)
-            found = [_look_up_bytes(b, isa, plane, indices) for plane in planes]
-            columns = []
-            for half in (0, 1):
-                low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
-                columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
+            columns = find(b, isa, table, b.extract_value(tile, 0))
             return cgutils.pack_array(b, [b.bitcast(column, result.llvm) for column in columns])
 
         return result, emit
@@ -208,7 +237,8 @@ def _add_pairs(b: Any, pairs: Value) -> Value:
 def _dot_vnni(b: Any, sums: Value, w: Value, x: Value) -> Value:
     # Older LLVMs take the bytes as words, and newer ones upgrade that spelling.
     words = recast(b, w, I32), recast(b, x, I32)
-    return call(b, "llvm.x86.avx512.vpdpbusd.512", sums.type, sums, *words)
+    # The 256-bit intrinsic gives AVX-VNNI's encoding where that is what the target has.
+    return call(b, f"llvm.x86.avx512.vpdpbusd.{bit_width(sums.type)}", sums.type, sums, *words)
 
 
 def _dot_narrow(b: Any, sums: Value, w: Value, x: Value) -> Value:

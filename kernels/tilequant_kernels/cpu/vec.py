@@ -146,6 +146,12 @@ def zeros(kind: Vec) -> Definition:
 
 
 @primitive
+def filled(kind: Vec, value: Any) -> Definition:
+    """A scalar in every lane. A tile passes through."""
+    return kind, lambda b, row, _, given: fill(b, kind.llvm, given)
+
+
+@primitive
 def load(kind: Any, address: Any, stride: Any = None) -> Definition:
     """A tile, or a scalar if `kind` is a number type."""
     pointee = kind.llvm if isinstance(kind, Vec) else _element(kind)

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .numbers import as_dtype
+
 Role = Literal["a", "b", "accumulator"]
 Order = Literal["row", "column"]
 _ROLES = ("a", "b", "accumulator")
@@ -20,7 +22,7 @@ class Matrix(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 8 * np.dtype(self.dtype).itemsize
+        return 8 * as_dtype(self.dtype).itemsize
 
 
 def _pairs(role: Role, matrix: Matrix) -> int:

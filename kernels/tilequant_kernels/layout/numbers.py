@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
+
+
+def as_dtype(name: DTypeLike) -> np.dtype:
+    """NumPy learns the narrow floats from ml_dtypes, which takes longer to import than we do."""
+    if isinstance(name, str) and name.startswith(("bfloat", "float4", "float6_", "float8")):
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +45,11 @@ class FloatFormat:
     exponent_bits: int
     mantissa_bits: int
     largest: float
-    dtype: np.dtype
+    dtype_name: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        return as_dtype(self.dtype_name)
 
     @property
     def bias(self) -> int:
@@ -57,21 +68,21 @@ NumberFormat = IntegerFormat | FloatFormat
 Q8F, Q4F, Q2F = (IntegerFormat(bits, symmetric=False) for bits in (8, 4, 2))
 Q8S, Q4S, Q2S = (IntegerFormat(bits, symmetric=True) for bits in (8, 4, 2))
 
-E2M1 = FloatFormat("E2M1", 4, 2, 1, 6.0, np.dtype(ml_dtypes.float4_e2m1fn))
-E2M3 = FloatFormat("E2M3", 6, 2, 3, 7.5, np.dtype(ml_dtypes.float6_e2m3fn))
-E3M2 = FloatFormat("E3M2", 6, 3, 2, 28.0, np.dtype(ml_dtypes.float6_e3m2fn))
-E4M3 = FloatFormat("E4M3", 8, 4, 3, 448.0, np.dtype(ml_dtypes.float8_e4m3fn))
-E5M2 = FloatFormat("E5M2", 8, 5, 2, 57344.0, np.dtype(ml_dtypes.float8_e5m2))
-UE4M3 = FloatFormat("UE4M3", 8, 4, 3, 448.0, E4M3.dtype)  # E4M3 as a scale: never negative
-UE8M0 = FloatFormat("UE8M0", 8, 8, 0, 2.0**127, np.dtype(ml_dtypes.float8_e8m0fnu))
-F16 = FloatFormat("F16", 16, 5, 10, 65504.0, np.dtype(np.float16))
-BF16 = FloatFormat("BF16", 16, 8, 7, (2 - 2.0**-7) * 2.0**127, np.dtype(ml_dtypes.bfloat16))
-F32 = FloatFormat("F32", 32, 8, 23, (2 - 2.0**-23) * 2.0**127, np.dtype(np.float32))
+E2M1 = FloatFormat("E2M1", 4, 2, 1, 6.0, "float4_e2m1fn")
+E2M3 = FloatFormat("E2M3", 6, 2, 3, 7.5, "float6_e2m3fn")
+E3M2 = FloatFormat("E3M2", 6, 3, 2, 28.0, "float6_e3m2fn")
+E4M3 = FloatFormat("E4M3", 8, 4, 3, 448.0, "float8_e4m3fn")
+E5M2 = FloatFormat("E5M2", 8, 5, 2, 57344.0, "float8_e5m2")
+UE4M3 = FloatFormat("UE4M3", 8, 4, 3, 448.0, E4M3.dtype_name)  # E4M3 as a scale: never negative
+UE8M0 = FloatFormat("UE8M0", 8, 8, 0, 2.0**127, "float8_e8m0fnu")
+F16 = FloatFormat("F16", 16, 5, 10, 65504.0, "float16")
+BF16 = FloatFormat("BF16", 16, 8, 7, (2 - 2.0**-7) * 2.0**127, "bfloat16")
+F32 = FloatFormat("F32", 32, 8, 23, (2 - 2.0**-23) * 2.0**127, "float32")
 
 # ggml's scale bytes have no NaN. They read as half their value, which keeps 2**128 in float32;
 # formats that use them double their codes.
-HALVED_UE8M0 = FloatFormat("HALVED_UE8M0", 8, 8, 0, 2.0**127, UE8M0.dtype)
-HALVED_UE4M3 = FloatFormat("HALVED_UE4M3", 8, 4, 3, 224.0, UE4M3.dtype)
+HALVED_UE8M0 = FloatFormat("HALVED_UE8M0", 8, 8, 0, 2.0**127, UE8M0.dtype_name)
+HALVED_UE4M3 = FloatFormat("HALVED_UE4M3", 8, 4, 3, 224.0, UE4M3.dtype_name)
 
 SMALL_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2)
 WIDE_FLOATS = (F32, F16, BF16)

@@ -10,18 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ..decoders import decode_array
 from .fields import Field, Float, Placed, Quant
-from .numbers import E4M3, E5M2, Q8S, SCALE_FORMATS, FloatFormat, NumberFormat
+from .numbers import E4M3, E5M2, Q8S, SCALE_FORMATS, FloatFormat, NumberFormat, as_dtype
 
 if TYPE_CHECKING:
     from .target import Device
 
 WORD = np.dtype("<u4")
-_PLAIN_VALUES: dict[np.dtype, NumberFormat] = {
-    np.dtype(np.int8): Q8S,
-    E4M3.dtype: E4M3,
-    E5M2.dtype: E5M2,
-}
-_PLAIN_SCALES = {format.dtype: format for format in SCALE_FORMATS}
+_PLAIN_VALUES: dict[str, NumberFormat] = {"int8": Q8S, E4M3.dtype_name: E4M3, E5M2.dtype_name: E5M2}
+_PLAIN_SCALES = {format.dtype_name: format for format in SCALE_FORMATS}
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -45,7 +41,7 @@ class Packing:
 
     @staticmethod
     def plain(dtype: DTypeLike) -> Packing:
-        return Packing(None, np.dtype(dtype))
+        return Packing(None, as_dtype(dtype))
 
     @property
     def factor(self) -> int:
@@ -60,18 +56,18 @@ class Packing:
     def value_format(self) -> NumberFormat:
         if self.field:
             return self.field.value_format
-        if self.dtype not in _PLAIN_VALUES:
+        if str(self.dtype) not in _PLAIN_VALUES:
             raise ValueError(f"Plain {self.dtype} is not a quantization target. Use int8 or FP8.")
-        return _PLAIN_VALUES[self.dtype]
+        return _PLAIN_VALUES[str(self.dtype)]
 
     @property
     def scale_format(self) -> FloatFormat:
         if self.field:
             return self.field.scale_format
-        if self.dtype not in _PLAIN_SCALES:
-            names = ", ".join(map(str, _PLAIN_SCALES))
+        if str(self.dtype) not in _PLAIN_SCALES:
+            names = ", ".join(_PLAIN_SCALES)
             raise ValueError(f"Plain {self.dtype} cannot hold scales. Use one of {names}.")
-        return _PLAIN_SCALES[self.dtype]
+        return _PLAIN_SCALES[str(self.dtype)]
 
     def elements(self, values: int) -> int:
         """The stored elements that `values` values occupy."""

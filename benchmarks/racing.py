@@ -1,0 +1,56 @@
+"""Times CPU engines in alternating turns, so that a machine's moods reach them all alike."""
+
+import collections
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+import ceilings
+
+Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
+_LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
+
+
+@functools.cache
+def _sweep() -> ceilings.Ceiling:
+    return ceilings.reading(max(256 << 20, 4 * os.sysconf(_LEVEL3_CACHE_SIZE)))
+
+
+def wait_for_quiet() -> None:
+    """Until the last engine's threads stop spinning."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class Race:
+    """Calling it gives each engine a turn, after a long read has emptied the caches."""
+
+    def __init__(self, turns: dict[str, Turn]) -> None:
+        self.turns, self._times = turns, collections.defaultdict(list)
+        self._sweeps: list[float] = []
+
+    def __call__(self) -> None:
+        for engine, calls in self.turns.items():
+            wait_for_quiet()
+            self._sweeps.append(seconds_of(_sweep()))
+            self._times[engine] += [seconds_of(call) for call in calls]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {engine: statistics.median(times) for engine, times in self._times.items()}
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Of the reads between the turns."""
+        return _sweep().amount / statistics.median(self._sweeps)

@@ -1,0 +1,146 @@
+"""What a script pays besides the arithmetic: starting, calling, sharing cores, and odd sizes."""
+
+import itertools
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import tilequant as tq
+from racing import Race, seconds_of, wait_for_quiet
+
+FIRST_PRODUCT = """
+import pickle, sys, time, numpy as np
+start = time.perf_counter()
+import tilequant as tq
+w = pickle.load(sys.stdin.buffer)
+assert tq.matmul(np.ones((64, 256), "f"), w.T, activations={activations!r}).all()
+print(time.perf_counter() - start)
+"""
+IMPORT = """
+import time, numpy
+start = time.perf_counter()
+import tilequant
+print(time.perf_counter() - start)
+"""
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def weights(n, k):
+    return tq.quantize(normal(32, k), "q4_0")[np.arange(n) % 32].T
+
+
+def product(x, w, activations="int8"):
+    return lambda: tq.matmul(x, w, activations=activations)
+
+
+def seconds_printed_by(program, given=b"", **settings):
+    command, environment = [sys.executable, "-c", program], os.environ | settings
+    return float(subprocess.check_output(command, input=given, env=environment))
+
+
+def test_tiny_product(benchmark, record):
+    x, w = np.ones((1, 64), np.float32), tq.quantize(np.ones((32, 64)), "q4_0")
+    assert (x @ w.T).sum() == 32 * 64
+    benchmark(lambda: x @ w.T)
+    record("a tiny product", "tilequant q4_0", benchmark.stats["median"])
+
+
+def test_import(benchmark, record):
+    times = []
+    benchmark.pedantic(lambda: times.append(seconds_printed_by(IMPORT)), rounds=5)
+    record("importing, after NumPy", "tilequant package", statistics.median(times))
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+def test_first_product(benchmark, record, tmp_path, name, activations):
+    """From before the import, with a tensor that was stored."""
+    program, times = FIRST_PRODUCT.format(activations=activations), []
+    given = pickle.dumps(tq.quantize(normal(256, 256), name))
+
+    def run():
+        times.append(seconds_printed_by(program, given, TILEQUANT_CACHE=str(tmp_path)))
+
+    benchmark.pedantic(run, rounds=4)
+    record("first product, cold", f"tilequant {name} {activations}", times[0])
+    record("first product, warm", f"tilequant {name} {activations}", statistics.median(times[1:]))
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_directly_after_blas(benchmark, record, m):
+    run, square = product(normal(m, 4096), weights(4096, 4096)), normal(512, 512)
+    run()
+    wait_for_quiet()
+    alone = statistics.median(seconds_of(run) for _ in range(100))
+    benchmark.pedantic(run, setup=lambda: (square @ square, None)[1], rounds=100)
+    record(f"after OpenBLAS, M = {m}", "alone q4_0", alone)
+    record(f"after OpenBLAS, M = {m}", "tilequant q4_0", benchmark.stats["median"])
+    record(f"after OpenBLAS, M = {m}", "tilequant q4_0 mean", benchmark.stats["mean"])
+
+
+def test_idle_threads(benchmark, record):
+    run = product(normal(16, 4096), weights(4096, 4096))
+    wait_for_quiet()
+    benchmark.pedantic(run, rounds=3)
+    before = time.process_time()
+    time.sleep(0.5)
+    record("processor time in an idle half second", "tilequant q4_0", time.process_time() - before)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_all_threads_against_one(benchmark, record, activations):
+    run, count = product(normal(512, 4096), weights(14336, 4096), activations), tq.get_num_threads()
+
+    def on(threads):
+        tq.set_num_threads(threads)
+        run()
+
+    contest = Race({"one_thread q4_0": [lambda: on(1)], "tilequant q4_0": [lambda: on(count)] * 3})
+    benchmark.pedantic(contest, rounds=3)
+    for engine, seconds in contest.seconds.items():
+        record(f"{count} threads, M = 512, activations={activations}", engine, seconds)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_ten_times_the_size(benchmark, record, activations):
+    """Each larger time is divided by ten, so a ratio of 1 is linear growth."""
+    usual = 512, 2048, 4096
+    sizes = {"usual q4_0": usual}
+    for axis, name in enumerate("MNK"):
+        sizes[f"tilequant q4_0 {name}"] = *usual[:axis], 10 * usual[axis], *usual[axis + 1 :]
+    turns = {
+        engine: [product(normal(m, k), weights(n, k), activations)]
+        for engine, (m, n, k) in sizes.items()
+    }
+    benchmark.pedantic(contest := Race(turns), rounds=5)
+    for engine, seconds in contest.seconds.items():
+        scale = np.prod(sizes[engine]) / np.prod(usual)
+        record(f"ten times the size, activations={activations}", engine, seconds / scale)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_neighbouring_values_of_m(benchmark, record, activations):
+    """Records the pair whose times differ most, beyond the ratio of their rows."""
+    w, rows = weights(4096, 4096), [*range(1, 41), 288, 289]
+    contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
+    benchmark.pedantic(contest, rounds=9)
+    times = contest.seconds
+
+    def cliff(pair):
+        growth = times[pair[1]] / times[pair[0]]
+        return max(growth * pair[0] / pair[1], 1 / growth)
+
+    fewer, more = max(itertools.pairwise(rows), key=cliff)
+    print({m: round(1e3 * t, 2) for m, t in times.items()})
+    group = f"the steepest step in M, activations={activations}"
+    record(group, f"fewer q4_0 M={fewer}", times[fewer])
+    record(group, f"tilequant q4_0 M={more}", times[more])
