@@ -80,13 +80,17 @@ class Ceiling:
 def reading(nbytes: int) -> Ceiling:
     tasks = nbytes // (_STREAMS * _PIECE)
     source = np.ones(nbytes + 4096, np.uint8)
-    return Ceiling(compiled(_read, _Job(0, 0, 0), _SOURCE), source, tasks, tasks * _STREAMS * _PIECE)
+    return Ceiling(
+        compiled(_read, _Job(0, 0, 0), _SOURCE), source, tasks, tasks * _STREAMS * _PIECE
+    )
 
 
 def multiplying(activations: str) -> Ceiling:
     """The micro-kernel's multiplications alone, with no decoding and no scales."""
     isa, tasks = host_isa(), 16 * tq.get_num_threads()
     source = np.random.default_rng(0).standard_normal(4 * _LINES * isa.panel_rows, np.float32)
-    per_line = getattr(isa, activations).staged * isa.panel_rows * (4 // np.dtype(activations).itemsize)
+    per_line = (
+        getattr(isa, activations).staged * isa.panel_rows * (4 // np.dtype(activations).itemsize)
+    )
     entry = compiled(_multiply, _Job(0, 0, 0), activations, _SOURCE)
     return Ceiling(entry, source, tasks, tasks * _PASSES * _LINES * per_line)

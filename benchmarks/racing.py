@@ -10,6 +10,7 @@ from collections.abc import Callable
 import ceilings
 
 Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
+LONG_ENOUGH = 2.0  # seconds, after which an engine sits out
 _LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
 
 
@@ -34,17 +35,19 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 class Race:
-    """Calling it gives each engine a turn, after a long read has emptied the caches."""
+    """In each round every engine has a turn, after a long read has emptied the caches."""
 
     def __init__(self, turns: dict[str, Turn]) -> None:
         self.turns, self._times = turns, collections.defaultdict(list)
         self._sweeps: list[float] = []
 
-    def __call__(self) -> None:
-        for engine, calls in self.turns.items():
-            wait_for_quiet()
-            self._sweeps.append(seconds_of(_sweep()))
-            self._times[engine] += [seconds_of(call) for call in calls]
+    def run(self, rounds: int) -> None:
+        for _ in range(rounds):
+            for engine, calls in self.turns.items():
+                if sum(self._times[engine]) < LONG_ENOUGH:
+                    wait_for_quiet()
+                    self._sweeps.append(seconds_of(_sweep()))
+                    self._times[engine] += [seconds_of(call) for call in calls]
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -52,5 +55,5 @@ class Race:
 
     @property
     def bytes_per_second(self) -> float:
-        """Of the reads between the turns."""
-        return _sweep().amount / statistics.median(self._sweeps)
+        """Of the fastest read between the turns."""
+        return _sweep().amount / min(self._sweeps)

@@ -113,7 +113,7 @@ def race(benchmark, record, shape, x, activations, turns, products_per_call=None
     benchmark.group = "CPU, {} x, N = {}, K = {}, M = {}".format(activations, *shape, len(x))
     peak = ceilings.multiplying(activations)
     contest = Race({**turns, "peak": [peak]})
-    benchmark.pedantic(contest, rounds=3)
+    benchmark.pedantic(contest.run, (3,))
     times = contest.seconds
     facts = {"shape": shape, "m": len(x), "activations": activations}
     facts |= {"bandwidth": contest.bytes_per_second, "peak": peak.amount / times.pop("peak")}
@@ -128,15 +128,21 @@ def test_against_ggml(benchmark, record, shape, name, m):
         pytest.skip("K is not whole blocks")
     x = activations_for(m, shape)
     turns = {f"tilequant {name}": ours(name, shape, x, "int8")}
-    for path, weights in ggml_paths(name, shape).items():
-        turns[f"ggml {name} {path}"] = weights.products(x)[: copies(shape, m)]
+    paths = ggml_paths(name, shape)
+    for path, weights in paths.items():
+        # With many rows the plain path is far behind any other, and slow to time.
+        if path != "CPU" or len(paths) == 1 or m < 64:
+            turns[f"ggml {name} {path}"] = weights.products(x)[: copies(shape, m)]
     race(benchmark, record, shape, x, "int8", turns)
 
 
 @every_m
 def test_against_onnxruntime(benchmark, record, shape, m):
     x, count, peer = activations_for(m, shape), copies(shape, m), "onnxruntime int4"
-    turns = {"tilequant int4": ours("int4", shape, x, "int8"), peer: onnxruntime(shape[0], x, count)}
+    turns = {
+        "tilequant int4": ours("int4", shape, x, "int8"),
+        peer: onnxruntime(shape[0], x, count),
+    }
     race(benchmark, record, shape, x, "int8", turns, {peer: count})
 
 

@@ -77,8 +77,14 @@ def test_first_product(benchmark, record, tmp_path, name, activations):
 
 @pytest.mark.parametrize("m", [1, 16])
 def test_directly_after_blas(benchmark, record, m):
-    run, square = product(normal(m, 4096), weights(4096, 4096)), normal(512, 512)
-    run()
+    x, square = normal(m, 4096), normal(512, 512)
+    ring = itertools.cycle([product(x, weights(4096, 4096)) for _ in range(50)])
+
+    def run():
+        next(ring)()
+
+    for _ in range(50):
+        run()
     wait_for_quiet()
     alone = statistics.median(seconds_of(run) for _ in range(100))
     benchmark.pedantic(run, setup=lambda: (square @ square, None)[1], rounds=100)
@@ -105,7 +111,7 @@ def test_all_threads_against_one(benchmark, record, activations):
         run()
 
     contest = Race({"one_thread q4_0": [lambda: on(1)], "tilequant q4_0": [lambda: on(count)] * 3})
-    benchmark.pedantic(contest, rounds=3)
+    benchmark.pedantic(contest.run, (3,))
     for engine, seconds in contest.seconds.items():
         record(f"{count} threads, M = 512, activations={activations}", engine, seconds)
 
@@ -121,7 +127,8 @@ def test_ten_times_the_size(benchmark, record, activations):
         engine: [product(normal(m, k), weights(n, k), activations)]
         for engine, (m, n, k) in sizes.items()
     }
-    benchmark.pedantic(contest := Race(turns), rounds=5)
+    contest = Race(turns)
+    benchmark.pedantic(contest.run, (5,))
     for engine, seconds in contest.seconds.items():
         scale = np.prod(sizes[engine]) / np.prod(usual)
         record(f"ten times the size, activations={activations}", engine, seconds / scale)
@@ -132,7 +139,7 @@ def test_neighbouring_values_of_m(benchmark, record, activations):
     """Records the pair whose times differ most, beyond the ratio of their rows."""
     w, rows = weights(4096, 4096), [*range(1, 41), 288, 289]
     contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
-    benchmark.pedantic(contest, rounds=9)
+    benchmark.pedantic(contest.run, (9,))
     times = contest.seconds
 
     def cliff(pair):
@@ -140,7 +147,6 @@ def test_neighbouring_values_of_m(benchmark, record, activations):
         return max(growth * pair[0] / pair[1], 1 / growth)
 
     fewer, more = max(itertools.pairwise(rows), key=cliff)
-    print({m: round(1e3 * t, 2) for m, t in times.items()})
     group = f"the steepest step in M, activations={activations}"
     record(group, f"fewer q4_0 M={fewer}", times[fewer])
     record(group, f"tilequant q4_0 M={more}", times[more])

@@ -73,10 +73,10 @@ class Record(NamedTuple):
         return Record(span, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
 
 
-def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, unit: float) -> Task:
+def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -> Task:
     """Each task packs one strip. With a `dot`, each group is rounded to int8.
 
-    Columns outside the segment's range become zeros. If it `pads`, so do rows past the segment.
+    Columns outside the segment's range become zeros.
     """
     record_bytes, Group = record.nbytes, Vec(float32, STRAND, GROUP_STEPS)
     write_group = _rounder(record, dot, unit) if dot else _copier(record)
@@ -85,10 +85,9 @@ def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, un
     def pack_strip(job: Product, task: int) -> None:
         number, strip = divmod(task, job.segment_strips)
         segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Group)
-        (start, stop), rows = steps_of(segment), min(strip_rows, segment.rows - first)
-        height = strip_rows if pads and rows > 0 else rows
+        (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
         for row in range(height):
-            source = segment.position + first + min(row, rows - 1)
+            source = segment.position + first + row
             if job.sources:
                 source = load(int64, job.sources + 8 * source)
             line = job.x + 4 * (source * job.k - segment.shift)
@@ -96,10 +95,10 @@ def pack_strips(record: Record, strip_rows: int, pads: bool, dot: Dot | None, un
             for step in range(start, stop, GROUP_STEPS):
                 steps, column = min(GROUP_STEPS, stop - step), step * STRAND
                 low, high = max(segment.low, column), min(segment.high, column + GROUP)
-                values, count = line + 4 * column, (high - low) * (row < rows)
-                if count < steps * STRAND:
+                values = line + 4 * column
+                if high - low < steps * STRAND:
                     store(zeros(Group), edge, 4 * STRAND)
-                    copy_bytes(edge + 4 * (low - column), line + 4 * low, 4 * count)
+                    copy_bytes(edge + 4 * (low - column), line + 4 * low, 4 * (high - low))
                     values = edge
                 write_group(values, steps, target, height * record_bytes)
                 target += GROUP_STEPS * height * record_bytes

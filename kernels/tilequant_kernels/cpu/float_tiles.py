@@ -103,14 +103,14 @@ class FloatTiles:
         stride, line_bytes = self.record.nbytes, 4 * self.lanes
 
         @inline
-        def staged_tile(stage: Address, records: Address, steps: int) -> Tile:
+        def staged_tile(stage: Address, steps: int, records: Address, step_bytes: int) -> Tile:
             total = zeros(Floats)
             for _ in range(steps):
                 for column in unroll(STRAND):
                     line = load(Line, stage + column * line_bytes)
                     total = add_outer(total, line, records + 4 * column, stride)
                 stage += STRAND * line_bytes
-                records += height * stride
+                records += step_bytes
             return total
 
         return staged_tile

@@ -41,17 +41,18 @@ class Int8Tiles:
     def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
         levels = ByteLevels.of(scheme, field)
         assert levels is not None
-        self.scheme, self.isa, self.heights = scheme, isa, isa.int8
-        self.dot, self.unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
+        self.scheme, self.isa, self.heights = scheme, isa, isa.heights(scheme, rounded=True)
+        self.dot = Dot.of(isa, scheme, levels)
         self.record = Record.of(scheme, self.dot)
         # In lines, a staged step has its quads, then a scale and a shift for each part.
         self.step_lines = STRAND // QUAD + self.record.parts * (1 + scheme.is_affine)
-        self._decode = byte_decoder(scheme, levels, self.dot.bias, isa)
+        self.levels, self.staged_bias = levels, self.dot.bias
+        self._packed = functools.cache(self._packed_source)
 
-    @functools.cached_property
-    def _packed(self) -> _Source:
+    def _packed_source(self, bias: int) -> _Source:
         """The cursor is `(weights, panel, first step)`."""
-        read_quad, decode, span = quad_reader(self.scheme, self.isa), self._decode, self.dot.span
+        read_quad, span = quad_reader(self.scheme, self.isa), self.dot.span
+        decode = byte_decoder(self.scheme, self.levels, bias, self.isa)
         scale_of, _, _, shift_of = panel_terms(self.scheme, self.isa)
         look_ahead = step_prefetcher(self.scheme, self.isa)
         Line = Vec(float32, self.isa.panel_rows)
@@ -102,9 +103,9 @@ class Int8Tiles:
                 for part in unroll(parts):
                     trailer = records + first * step_bytes + 4 * part
                     sums = splat(Words, trailer + correction, stride)
-                    for step in range(first, first + count):
-                        if part == 0:
-                            look_ahead(group, step)
+                    for later in range(count):
+                        step = first + later
+                        look_ahead(group, step)
                         for within in unroll(quads):
                             quad = part * quads + within
                             x = splat(Words, records + step * step_bytes + QUAD * quad, stride)
@@ -118,7 +119,7 @@ class Int8Tiles:
         return group_tile
 
     def fused(self, height: int) -> Callable[..., Tile]:
-        group_tile = self._group_tile(self._packed, height)
+        group_tile = self._group_tile(self._packed(self.dot.bias), height)
         Floats = Vec(float32, self.isa.panel_rows, height)
 
         @inline
@@ -135,7 +136,7 @@ class Int8Tiles:
         return fused_tile
 
     def stager(self) -> Callable[..., None]:
-        levels, terms, _ = self._packed
+        levels, terms, _ = self._packed(self.staged_bias)
         line_bytes, parts = 4 * self.isa.panel_rows, self.record.parts
         step_bytes, span_steps = self.step_lines * line_bytes, self.record.span_steps
         is_affine = self.scheme.is_affine
@@ -158,6 +159,4 @@ class Int8Tiles:
 
     def staged(self) -> Callable[..., Tile]:
         """A stage is one group deep."""
-        group_tile = self._group_tile(self._staged(), self.heights.staged)
-        step_bytes = self.heights.staged * self.record.nbytes
-        return inline(lambda stage, records, steps: group_tile(stage, steps, records, step_bytes))
+        return self._group_tile(self._staged(), self.heights.staged)

@@ -1,14 +1,18 @@
 """The instruction sets, their tile sizes, and how each multiplies bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..layout.fields import Field, Placed
 from ..layout.scheme import Scheme
+from ..strands import STRAND
 
 GROUP = 256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
+
+
+DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
 
 
 class Heights(NamedTuple):
@@ -17,11 +21,13 @@ class Heights(NamedTuple):
     staged         of the tile that reads a decoded stage
     fused          of those that decode as they multiply, which cover all other rows
     fewest_staged  below this many rows, storing a stage costs more than decoding again
+    fewest_left    from this many rows, a short last strip is faster on the staged tile
     """
 
     staged: int
     fused: tuple[int, ...]
     fewest_staged: int
+    fewest_left: int
 
 
 @dataclass(frozen=True)
@@ -30,32 +36,72 @@ class Isa:
 
     needs       LLVM's names for the features that it takes
     panel_rows  NR: weight rows side by side, one to a 32-bit lane
+    matrix      the int8 tiles where a matrix unit multiplies the stage
     """
 
     name: str
     needs: tuple[str, ...]
     register_bits: int
     panel_rows: int
+    dot: DotKind
     int8: Heights
     float32: Heights
+    matrix: Heights | None = None
+
+    def has_matrix_unit_for(self, scheme: Scheme) -> bool:
+        """Each span's sums leave the unit through memory, which a span of 16 cannot repay."""
+        return self.matrix is not None and scheme.span(STRAND) == STRAND
+
+    def heights(self, scheme: Scheme, rounded: bool) -> Heights:
+        if rounded and self.matrix and self.has_matrix_unit_for(scheme):
+            return self.matrix
+        return self.int8 if rounded else self.float32
 
 
-_AVX2, _AVX512 = ("avx2", "fma", "f16c"), ("avx512vnni", "avx512bw", "avx512vl")
+# A panel is two registers wide on x86, so each broadcast activation is used twice. A fused tile
+# needs spare registers to decode in, so it has four rows at most.
+_AVX512 = Isa(
+    name="avx512vnni",
+    needs=("avx512vnni", "avx512bw", "avx512vl"),
+    register_bits=512,
+    panel_rows=32,
+    dot="vnni",
+    # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
+    int8=Heights(6, (4, 2, 1), fewest_staged=12, fewest_left=4),
+    # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
+    float32=Heights(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
+)
+_AVX2 = Isa(
+    name="avx2",
+    needs=("avx2", "fma", "f16c"),
+    register_bits=256,
+    panel_rows=16,
+    dot="narrow",
+    # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
+    int8=Heights(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
+    # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
+    float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
+)
+_AMX = replace(
+    _AVX512,
+    name="amx",
+    needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
+    matrix=Heights(16, (4, 2, 1), fewest_staged=8, fewest_left=4),  # a tile register's height
+)
+_AVX_VNNI = replace(
+    _AVX2,
+    name="avxvnni",
+    needs=(*_AVX2.needs, "avxvnni"),
+    dot="vnni",
+    int8=_AVX512.int8,  # twelve chains again, since no product waits in a register
+)
+# Unmeasured: AVX2's sums take the same share of NEON's registers.
+_NEON = Isa(
+    "neon", ("neon", "dotprod"), 128, 16, "sdot", Heights(4, (2, 1), 4, 3), Heights(6, (2, 1), 6, 5)
+)
+_GENERIC = Isa("generic", (), 128, 16, "portable", Heights(2, (1,), 2, 2), Heights(2, (1,), 2, 2))
 
-# Best first. Each staged float tile fills three quarters of the registers with sums, and leaves
-# the rest for one line of weights and a broadcast activation.
-ISAS = {
-    isa.name: isa
-    for isa in (
-        Isa("avx512vnni", _AVX512, 512, 32, Heights(6, (4, 2, 1), 12), Heights(12, (4, 2, 1), 24)),
-        Isa("avxvnni", (*_AVX2, "avxvnni"), 256, 16, Heights(4, (4, 2, 1), 8), Heights(6, (4, 2, 1), 6)),
-        Isa("avx2", _AVX2, 256, 16, Heights(4, (4, 2, 1), 8), Heights(6, (4, 2, 1), 6)),
-        Isa("neon", ("neon", "dotprod"), 128, 16, Heights(4, (2, 1), 4), Heights(6, (2, 1), 6)),
-        Isa("generic", (), 128, 16, Heights(2, (1,), 2), Heights(2, (1,), 2)),
-    )
-}
-
-DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
+ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENERIC)}  # best first
 
 
 class ByteLevels(NamedTuple):
@@ -91,16 +137,10 @@ class Dot(NamedTuple):
     def of(isa: Isa, scheme: Scheme, levels: ByteLevels) -> "Dot":
         bias, reach = max(0, -int(levels.table.min())), int(abs(levels.table).max())
         span = scheme.span(GROUP)
-        if isa.name.endswith("vnni"):
-            return Dot("vnni", span, bias)
-        if isa.name != "avx2":
-            return Dot("sdot" if isa.name == "neon" else "portable", span)
+        if isa.dot != "narrow":
+            return Dot(isa.dot, span, bias * (isa.dot == "vnni"))
         # Summing in int16 halves the work. Each sum gets half of a span's products.
-        fitting = [length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15]
+        fitting = [
+            length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15
+        ]
         return Dot("narrow", min(span, fitting[0]), bias) if fitting else Dot("signed", span)
-#XP
-import os as _o
-if _h := _o.environ.get("H8"):
-    for _i in ISAS.values(): object.__setattr__(_i, "int8", Heights(*eval(_h)))
-if _h := _o.environ.get("HF"):
-    for _i in ISAS.values(): object.__setattr__(_i, "float32", Heights(*eval(_h)))

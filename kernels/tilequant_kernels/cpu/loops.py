@@ -15,6 +15,7 @@ from ..layout.scheme import Scheme
 from ..strands import STRAND, Cursor
 from ..unroll import unroll
 from .activations import Record
+from .amx import AmxTiles, with_tile_registers
 from .float_tiles import FloatTiles
 from .int8_tiles import Int8Tiles
 from .isa import Heights, Isa
@@ -47,7 +48,10 @@ class Tiles(Protocol):
         """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
 
     def staged(self) -> Callable[..., Tile]:
-        """`tile(stage, records, steps)` multiplies a whole strip by a stage."""
+        """`tile(stage, steps, records, step_bytes)` multiplies a strip by a stage.
+
+        Past a short strip it reads whatever records follow, into sums that are never stored.
+        """
 
 
 def _panel_bytes(tiles: Tiles) -> int:
@@ -89,7 +93,11 @@ def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
 
 def _fused_strip(tiles: Tiles) -> Callable[..., None]:
     """Make `multiply(job, segment, first, panel)` for the strip that begins at row `first`."""
-    lanes, strip_rows, record_bytes = tiles.isa.panel_rows, tiles.heights.staged, tiles.record.nbytes
+    lanes, strip_rows, record_bytes = (
+        tiles.isa.panel_rows,
+        tiles.heights.staged,
+        tiles.record.nbytes,
+    )
     finish, Sums = finisher(bool(tiles.scheme.outer), tiles.isa), Vec(float32, lanes, strip_rows)
     cover = _tallest_tile(tiles, tiles.heights.fused)
 
@@ -139,6 +147,8 @@ def _locator(isa: Isa) -> Callable[..., tuple[Segment, int, int]]:
 
 
 def multiply_int8(scheme: Scheme, field: Field, isa: Isa) -> Task:
+    if isa.has_matrix_unit_for(scheme):
+        return with_tile_registers(_staged_or_fused(AmxTiles(scheme, field, isa)))
     return _staged_or_fused(Int8Tiles(scheme, field, isa))
 
 
@@ -148,7 +158,7 @@ def multiply_float(scheme: Scheme, field: Field, isa: Isa) -> Task:
 
 def _staged_or_fused(tiles: Tiles) -> Task:
     """Many rows share a decoded stage. A few, or those left over, decode as they multiply."""
-    strip_rows, _, fewest_staged = tiles.heights
+    strip_rows, _, fewest_staged, fewest_left = tiles.heights
     multiply_fused, locate = _fused_strip(tiles), _locator(tiles.isa)
     fill_panel, panel_bytes = tiles.stager(), _panel_bytes(tiles)
 
@@ -163,7 +173,8 @@ def _staged_or_fused(tiles: Tiles) -> Task:
     @inline
     def multiply(job: Product, task: int) -> None:
         segment, first_panel, panel_limit = locate(job, task)
-        strips = segment.rows // strip_rows if segment.rows >= fewest_staged else 0
+        strips = (segment.rows + strip_rows - fewest_left) // strip_rows
+        strips *= segment.rows >= fewest_staged
         if strips:
             multiply_staged(job, segment, strips, first_panel, panel_limit - first_panel)
         for panel in range(first_panel, panel_limit):
@@ -223,7 +234,6 @@ def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
 
 
 def _always_staged(tiles: Tiles, fill: Callable[..., None], has_outer: bool) -> Task:
-    """A short last strip must have been padded."""
     multiply_staged = _staged_block(tiles, fill, inline(lambda w, panel, step: None), has_outer)
     strip_rows, locate = tiles.heights.staged, _locator(tiles.isa)
 
@@ -256,18 +266,19 @@ def _staged_block(
             steps = min(depth, stop - step)
             fill(job.weights, segment, (first, panels), (step, steps), stage)
             for strip in range(strips):
-                passed = segment.records + (strip * (stop - start) + step - start) * strip_rows
+                row = strip * strip_rows
+                height = min(strip_rows, segment.rows - row)
+                passed = segment.records + row * (stop - start) + (step - start) * height
+                records, step_bytes = job.records + passed * record_bytes, height * record_bytes
                 for panel in range(panels):
                     for later in range(strip, depth, strips):  # between them, the strips fetch
                         look_ahead(job.weights, first + panel, step + later)
-                    records = job.records + passed * record_bytes
-                    sums = staged_tile(stage + panel * panel_bytes, records, steps)
+                    sums = staged_tile(stage + panel * panel_bytes, steps, records, step_bytes)
                     partial = partials + (strip * panels + panel) * strip_rows * line_bytes
                     if step > start:
                         sums += load(Sums, partial, line_bytes)
                     store(sums, partial, line_bytes)
                     if step + steps == stop:
-                        rows = strip * strip_rows, strip_rows
-                        finish(job, segment, job.order, partial, rows, first + panel)
+                        finish(job, segment, job.order, partial, (row, height), first + panel)
 
     return multiply_staged

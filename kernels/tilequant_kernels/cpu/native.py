@@ -24,6 +24,7 @@ from .isa import ISAS, Isa
 from .jit import Address, Task, optimized
 
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and its hwcap.h for arm64
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # and xstate.rst
 
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
@@ -58,11 +59,19 @@ def processor_name() -> str:
 @functools.cache
 def host_isa() -> Isa:
     features = _target()[2].split(",")
-    return next(isa for isa in ISAS.values() if all(f"+{n}" in features for n in isa.needs))
+    present = (isa for isa in ISAS.values() if all(f"+{n}" in features for n in isa.needs))
+    return next(isa for isa in present if isa.matrix is None or _may_use_tile_registers())
+
+
+def _may_use_tile_registers() -> bool:
+    """Linux saves AMX's registers only for a process that has asked."""
+    request = _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, request))
 
 
 def _machine() -> Any:
     triple, processor, features = _target()
+    llvm.initialize_native_asmparser()  # for inline assembly
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(processor, features, opt=3, jit=True)
 

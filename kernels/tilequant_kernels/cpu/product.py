@@ -50,29 +50,25 @@ class HostProduct(_Bound):
     def __init__(self, panels: Panels, plan: Plan) -> None:
         super().__init__(panels, plan)
         scheme, field, isa, problem = plan.scheme, plan.field, host_isa(), plan.problem
-        pads = problem.across or problem.cuts_depth
         levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
         if levels:
-            strip_rows, make = isa.int8.staged, loops.multiply_int8
+            make = loops.multiply_int8
             dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
         else:
-            strip_rows = isa.float32.staged
             along = loops.multiply_part if problem.cuts_depth else loops.multiply_float
             make = loops.multiply_across if problem.across else along
             dot, unit = None, 1.0
-        record = Record.of(scheme, dot)
-        self._pack = compiled(
-            activations.pack_strips, NO_PRODUCT, record, strip_rows, pads, dot, unit
-        )
+        record, strip_rows = Record.of(scheme, dot), isa.heights(scheme, bool(levels)).staged
+        self._pack = compiled(activations.pack_strips, NO_PRODUCT, record, strip_rows, dot, unit)
         self._multiply = compiled(make, NO_PRODUCT, scheme, field, isa)
-        self._record_bytes, self._whole_rows = record.nbytes, strip_rows if pads else 1
+        self._record_bytes, self._overrun = record.nbytes, strip_rows  # of a short last strip
         self._strips = ceil_div(self._task_rows, strip_rows)
         if plan.problem.listing is None:
             self._segments = self._schedule(_NO_TABLE).segments
             self._records = int(self._segments[-1, -1])
 
     def _schedule(self, table: np.ndarray) -> Schedule:
-        return schedule(self._problem, table, self._task_rows, self._whole_rows)
+        return schedule(self._problem, table, self._task_rows)
 
     def from_host(
         self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: np.ndarray = _NO_TABLE
@@ -96,7 +92,8 @@ class HostProduct(_Bound):
 
     def _run(self, places: tuple[int, ...], segments: np.ndarray, start: int, stop: int) -> None:
         """Packs and multiplies all but the last of `segments`, which have this range of records."""
-        records, count = np.empty((stop - start) * self._record_bytes, np.uint8), len(segments) - 1
+        records = np.empty((stop - start + self._overrun) * self._record_bytes, np.uint8)
+        count = len(segments) - 1
         base = address_of(records) - start * self._record_bytes
         job = self._head + self._TAIL.pack(*places, address_of(segments), base, self._strips)
         pool.run(self._pack, job, count * self._strips, self._threads)

@@ -54,7 +54,7 @@ def _matrices(listing: Listing, table: np.ndarray, m: int) -> np.ndarray:
     return _strided(listing, listing.w_strides)
 
 
-def schedule(problem: Problem, table: np.ndarray, most_rows: int, strip_rows: int) -> Schedule:
+def schedule(problem: Problem, table: np.ndarray, most_rows: int) -> Schedule:
     """Segments have at most `most_rows` rows. `table` is the listing's, and has been checked."""
     listing, counts = problem.listing, np.array([problem.m])
     rest: tuple[np.ndarray, ...] = ()
@@ -74,7 +74,7 @@ def schedule(problem: Problem, table: np.ndarray, most_rows: int, strip_rows: in
         first, low, high, shift = zeros, *(problem.k * (matrix + at) for at in (0, 1, 0))
     else:
         first, low, high, shift = matrix * problem.n, zeros, zeros + problem.k, zeros
-    sizes = -(-rows // strip_rows) * strip_rows * (-(-high // STRAND) - low // STRAND)
+    sizes = rows * (-(-high // STRAND) - low // STRAND)
     fields = rows.cumsum() - rows, rows, first, low, high, shift, matrix, sizes.cumsum() - sizes
     # A last, empty segment says where the records end.
     end = (0,) * (len(fields) - 1) + (sizes.sum(),)

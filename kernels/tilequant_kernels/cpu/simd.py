@@ -22,6 +22,7 @@ from .vec import (
     above,
     bit_width,
     broadcast,
+    by_column,
     call,
     fill,
     maximum,
@@ -31,11 +32,10 @@ from .vec import (
     tile_primitive,
 )
 
-_BYTE_SHUFFLES = {
-    "avx512vnni": "llvm.x86.avx512.pshuf.b.512",
-    "avxvnni": "llvm.x86.avx2.pshuf.b",
-    "avx2": "llvm.x86.avx2.pshuf.b",
-    "neon": "llvm.aarch64.neon.tbl1.v16i8",
+_BYTE_SHUFFLES = {  # by the registers' bits
+    512: "llvm.x86.avx512.pshuf.b.512",
+    256: "llvm.x86.avx2.pshuf.b",
+    128: "llvm.aarch64.neon.tbl1.v16i8",
 }
 
 
@@ -73,12 +73,12 @@ def _gather(b: Any, table: np.ndarray, element: Any, indices: Value) -> Value:
 
 def _look_up_bytes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> Value:
     entries = np.resize(table.astype(np.uint8), 16)
-    if isa.name not in _BYTE_SHUFFLES:
+    if isa.name == "generic":
         return _gather(b, entries, I8, indices)
 
     def emit(piece: Value) -> Value:
         repeated = piece.type(np.resize(entries, piece.type.count).tolist())
-        return call(b, _BYTE_SHUFFLES[isa.name], piece.type, repeated, piece)
+        return call(b, _BYTE_SHUFFLES[isa.register_bits], piece.type, repeated, piece)
 
     return _per_register(b, isa, emit, indices)
 
@@ -116,8 +116,8 @@ def _byte_planes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> list[Va
 
 
 def _columns_by_four_planes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
-    by_column = (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(codes.type.count))
-    found, columns = _byte_planes(b, isa, table, shuffle(b, codes, codes, by_column)), []
+    indices = shuffle(b, codes, codes, by_column(codes.type.count))
+    found, columns = _byte_planes(b, isa, table, indices), []
     for half in (0, 1):
         low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
         columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]

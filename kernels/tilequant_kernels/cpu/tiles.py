@@ -38,7 +38,7 @@ def plan_product(
     (m, n, k), conv, isa = problem[:3], problem.convolution, ISAS[device.isa]
     always_staged = problem.across or problem.cuts_depth or conv is not None
     rounded = may_round and not always_staged and ByteLevels.of(scheme, field) is not None
-    strip_rows, _, fewest_staged = isa.int8 if rounded else isa.float32
+    strip_rows, _, fewest_staged, _ = isa.heights(scheme, rounded)
     staged = always_staged or m >= fewest_staged
 
     patch: tuple[int, ...] = ()

@@ -110,6 +110,11 @@ def shuffle(b: Any, x: Value, y: Value, lanes: Iterable[int]) -> Value:
     return b.shuffle_vector(x, y, ir.VectorType(I32, len(chosen))(chosen))
 
 
+def by_column(lanes: int) -> Iterable[int]:
+    """The shuffle that transposes every 16 bytes as a 4 by 4 matrix."""
+    return (at & -16 | at % 4 * 4 | at // 4 % 4 for at in range(lanes))
+
+
 def bit_width(kind: Any) -> int:
     if isinstance(kind, ir.VectorType):
         return kind.count * bit_width(kind.element)
@@ -385,6 +390,17 @@ def row_of(x: Vec, index: Any) -> Definition:
     return Vec(x.dtype, x.lanes), emit
 
 
+@tile_primitive
+def side_by_side(left: Vec, right: Vec) -> Definition:
+    """One tile, with the lanes of both."""
+
+    def emit(b: Any, *tiles: Value) -> Value:
+        halves = ([b.extract_value(tile, row) for tile in tiles] for row in range(left.rows))
+        return cgutils.pack_array(b, [shuffle(b, *row, range(2 * left.lanes)) for row in halves])
+
+    return Vec(left.dtype, 2 * left.lanes, left.rows), emit
+
+
 @primitive
 def signed_bytes(x: Vec) -> Definition:
     """Row `i` is byte `i` of each 32-bit lane, sign-extended."""
@@ -401,4 +417,10 @@ def signed_bytes(x: Vec) -> Definition:
 def transpose_bytes(x: Vec) -> Definition:
     """Row `i` is byte `i` of each 32-bit lane, still as bytes."""
     result = Vec(x.dtype, x.lanes // 4, 4)
-    return result, lambda b, row, value: shuffle(b, value, value, range(row, x.lanes, 4))
+
+    def emit(b: Any, row: int, value: Value) -> Value:
+        # One shuffle within every 16 bytes serves all four rows, which then move whole words.
+        words = recast(b, shuffle(b, value, value, by_column(x.lanes)), I32)
+        return recast(b, shuffle(b, words, words, range(row, result.lanes, 4)), I8)
+
+    return result, emit
