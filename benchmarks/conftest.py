@@ -1,8 +1,11 @@
 """Options shared by the benchmarks, and a closing table of each engine against its peers."""
 
 import collections
+from pathlib import Path
 
 import pytest
+
+import tilequant as tq
 
 USUAL_SHAPE = 14336, 4096
 _SECONDS = pytest.StashKey[dict]()
@@ -10,6 +13,14 @@ _SECONDS = pytest.StashKey[dict]()
 
 def pytest_addoption(parser):
     parser.addoption("--all-shapes", action="store_true", help="not only N = 14336, K = 4096")
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    on_gpu = any("cuda" in Path(argument).name for argument in config.args)
+    device, threads = tq.devices()[-on_gpu], tq.get_num_threads()
+    cpu = f"{machine_info['cpu'].get('brand_raw')}, {threads} threads"
+    description = f"{device.model if on_gpu else cpu}, {device.isa}"
+    machine_info["tilequant"] = {"isa": device.isa, "description": description}
 
 
 def pytest_generate_tests(metafunc):
@@ -29,6 +40,8 @@ def record(benchmark, request):
 
     def file_time(group, engine, seconds, **facts):
         entry = {"engine": engine, "seconds": seconds, **facts}
+        if format := tq.FORMATS.get(engine.split()[1]):
+            entry.setdefault("bits", format.bits_per_weight)
         benchmark.extra_info.setdefault("times", []).append(entry)
         table = request.config.stash.setdefault(_SECONDS, collections.defaultdict(dict))
         table[group][engine] = seconds

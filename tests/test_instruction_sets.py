@@ -7,12 +7,16 @@ import hashlib
 import os
 from types import SimpleNamespace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import tilequant as tq
 from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
-from tilequant_kernels.cpu import native
+from tilequant_kernels.cpu import loops, native
+from tilequant_kernels.cpu.isa import ISAS
+from tilequant_kernels.cpu.jit import optimized
+from tilequant_kernels.cpu.jobs import NO_PRODUCT
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -36,7 +40,7 @@ def any_codes(name, n, k):
     grid = format.grid_shape((n, k))
     return tq.from_parts(
         format,
-        codes.view(np.int8) if format.value == "q8s" else codes,
+        codes.astype(int) - format.scheme.sign_bit if format.value[0] == "q" else codes,
         2.0 ** random.integers(-2, 3, grid),
         zeros=random.integers(0, 256, grid) if format.zero_point else None,
         tensor_scale=0.3 if format.tensor_scale else None,
@@ -49,6 +53,9 @@ def any_codes(name, n, k):
         ("q2_k", None),  # offsets, two levels and spans of 16
         ("q2_k", "int8"),
         ("q4_0", "int8"),  # sums that fit 16 bits
+        ("int4", "int8"),  # and do so for half a block
+        ("int2", "int8"),  # or for a whole one
+        ("q4_k", "int8"),  # offsets on the matrix unit
         ("int8", "int8"),  # sums that do not, with -128; a scale for the row
         ("u8-zero", "int8"),
         ("nvfp4", None),  # a byte shuffle
@@ -61,7 +68,7 @@ def any_codes(name, n, k):
 def test_products(name, activations):
     k = 768 if EVERY_FORMAT[name].layout else 555
     w = tq.quantize(scrambled(70, k), name) if name == "q4_0" else any_codes(name, 70, k)
-    for m in (1, 2, 7, 19, 300):
+    for m in (1, 2, 7, 11, 19, 23, 53, 300):
         x, bias = np.rint(127 * scrambled(m, k)), scrambled(70)
         x[:, ::16] = 127  # rounding to int8 now changes nothing
         x[m // 2] = -127
@@ -76,10 +83,27 @@ def test_products(name, activations):
 
 
 def test_the_largest_int8_sums():
-    for name, codes in [("q4_0", [0, 15]), ("int8", [-128, 127])]:
-        w = tq.from_parts(name, np.repeat(codes, 32).reshape(2, 32), np.ones((2, 1)))
-        x = np.float32([[127] * 32, [-127] * 32])
-        assert_same(tq.matmul(x, w.T, activations="int8"), reference_product(x, w))
+    ends = {"q4_0": [0, 15], "int2": [-2, 1], "int4": [-8, 7], "int8": [-128, 127]}
+    for name, codes in ends.items():
+        scales = np.ones(tq.FORMATS[name].grid_shape((2, 512)))
+        w = tq.from_parts(name, np.repeat(codes, 512).reshape(2, 512), scales)
+        for m in (2, 64):
+            x = np.resize(np.float32([[127] * 512, [-127] * 512]), (m, 512))
+            assert_same(tq.matmul(x, w.T, activations="int8"), reference_product(x, w))
+
+
+@pytest.mark.parametrize(
+    ("isa", "instruction"), [("amx", "tdpbssd"), ("avxvnni", "{vex}\tvpdpbusd")]
+)
+def test_instruction_sets_that_may_be_absent_compile(isa, instruction):
+    if not native._target()[0].startswith("x86_64") or "NUMBA_CPU_NAME" in os.environ:
+        pytest.skip("needs x86's assembler, and only once")
+    native._machine()
+    features = ",".join(f"+{name}" for name in ISAS[isa].needs)
+    machine = llvm.Target.from_default_triple().create_target_machine("x86-64", features)
+    scheme = tq.FORMATS["q4_0"].scheme
+    task = loops.multiply_int8(scheme, scheme.field, ISAS[isa])
+    assert instruction in machine.emit_assembly(optimized(task, NO_PRODUCT, "task", machine))
 
 
 def test_every_float16_scale():

@@ -34,7 +34,7 @@ ROUNDED = [
 ]  # fmt: skip
 KERNELS = [(name, None) for name in MULTIPLIED] + [(name, "int8") for name in ROUNDED]
 every_kernel = pytest.mark.parametrize(("name", "activations"), KERNELS)
-FUSED_AND_STAGED = 1, 19
+FUSED_AND_STAGED = 1, 19, 53
 
 
 def tolerance_of(activations):
@@ -132,6 +132,12 @@ def test_int8_sums_do_not_overflow(name):
     w = tq.quantize(signs, EVERY_FORMAT[name])
     y = tq.matmul(3000 * signs, w.T, activations="int8")
     assert_close(y, reference_product(3000 * signs, w))
+
+
+@pytest.mark.parametrize("m", FUSED_AND_STAGED)
+def test_huge_weights_and_tiny_activations_under_int8(m):
+    w, x = tq.quantize(gaussian(5, 256) * 2.0**120, "mxfp4"), on_int8_grid(m, 256) * 2.0**-100
+    assert_close(tq.matmul(x, w.T, activations="int8"), reference_product(x, w))
 
 
 def test_narrow_intermediates():

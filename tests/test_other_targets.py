@@ -5,22 +5,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import pytest
 
 import tilequant as tq
 
 AVX2 = "+avx2,+avx,+fma,+f16c,+bmi,+bmi2,+sse4.2,+ssse3"
+VNNI = f"{AVX2},+avxvnni"
 TARGETS = {
     "generic": ("cpu_kernels", {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}),
     "avx2": ("cpu_kernels", {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": AVX2}),
+    "avxvnni": ("cpu_kernels", {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": VNNI}),
     "simulator": ("portable and not gpu", {"NUMBA_ENABLE_CUDASIM": "1"}),
 }
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_under_another_target(target):
-    if target == "avx2" and tq.devices()[0].isa != "avx512vnni":
-        pytest.skip("this processor already runs AVX2, or cannot")
+    if target.startswith("avx"):
+        features = llvm.get_host_cpu_features()
+        if target == tq.devices()[0].isa or not features.get(target):
+            pytest.skip(f"this processor already runs {target}, or cannot")
     marks, settings = TARGETS[target]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider"],

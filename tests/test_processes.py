@@ -45,7 +45,7 @@ def cache(raced, tmp_path):
 
 def test_importing_loads_no_compiler_and_no_optional_library():
     code = "import sys, tilequant; print(*{name.partition('.')[0] for name in sys.modules})"
-    heavy = {"numba", "llvmlite", "torch", "cupy", "gguf", "rich", "safetensors"}
+    heavy = {"numba", "llvmlite", "torch", "cupy", "gguf", "rich", "safetensors", "ml_dtypes"}
     loaded = heavy.intersection(run_python(code).split())
     assert not loaded
 
@@ -59,6 +59,24 @@ def test_a_warm_cache_is_only_read(cache):
     assert run_python(decoding(), TILEQUANT_CACHE=cache) == "-1.5"
     assert before
     assert stamps(cache) == before
+
+
+NEW_SHAPES = """
+import numpy as np, tilequant as tq
+from tilequant_kernels.cpu import native
+tq.set_num_threads(2)
+counts = set()
+for m, n, k in [(1, 512, 512), (7, 33, 96), (600, 5, 2048), (64, 700, 32)]:
+    w = tq.from_parts("q4_0", np.zeros((n, k), "u1"), np.ones((n, k // 32)))
+    for activations in None, "int8":
+        assert (tq.matmul(np.ones((m, k)), w.T, activations=activations) < -7 * k).all()
+    counts.add(len(native._loaded))
+print(len(counts))
+"""
+
+
+def test_a_new_shape_never_recompiles():
+    assert run_python(NEW_SHAPES) == "1"
 
 
 def test_a_second_format_gets_its_own_code(cache):

@@ -44,7 +44,7 @@ def plan(
     """It reads only the matrix's description: its scheme and its hazards."""
     field = _field(op, device, format, matrix.hazards, options.decode)
     if device.backend == "cpu":
-        may_round = options.activations == "int8"
+        may_round = options.activations == "int8" and not matrix.hazards.huge_scales
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
     is_finite = not matrix.hazards.non_finite
     return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite)

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .layout.fields import Placed, Quant
-from .layout.numbers import E4M3, F32, SMALL_FLOATS
+from .layout.fields import Float, Fp8, Quant
+from .layout.numbers import E4M3
 from .layout.packing import round_up
 from .layout.scheme import Scheme
 from .plan import Plan
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
+_HUGE_SCALE = 2.0**104  # a group's int8 products sum to under 2**23, and lifts are smaller
 
 
 class Band(NamedTuple):
@@ -62,18 +63,18 @@ class Hazards(NamedTuple):
     """What in a matrix's data would make a shortcut wrong."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
-    huge_scales: bool = False  # a scale times the lift would overflow float32
+    huge_scales: bool = (
+        False  # a scale times the lift, or a sum of int8 products, would overflow float32
+    )
     non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
 
     def including(self, scheme: Scheme, band: Band) -> Hazards:
-        field = scheme.field
-        if not isinstance(field, Quant) or field.format not in SMALL_FLOATS:
-            return self
-        nan_codes = field.format == E4M3 and (band.codes & 0x7F).max(initial=0) == 0x7F
-        limit = F32.largest / Placed(field.format).shortfall
+        nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
+        grids = ((scheme.grids[position], band.grids[position]) for position in scheme.inner)
         huge_scales = any(
-            (abs(scheme.grids[position].decode(band.grids[position])) > limit).any()
-            for position in scheme.inner
+            (abs(grid.decode(codes)) > _HUGE_SCALE).any()
+            for grid, codes in grids
+            if isinstance(grid.field, Float | Fp8) and grid.field.format.largest > _HUGE_SCALE
         )
         return Hazards(self.nan_codes or bool(nan_codes), self.huge_scales or huge_scales)
 

@@ -3,19 +3,35 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_THREADS = 1024
+# The files that hold a quota and its period, in cgroup v2 and in v1.
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+
+
+def quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The cores allowed by this process's control group, and by each group above it."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        for controller in _QUOTA_FILES.keys() & controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            for folder in (
+                root / "sys/fs/cgroup" / controller / at for at in (inner, *inner.parents)
+            ):
+                with contextlib.suppress(OSError, ValueError):  # not mounted, or a quota of "max"
+                    texts = ((folder / name).read_text() for name in _QUOTA_FILES[controller])
+                    quota, period = map(int, " ".join(texts).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)
 
 
 def _available() -> int:
-    """The cores that this process may run on, within its container's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return min(cores, MAX_THREADS)
+    return min(cores, MAX_THREADS, *quotas())
 
 
 count = _available()

@@ -127,6 +127,7 @@ def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
     parts, span_steps, scale_at = record.parts, record.span_steps, record.scale
     run, top, weight_unit = STRAND // parts, np.float32(127), np.float32(unit)
     Bits, Run, ByPosition = Vec(int32, STRAND), Vec(float32, run), Vec(int32, 4)
+    Trailer = Vec(int8, record.nbytes - STRAND)
     write_sums = _sum_writer(record, dot, unit)
 
     @inline
@@ -145,6 +146,8 @@ def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
                     values = load(Run, source + 4 * (step * STRAND + part * run))
                     levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
                     store(levels, target + step * step_bytes + part * run)
+                    if part == 0 and step:  # a short strip's tile reads these: subnormals are slow
+                        store(zeros(Trailer), target + step * step_bytes + STRAND)
                     sums += fold(convert(levels, int32), ByPosition)
                 trailer = target + first * step_bytes + 4 * part
                 write_sums(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3), trailer)

@@ -66,7 +66,7 @@ def _one_of(*texts: str) -> Callable[..., Any]:
     return run
 
 
-_configure, _release = _one_of("ldtilecfg ($0)"), _one_of("tilerelease")
+_configure, _save_configuration = _one_of("ldtilecfg ($0)"), _one_of("sttilecfg ($0)")
 _clear = _one_of(*(f"tilezero %tmm{sums}" for sums in SUMS))
 _store = _one_of(*(f"tilestored %tmm{sums}, ($0,$1)" for sums in SUMS))
 _add_product = _one_of(
@@ -80,17 +80,18 @@ _add_product = _one_of(
 
 
 def with_tile_registers(task: Task) -> Task:
-    """Other libraries on the same thread give the registers other shapes."""
+    """The thread's own shapes are put back: ggml sets them once, and faults if they change."""
     Configuration, words = Vec(uint8, 64), struct.unpack("8q", _CONFIGURATION)
 
     @inline
     def configured(job: Any, index: int) -> None:
-        configuration = scratch(Configuration)
+        configuration, theirs = scratch(Configuration), scratch(Configuration)
+        _save_configuration(0, theirs)
         for word in unroll(8):
             store(words[word], configuration + 8 * word)
         _configure(0, configuration)
         task(job, index)
-        _release(0)
+        _configure(0, theirs)
 
     return configured
 

@@ -36,6 +36,7 @@ class Isa:
 
     needs       LLVM's names for the features that it takes
     panel_rows  NR: weight rows side by side, one to a 32-bit lane
+    cheap_rows  `fewest_staged` for int8 where a shift and a mask are all the decoding there is
     matrix      the int8 tiles where a matrix unit multiplies the stage
     """
 
@@ -46,6 +47,7 @@ class Isa:
     dot: DotKind
     int8: Heights
     float32: Heights
+    cheap_rows: int = 0
     matrix: Heights | None = None
 
     def has_matrix_unit_for(self, scheme: Scheme) -> bool:
@@ -53,13 +55,18 @@ class Isa:
         return self.matrix is not None and scheme.span(STRAND) == STRAND
 
     def heights(self, scheme: Scheme, rounded: bool) -> Heights:
-        if rounded and self.matrix and self.has_matrix_unit_for(scheme):
+        if not rounded:
+            return self.float32
+        if self.matrix and self.has_matrix_unit_for(scheme):
             return self.matrix
-        return self.int8 if rounded else self.float32
+        is_cheap = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
+        return self.int8._replace(
+            fewest_staged=max(self.int8.fewest_staged, self.cheap_rows * is_cheap)
+        )
 
 
-# A panel is two registers wide on x86, so each broadcast activation is used twice. A fused tile
-# needs spare registers to decode in, so it has four rows at most.
+# A panel is two registers wide on x86, so each broadcast activation is used twice. The figures
+# behind these choices are from benchmarks/test_cpu_matmul.py on an Ice Lake.
 _AVX512 = Isa(
     name="avx512vnni",
     needs=("avx512vnni", "avx512bw", "avx512vl"),
@@ -67,7 +74,8 @@ _AVX512 = Isa(
     panel_rows=32,
     dot="vnni",
     # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
-    int8=Heights(6, (4, 2, 1), fewest_staged=12, fewest_left=4),
+    int8=Heights(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
+    cheap_rows=48,  # fused is 27% faster at 16 rows, and even at 64
     # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
     float32=Heights(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
 )
@@ -79,6 +87,7 @@ _AVX2 = Isa(
     dot="narrow",
     # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
     int8=Heights(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
+    cheap_rows=12,
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
     float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )
@@ -86,14 +95,14 @@ _AMX = replace(
     _AVX512,
     name="amx",
     needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
-    matrix=Heights(16, (4, 2, 1), fewest_staged=8, fewest_left=4),  # a tile register's height
+    matrix=Heights(16, (6, 4, 2, 1), fewest_staged=8, fewest_left=4),  # a tile register's height
 )
 _AVX_VNNI = replace(
     _AVX2,
     name="avxvnni",
     needs=(*_AVX2.needs, "avxvnni"),
     dot="vnni",
-    int8=_AVX512.int8,  # twelve chains again, since no product waits in a register
+    int8=Heights(6, (4, 2, 1), 10, 4),  # twelve chains, since no product waits in a register
 )
 # Unmeasured: AVX2's sums take the same share of NEON's registers.
 _NEON = Isa(

@@ -271,7 +271,7 @@ def _staged_block(
                 passed = segment.records + row * (stop - start) + (step - start) * height
                 records, step_bytes = job.records + passed * record_bytes, height * record_bytes
                 for panel in range(panels):
-                    for later in range(strip, depth, strips):  # between them, the strips fetch
+                    for later in range(strip, depth, strips):  # the strips share the fetching
                         look_ahead(job.weights, first + panel, step + later)
                     sums = staged_tile(stage + panel * panel_bytes, steps, records, step_bytes)
                     partial = partials + (strip * panels + panel) * strip_rows * line_bytes

@@ -15,16 +15,14 @@ from ..strands import STRAND
 from . import pool, transfer
 from .jit import Task
 from .native import address_of, compiled, host_isa, pack_job
-from .panels import Panels
+from .panels import CACHE_LINE, Panels
 from .product import HostConvolution, HostProduct
-
-_CACHE_LINE = 64
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + _CACHE_LINE, np.uint8)
-    return raw[-address_of(raw) % _CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
+    raw = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    return raw[-address_of(raw) % CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
 
 
 class HostMatrix(Storage):
@@ -38,7 +36,7 @@ class HostMatrix(Storage):
         lanes = self.isa.panel_rows
         panels = ceil_div(rows, lanes)
         # The odd lines keep the streams out of each other's cache sets.
-        stream_bytes = 4 * panels * steps * lanes + 5 * _CACHE_LINE
+        stream_bytes = 4 * panels * steps * lanes + 5 * CACHE_LINE
         self._codes = _aligned_zeros((scheme.field.bits, stream_bytes), np.uint8)
         self._outer = _aligned_zeros((panels * lanes * bool(scheme.outer),), np.float32)
         self._grids = tuple(

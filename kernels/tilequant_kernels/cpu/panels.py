@@ -33,7 +33,7 @@ from .vec import Tile, Vec, convert, load, prefetch, signed_bytes, transpose_byt
 
 QUAD = 4  # the columns that one lane holds at a time
 CACHE_LINE = 64
-AHEAD = int(__import__("os").environ.get("AHEAD", 16))
+AHEAD = 16  # steps; 8 to 32 are alike, and 8% faster than none at one row
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
 

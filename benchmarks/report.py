@@ -1,0 +1,158 @@
+"""Runs the matmul benchmarks on every shape, and writes a page of tables and plots.
+
+    python benchmarks/report.py cpu|cuda [--times FILE]
+
+The page goes to docs/results/, named for the instruction set. `--times` reads the
+`--benchmark-json` of an earlier run instead.
+"""
+
+import argparse
+import collections
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import pytest
+from matplotlib.figure import Figure
+
+HERE = Path(__file__).parent
+LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
+
+
+class Cell(NamedTuple):
+    """Our time for one shape and M, and the time of each peer's fastest path."""
+
+    engine: str
+    activations: str
+    shape: tuple[int, int]
+    m: int
+    seconds: float
+    peers: dict[str, float]
+    ceiling_share: float
+
+
+def cells_of(times: list[dict]) -> Iterator[Cell]:
+    groups = collections.defaultdict(list)
+    for entry in times:
+        groups[entry["activations"], tuple(entry["shape"]), entry["m"]].append(entry)
+    for (activations, (n, k), m), entries in groups.items():
+        for entry in entries:
+            library, name, *variant = entry["engine"].split()
+            if library != "tilequant":
+                continue
+            peers: dict[str, float] = {}
+            for other in entries:
+                peer, their_format = other["engine"].split()[:2]
+                if peer != library and their_format in (name, "dense"):
+                    peers[peer] = min(other["seconds"], peers.get(peer, 1e9))
+            reading = n * k * entry["bits"] / 8 / entry["bandwidth"]
+            floor = reading if m == 1 else max(reading, m * n * k / entry["peak"])
+            engine, seconds = " ".join([name, *variant]), entry["seconds"]
+            yield Cell(engine, activations, (n, k), m, seconds, peers, floor / seconds)
+
+
+Curves = dict[str, dict[int, list[float]]]  # by engine, then by M, a number for each shape
+
+
+def curves_of(cells: list[Cell], measure: Callable[[Cell], float]) -> Curves:
+    curves: Curves = collections.defaultdict(lambda: collections.defaultdict(list))
+    for cell in cells:
+        curves[cell.engine][cell.m].append(measure(cell))
+    return curves
+
+
+def table(curves: Curves, spell: Callable[[list[float]], str]) -> str:
+    rows = sorted({m for curve in curves.values() for m in curve})
+    lines = [["Format", *(f"M = {m}" for m in rows)], ["---", *["--:"] * len(rows)]]
+    for engine, curve in curves.items():
+        lines.append([f"`{engine}`", *(spell(curve[m]) if m in curve else "" for m in rows)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def ratio_text(ratios: list[float]) -> str:
+    worst = f"{min(ratios):.2f}"
+    return f"{geometric_mean(ratios):.2f} ({f'**{worst}**' if min(ratios) < 1 else worst})"
+
+
+def plot(panels: dict[str, Curves], label: str, path: Path, is_share: bool = False) -> str:
+    across = min(3, len(panels))
+    down = -(-len(panels) // across)
+    figure = Figure((5 * across, 4 * down), layout="constrained")
+    for number, (title, curves) in enumerate(panels.items()):
+        axes = figure.add_subplot(down, across, number + 1, title=title, xlabel="M", ylabel=label)
+        for at, (engine, curve) in enumerate(curves.items()):
+            rows = sorted(curve)
+            means = [geometric_mean(curve[m]) for m in rows]
+            axes.plot(rows, means, marker="o^"[at // 10 % 2], markersize=4, label=engine)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log")
+        axes.set_xticks(rows := sorted({m for c in curves.values() for m in c}), map(str, rows))
+        axes.set_ylim(0, 1.15 if is_share else min(8, axes.get_ylim()[1]))
+        axes.minorticks_off()
+        axes.legend(fontsize=7, ncols=2)
+    figure.savefig(path, dpi=80)
+    return f"![{label} against M]({path.name})"
+
+
+def page(results: dict, folder: Path) -> Path:
+    device, tests = results["machine_info"]["tilequant"], results["benchmarks"]
+    times = [entry for test in tests for entry in test["extra_info"].get("times", [])]
+    cells = list(cells_of([entry for entry in times if "shape" in entry]))
+    ratios, shares = {}, {}
+    for kind in dict.fromkeys(cell.activations for cell in cells):
+        ours = [cell for cell in cells if cell.activations == kind]
+        for peer in dict.fromkeys(peer for cell in ours for peer in cell.peers):
+            raced = [cell for cell in ours if peer in cell.peers]
+            ratios[f"{kind} x, against {peer}"] = curves_of(
+                raced, lambda c, p=peer: c.peers[p] / c.seconds
+            )
+        large = [cell for cell in ours if cell.shape[0] * cell.shape[1] >= LARGE]
+        shares[f"{kind} x"] = curves_of(large, lambda cell: cell.ceiling_share)
+
+    name, shapes = device["isa"], dict.fromkeys("{} x {}".format(*cell.shape) for cell in cells)
+    parts = [
+        f"# Results: {device['description']}",
+        f"Written by `benchmarks/report.py`, by the [method](../performance.md). "
+        f"N x K is {', '.join(shapes)}.",
+        "## Speed",
+        "A cell is the peer's time over ours: the geometric mean over the shapes, then the worst "
+        "shape in brackets. Losses are bold.",
+        plot(ratios, "speed ratio", folder / f"{name}-speed.png"),
+        *(f"### {title}\n\n{table(curves, ratio_text)}" for title, curves in ratios.items()),
+        "## Share of the ceilings",
+        "The time that only reading the weights, or only multiplying, would take, whichever is "
+        "longer, over ours. Shapes of 4096 x 4096 and up.",
+        plot(shares, "share of the ceiling", folder / f"{name}-ceilings.png", is_share=True),
+        *(
+            f"### {title}\n\n{table(curves, lambda values: f'{geometric_mean(values):.0%}')}"
+            for title, curves in shares.items()
+        ),
+    ]
+    path = folder / f"{name}.md"
+    path.write_text("\n\n".join(parts) + "\n")
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", choices=["cpu", "cuda"])
+    parser.add_argument("--times", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        times = arguments.times or Path(scratch, "times.json")
+        suite = HERE / f"test_{arguments.backend}_matmul.py"
+        if not arguments.times and pytest.main(
+            [str(suite), "--all-shapes", f"--benchmark-json={times}"]
+        ):
+            raise SystemExit("The benchmarks failed, so nothing was written.")
+        results = json.loads(times.read_text())
+    folder = HERE.parent / "docs" / "results"
+    folder.mkdir(exist_ok=True)
+    print(page(results, folder))
+
+
+if __name__ == "__main__":
+    main()

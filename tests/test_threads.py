@@ -1,0 +1,56 @@
+"""The default thread count, and what the pool's threads do between products."""
+
+import os
+
+import pytest
+
+from support import run_python
+from tilequant_kernels.threads import quotas
+
+V1 = "4:memory:/other\n1:cpu,cpuacct:/docker/one\n0::/\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/\n", {"cpu.max": "150000 100000\n"}, [2]),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, []),
+        ("0::/pods/one\n", {"pods/one/cpu.max": "max 1", "pods/cpu.max": "300 100"}, [3]),
+        (V1, {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, [1]),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, []),
+        (None, {}, []),
+    ],
+)
+def test_a_containers_quota_is_found(tmp_path, groups, files, expected):
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (texts | {"proc/self/cgroup": groups} if groups else texts).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(quotas(tmp_path)) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_the_default_count_respects_affinity():
+    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert run_python(f"{pin}; import tilequant; print(tilequant.get_num_threads())") == "1"
+
+
+IDLE = """
+import pathlib, threading, time, numpy as np, tilequant as tq
+tq.set_num_threads(3)
+np.ones((8, 512), "f") @ tq.quantize(np.ones((512, 512)), "q4_0").T
+workers = [thread for thread in threading.enumerate() if thread.name.startswith("tilequant")]
+def states():
+    stats = (pathlib.Path(f"/proc/self/task/{thread.native_id}/stat") for thread in workers)
+    return "".join(stat.read_text().rpartition(") ")[2][0] for stat in stats)
+for _ in range(6000):
+    time.sleep(0.01)
+    if states() == "SS":
+        break
+print(states())
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux")
+def test_idle_workers_go_to_sleep():
+    assert run_python(IDLE) == "SS"
