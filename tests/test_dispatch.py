@@ -7,7 +7,7 @@ import tilequant as tq
 from support import EVERY_FORMAT, quantized, threads
 from tilequant.layout import K, M, N
 
-ISAS = ["avx512vnni", "avx2", "neon", "generic"]
+ISAS = ["amx", "avx512vnni", "avxvnni", "avx2", "neon", "generic"]
 every_isa = pytest.mark.parametrize("isa", ISAS)
 
 

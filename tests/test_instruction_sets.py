@@ -32,7 +32,8 @@ def any_codes(name, n, k):
     format, random = EVERY_FORMAT[name], np.random.default_rng(0)
     if format.layout:
         blocks = random.integers(0, 256, (n * k // 256, format.layout.nbytes), np.uint8)
-        blocks[:, -4:] = np.float16(random.uniform(0.5, 2, (len(blocks), 2))).view(np.uint8)
+        scales = np.float16(random.uniform(0.5, 2, (len(blocks), 2))).view(np.uint8)
+        blocks[:, -4:] = blocks[:, :4] = scales  # the K types keep them at one end or the other
         return tq.frombuffer(blocks, format, (n, k))
     codes = random.integers(0, 1 << format.scheme.field.bits, (n, k), np.uint8)
     if format.value == "e4m3":

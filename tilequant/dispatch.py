@@ -14,6 +14,7 @@ from tilequant_kernels.storage import Hazards, Storage
 from .format import Format
 
 ACTIVATIONS = (None, "int8", "fp8")
+_INT8_SUM = 2.0**23  # bounds a group of 256 products of bytes, and their shift
 
 
 class Options(NamedTuple):
@@ -44,7 +45,7 @@ def plan(
     """It reads only the matrix's description: its scheme and its hazards."""
     field = _field(op, device, format, matrix.hazards, options.decode)
     if device.backend == "cpu":
-        may_round = options.activations == "int8" and not matrix.hazards.huge_scales
+        may_round = options.activations == "int8" and not matrix.hazards.overflows(_INT8_SUM)
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
     is_finite = not matrix.hazards.non_finite
     return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite)
@@ -73,4 +74,5 @@ def _field(op: str, device: Device, format: Format, hazards: Hazards, decode: st
     field = stored.read_on(device) if decode is None else available[decode]
     if hazards.nan_codes:
         return stored
-    return field if hazards.huge_scales else field.placed()
+    lifted = field.placed()
+    return field if hazards.overflows(lifted.lift) else lifted

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .layout.fields import Float, Fp8, Quant
-from .layout.numbers import E4M3
+from .layout.numbers import E4M3, F32
 from .layout.packing import round_up
 from .layout.scheme import Scheme
 from .plan import Plan
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
-_HUGE_SCALE = 2.0**104  # a group's int8 products sum to under 2**23, and lifts are smaller
+_TAME_SCALE = 2.0**16  # no narrower field's scales are worth surveying
 
 
 class Band(NamedTuple):
@@ -63,20 +63,22 @@ class Hazards(NamedTuple):
     """What in a matrix's data would make a shortcut wrong."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
-    huge_scales: bool = (
-        False  # a scale times the lift, or a sum of int8 products, would overflow float32
-    )
+    largest_scale: float = _TAME_SCALE  # on the CPU: times a lift or an int8 sum, it may overflow
     non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
 
     def including(self, scheme: Scheme, band: Band) -> Hazards:
         nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
         grids = ((scheme.grids[position], band.grids[position]) for position in scheme.inner)
-        huge_scales = any(
-            (abs(grid.decode(codes)) > _HUGE_SCALE).any()
+        peaks = [
+            float(np.fmax.reduce(abs(grid.decode(codes)), axis=None, initial=0))
             for grid, codes in grids
-            if isinstance(grid.field, Float | Fp8) and grid.field.format.largest > _HUGE_SCALE
-        )
-        return Hazards(self.nan_codes or bool(nan_codes), self.huge_scales or huge_scales)
+            if isinstance(grid.field, Float | Fp8) and grid.field.format.largest > _TAME_SCALE
+        ]
+        return Hazards(self.nan_codes or bool(nan_codes), max([self.largest_scale, *peaks]))
+
+    def overflows(self, factor: float) -> bool:
+        """Whether a scale times `factor` could pass float32's limit."""
+        return self.largest_scale * factor > F32.largest
 
 
 class Storage(ABC):

@@ -395,8 +395,8 @@ def side_by_side(left: Vec, right: Vec) -> Definition:
     """One tile, with the lanes of both."""
 
     def emit(b: Any, *tiles: Value) -> Value:
-        halves = ([b.extract_value(tile, row) for tile in tiles] for row in range(left.rows))
-        return cgutils.pack_array(b, [shuffle(b, *row, range(2 * left.lanes)) for row in halves])
+        pairs = zip(*(cgutils.unpack_tuple(b, tile) for tile in tiles), strict=True)
+        return cgutils.pack_array(b, [shuffle(b, x, y, range(2 * left.lanes)) for x, y in pairs])
 
     return Vec(left.dtype, 2 * left.lanes, left.rows), emit
 
