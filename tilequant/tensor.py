@@ -167,6 +167,15 @@ class QuantizedTensor:
             return tilequant.matmul(*operands, **options)
         return function._implementation(*operands, **options)  # it decodes through __array__
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, operands: Any = (), options: Any = None
+    ) -> Any:
+        """Without this, `x @ w` first makes torch word an error, which outlasts the product."""
+        if function.__name__ not in ("matmul", "__matmul__"):
+            return NotImplemented
+        return tilequant.matmul(*operands, **options or {})
+
     def __getitem__(self, key: Any) -> QuantizedTensor:
         from .indexing import select
 

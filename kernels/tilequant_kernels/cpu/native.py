@@ -26,6 +26,8 @@ from .jit import Address, Task, optimized
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and its hwcap.h for arm64
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # and xstate.rst
 
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
     os.register_at_fork(
@@ -86,7 +88,7 @@ def _engine() -> Any:
 
 def address_of(array: Any) -> Address:
     """`array.ctypes.data`, five times faster: NumPy's C API puts it first after the header."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def pack_job(job: tuple) -> bytes:

@@ -8,9 +8,9 @@ Here the caller takes tasks too, and waits only for tasks that a worker has real
 import ctypes
 import functools
 import os
-import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -21,11 +21,12 @@ from .jit import Address, Task, inline
 from .native import compiled, pack_job
 from .vec import I32, I64, Definition, Value, call, primitive
 
-# The board that threads share, in bytes. Counters have a cache line each.
-UNCLAIMED, UNFINISHED, BUSY = 0, 64, 128
-ENTRY, JOB, TASKS, HELPERS = 192, 200, 208, 216
-SEATS = 256  # for each worker, whether it sleeps and the lock that it sleeps on
-SEAT_BYTES = 64
+# The board that threads share, in bytes. Each thread has a seat, and the caller's is the first.
+UNFINISHED, BUSY = 0, 64  # counters have a cache line each
+ENTRY, JOB, THREADS = 128, 136, 144
+SEATS, SEAT_BYTES = 192, 64
+UNCLAIMED, LIMIT = 0, 8  # in a seat: how many of its share of tasks are left, and where that ends
+ASLEEP, LOCK = 16, 24
 
 SPINS = 1 << 12  # 0.1 to 0.3 ms: bridges the Python between two products, then frees the core
 SPINS_PER_YIELD = 64
@@ -65,6 +66,15 @@ def _peek(address: Any) -> Definition:
 
 
 @primitive
+def _post(address: Any, number: Any) -> Definition:
+    def emit(b: Any, row: int, at: Value, value: Value) -> Value:
+        b.store_atomic(value, _slot(b, at), "release", 8)
+        return value
+
+    return types.int64, emit
+
+
+@primitive
 def _call(function: Any, *arguments: Any) -> Definition:
     def emit(b: Any, row: int, address: Value, *values: Value) -> Value:
         kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
@@ -89,24 +99,28 @@ def _relax() -> Definition:
 
 
 @inline
-def _take_tasks(board: Address) -> None:
-    # The job is read after a task is claimed, when it can no longer end or change.
-    while True:
-        unclaimed = _fetch_add(board + UNCLAIMED, -1)
-        if unclaimed <= 0:
-            return
-        _call(_peek(board + ENTRY), _peek(board + JOB), _peek(board + TASKS) - unclaimed)
-        _fetch_add(board + UNFINISHED, -1)
+def _take_tasks(board: Address, number: int) -> None:
+    """A thread's own share first, which is consecutive in memory; then what others have left."""
+    threads = _peek(board + THREADS)
+    for turn in range(threads):
+        seat, done = board + SEATS + (number + turn) % threads * SEAT_BYTES, 0
+        # The job is read after a task is claimed, when it can no longer end or change.
+        while _peek(seat + UNCLAIMED) > 0:
+            unclaimed = _fetch_add(seat + UNCLAIMED, -1)
+            if unclaimed > 0:
+                _call(_peek(board + ENTRY), _peek(board + JOB), _peek(seat + LIMIT) - unclaimed)
+                done += 1
+        if done:
+            _fetch_add(board + UNFINISHED, -done)
 
 
 def _worker() -> Task:
     @inline
     def serve(crew: _Crew, number: int) -> None:
-        board, idle = crew.board, 0
-        seat = board + SEATS + number * SEAT_BYTES
+        seat, idle = crew.board + SEATS + number * SEAT_BYTES, 0
         while True:
-            if _peek(board + UNCLAIMED) > 0 and number < _peek(board + HELPERS):
-                _take_tasks(board)
+            if _peek(seat + UNCLAIMED) > 0:
+                _take_tasks(crew.board, number)
                 idle = 0
             elif idle < SPINS:
                 _relax()
@@ -115,47 +129,64 @@ def _worker() -> Task:
                 if idle % SPINS_PER_YIELD == 0:
                     _call(crew.give_way)
             else:  # a job posted just now is missed, which costs only time
-                _exchange(seat, 1)
-                _call(crew.wait, _peek(seat + 8), -1, 0)
+                _exchange(seat + ASLEEP, 1)
+                _call(crew.wait, _peek(seat + LOCK), -1, 0)
                 idle = 0
 
     return serve
 
 
-class _Request(NamedTuple):
-    crew: _Crew
+class Phase(NamedTuple):
+    """`entry(job, index)` is called for each index below `tasks`."""
+
     entry: Address
     tasks: int
-    helpers: int
+
+
+_NOTHING = Phase(0, 0)
+
+
+class _Request(NamedTuple):
+    crew: _Crew
+    threads: int
+    phases: tuple[Phase, Phase]
+
+
+@inline
+def _share_out(crew: _Crew, phase: Phase, job: Address, threads: int) -> None:
+    board, (entry, tasks) = crew.board, phase
+    _post(board + ENTRY, entry)
+    _post(board + JOB, job)
+    _post(board + THREADS, threads)
+    _post(board + UNFINISHED, tasks)
+    for number in range(threads):
+        seat, limit = board + SEATS + number * SEAT_BYTES, (number + 1) * tasks // threads
+        _post(seat + LIMIT, limit)
+        _post(seat + UNCLAIMED, limit - number * tasks // threads)
+    for seat in range(board + SEATS, board + SEATS + threads * SEAT_BYTES, SEAT_BYTES):
+        if _peek(seat + ASLEEP) and _exchange(seat + ASLEEP, 0):
+            _call(crew.wake, _peek(seat + LOCK))
+    _take_tasks(board, 0)
+    waited = 0
+    while _peek(board + UNFINISHED):
+        _relax()
+        waited += 1
+        if waited > SPINS:  # the last task's thread may need this very core
+            _call(crew.wait, crew.held_lock, NAP_MICROSECONDS, 0)
 
 
 def _leader() -> Task:
     @inline
     def lead(request: _Request, job: Address) -> None:
-        crew, entry, tasks, helpers = request
-        board = crew.board
-        if helpers == 0 or _exchange(board + BUSY, 1):  # another Python thread has the crew
-            for index in range(tasks):
-                _call(entry, job, index)
-            return
-        _exchange(board + ENTRY, entry)
-        _exchange(board + JOB, job)
-        _exchange(board + TASKS, tasks)
-        _exchange(board + HELPERS, helpers)
-        _exchange(board + UNFINISHED, tasks)
-        _exchange(board + UNCLAIMED, tasks)
-        for number in range(helpers):
-            seat = board + SEATS + number * SEAT_BYTES
-            if _peek(seat) and _exchange(seat, 0):
-                _call(crew.wake, _peek(seat + 8))
-        _take_tasks(board)
-        waited = 0
-        while _peek(board + UNFINISHED):
-            _relax()
-            waited += 1
-            if waited > SPINS:  # the last task's thread may need this very core
-                _call(crew.wait, crew.held_lock, NAP_MICROSECONDS, 0)
-        _exchange(board + BUSY, 0)
+        busy = request.crew.board + BUSY
+        for phase in request.phases:
+            threads = min(request.threads, phase.tasks)
+            if threads > 1 and not _exchange(busy, 1):  # or another Python thread has the crew
+                _share_out(request.crew, phase, job, threads)
+                _post(busy, 0)
+            else:
+                for index in range(phase.tasks):
+                    _call(phase.entry, job, index)
 
     return lead
 
@@ -187,32 +218,42 @@ class _Pool:
         board = (calloc(SEATS + MAX_THREADS * SEAT_BYTES + 64, 1) + 63) & -64
         self.crew = _Crew._make([board, *_function_addresses(), _held_lock()])
         self.crew_bytes = pack_job(self.crew)
-        self.workers = 0
+        self.threads = 1
         self.hiring = threading.Lock()
-        entry = compiled(_leader, _Request(self.crew, 0, 0, 0))
+        entry = compiled(_leader, _Request(self.crew, 0, (_NOTHING, _NOTHING)))
         self.lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry)
 
-    def hire(self, workers: int) -> None:
+    def hire(self, threads: int) -> None:
         entry = compiled(_worker, self.crew)
         serve = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(entry)
         with self.hiring:
-            for number in range(self.workers, workers):
+            for number in range(self.threads, threads):
                 seat = self.crew.board + SEATS + number * SEAT_BYTES
-                ctypes.c_int64.from_address(seat + 8).value = _held_lock()
+                ctypes.c_int64.from_address(seat + LOCK).value = _held_lock()
                 arguments = self.crew_bytes, number
                 threading.Thread(None, serve, f"tilequant-{number}", arguments, daemon=True).start()
-                self.workers += 1
+                self.threads += 1
 
 
 _pool = functools.cache(_Pool)
 if hasattr(os, "register_at_fork"):  # a child inherits no threads
     os.register_at_fork(after_in_child=_pool.cache_clear)
-_REQUEST_TAIL = struct.Struct("3q")
+
+
+def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], None]:
+    """Make `run(job)`, which takes the two phases in turn, each on up to `threads` threads."""
+    threads = min(threads, max(first.tasks, second.tasks))
+    request = pack_job((threads, first, second))
+
+    def run(job: bytes) -> None:
+        pool = _pool()
+        if threads > pool.threads:
+            pool.hire(threads)
+        pool.lead(pool.crew_bytes + request, job)
+
+    return run
 
 
 def run(entry: Address, job: bytes, tasks: int, threads: int) -> None:
     """Call `entry(job, index)` for each index below `tasks`, on up to `threads` threads."""
-    pool, helpers = _pool(), max(0, min(threads, tasks) - 1)
-    if helpers > pool.workers:
-        pool.hire(helpers)
-    pool.lead(pool.crew_bytes + _REQUEST_TAIL.pack(entry, tasks, helpers), job)
+    prepared(Phase(entry, tasks), _NOTHING, threads)(job)

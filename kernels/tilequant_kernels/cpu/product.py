@@ -2,6 +2,7 @@
 
 import itertools
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
@@ -64,8 +65,7 @@ class HostProduct(_Bound):
         self._record_bytes, self._overrun = record.nbytes, strip_rows  # of a short last strip
         self._strips = ceil_div(self._task_rows, strip_rows)
         if plan.problem.listing is None:
-            self._segments = self._schedule(_NO_TABLE).segments
-            self._records = int(self._segments[-1, -1])
+            self._run_all = self._runner(self._schedule(_NO_TABLE).segments)
 
     def _schedule(self, table: np.ndarray) -> Schedule:
         return schedule(self._problem, table, self._task_rows)
@@ -78,30 +78,34 @@ class HostProduct(_Bound):
             return
         _bias, bias_address, bias_pitch = self._padded(bias)
         if self._problem.listing is None:
-            places = address_of(x), address_of(out), bias_address, bias_pitch, 0, 0
-            self._run(places, self._segments, 0, self._records)
+            self._run_all(x, out, bias_address, bias_pitch, 0, 0)
             return
         segments, order, sources, blanks = self._schedule(table)
         x = x.copy() if np.may_share_memory(x, out) else x
         out.reshape(-1, self._problem.n)[blanks] = 0
-        listed = address_of(order), address_of(sources)
-        places = address_of(x), address_of(out), bias_address, bias_pitch, *listed
-        starts = segments[:, -1].tolist()
-        for first, limit in itertools.pairwise([0, *self._waves(starts, x.nbytes)]):
-            self._run(places, segments[first : limit + 1], starts[first], starts[limit])
+        for first, limit in itertools.pairwise([0, *self._waves(segments[:, -1], x.nbytes)]):
+            run = self._runner(segments[first : limit + 1])
+            run(x, out, bias_address, bias_pitch, address_of(order), address_of(sources))
 
-    def _run(self, places: tuple[int, ...], segments: np.ndarray, start: int, stop: int) -> None:
-        """Packs and multiplies all but the last of `segments`, which have this range of records."""
-        records = np.empty((stop - start + self._overrun) * self._record_bytes, np.uint8)
-        count = len(segments) - 1
-        base = address_of(records) - start * self._record_bytes
-        job = self._head + self._TAIL.pack(*places, address_of(segments), base, self._strips)
-        pool.run(self._pack, job, count * self._strips, self._threads)
-        pool.run(self._multiply, job, count * self._segment_tasks, self._threads)
+    def _runner(self, segments: np.ndarray) -> Callable[..., None]:
+        """Make `run(x, out, *more fields)`, which packs and multiplies all segments but the last."""
+        start, stop = (int(segments[at, -1]) * self._record_bytes for at in (0, -1))
+        count, nbytes = len(segments) - 1, stop - start + self._overrun * self._record_bytes
+        packing = pool.Phase(self._pack, count * self._strips)
+        multiplying = pool.Phase(self._multiply, count * self._segment_tasks)
+        run_phases = pool.prepared(packing, multiplying, self._threads)
+        head, pack_tail, strips = self._head, self._TAIL.pack, self._strips
 
-    def _waves(self, starts: list[int], x_bytes: int) -> list[int]:
+        def run(x: np.ndarray, out: np.ndarray, *fields: int) -> None:
+            records = np.empty(nbytes, np.uint8)
+            places = address_of(segments), address_of(records) - start, strips
+            run_phases(head + pack_tail(address_of(x), address_of(out), *fields, *places))
+
+        return run
+
+    def _waves(self, starts: np.ndarray, x_bytes: int) -> list[int]:
         """A row of `x` is packed for each use, so segments go in waves of about one copy of it."""
-        wave = np.array(starts[:-1]) * self._record_bytes // max(x_bytes, _SMALL_SCRATCH)
+        wave = starts[:-1] * self._record_bytes // max(x_bytes, _SMALL_SCRATCH)
         return [*(np.flatnonzero(np.diff(wave)) + 1).tolist(), len(wave)]
 
 
