@@ -5,11 +5,11 @@ import time
 
 import torch
 
-WORKING_SET = 400 << 20  # eight times an H100's L2
+WORKING_SET = 200 << 20  # four times an H100's L2
 
 
 def copies(nbytes: int) -> int:
-    return min(max(2, WORKING_SET // nbytes), 64)
+    return min(max(2, -(-WORKING_SET // nbytes)), 64)
 
 
 class Replay:
@@ -20,19 +20,23 @@ class Replay:
         self.calls = (calls * 4)[:4] if m > 256 else calls * max(1, 24 // len(calls))
         self.graph, self.times = torch.cuda.CUDAGraph(), []
         self.result = self.calls[0]()
-        with torch.cuda.graph(self.graph):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # `torch.cuda.graph` collects garbage first
+            self.graph.capture_begin()
             for call in self.calls:
                 call()
+            self.graph.capture_end()
 
     def __call__(self):
         start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
-        time.sleep(0.02)  # the same rest for every engine
         self.graph.replay()  # keeps the card busy while the timed replay is queued
         start.record()
         self.graph.replay()
         stop.record()
         stop.synchronize()
-        self.times.append(start.elapsed_time(stop) / 1e3 / len(self.calls))
+        seconds = start.elapsed_time(stop) / 1e3
+        self.times.append(seconds / len(self.calls))
+        time.sleep(4 * seconds)  # every engine rests twice as long as it works
 
     @property
     def seconds(self) -> float:

@@ -1,9 +1,10 @@
 """The dispatcher: a pure function from a problem and a device's capabilities to a plan."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilequant_kernels.cpu import tiles as cpu_tiles
 from tilequant_kernels.cuda import planning as cuda_tiles
+from tilequant_kernels.cuda.narrowing import Rounding
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import FloatFormat
 from tilequant_kernels.layout.target import Device
@@ -48,7 +49,10 @@ def plan(
         may_round = options.activations == "int8" and not matrix.hazards.overflows(_INT8_SUM)
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
     is_finite = not matrix.hazards.non_finite
-    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite)
+    rounding = cast(
+        Rounding | None, options.activations if is_finite else None
+    )  # bytes hold no NaN
+    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, rounding)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

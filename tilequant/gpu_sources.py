@@ -11,10 +11,13 @@ from tilequant_kernels.cuda.copying import copy
 from tilequant_kernels.cuda.runtime import runtime
 from tilequant_kernels.cuda.views import View
 from tilequant_kernels.encode.job import Encoding, Report
-from tilequant_kernels.storage import bands
+from tilequant_kernels.layout.packing import round_up
+from tilequant_kernels.storage import BAND_ROWS, bands
 
 from . import gpu_arrays, hardware
 from .sources import HostSource
+
+_BAND_VALUES = 1 << 28
 
 
 class RemoteSource(HostSource):
@@ -53,6 +56,12 @@ class RemoteSource(HostSource):
 
 class GpuSource(RemoteSource):
     """An array on a GPU that is encoded there."""
+
+    def bands(self) -> Iterator[slice]:
+        """Each band waits for the host and needs next to no scratch, so they are large."""
+        rows, columns = self._matrix.shape
+        height = round_up(max(1, _BAND_VALUES // max(1, columns)), BAND_ROWS)
+        return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
 
     def ranges(self, rows: slice, length: int | None) -> np.ndarray:
         return encode.block_ranges(self.gpu, self._band(rows), length)

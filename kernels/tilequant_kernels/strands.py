@@ -48,7 +48,10 @@ def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Ca
 
 def word_writer(bits: int, lane_bits: int, group: Callable, jit: Callable) -> Callable:
     """Make `make_word(source, position)`, given `group(source, index)`: the reader's inverse."""
+    from .unroll import unroll
+
     layers = planes(bits, lane_bits)
+    most_groups = lane_bits // layers[-1][0]
     plane_of_word = tuple(plane for plane in layers for _ in range(plane[0]))
 
     @jit
@@ -56,9 +59,9 @@ def word_writer(bits: int, lane_bits: int, group: Callable, jit: Callable) -> Ca
         width, low, mask = plane_of_word[position]
         groups = lane_bits // width
         word = group(source, 0) & 0
-        for slot in range(groups):
-            codes = group(source, (position - low) * groups + slot)
-            word |= ((codes >> low) & mask) << (slot * width)
+        for slot in unroll(most_groups):  # NVVM unrolls only what is constant from the start
+            codes = group(source, (position - low) * groups + slot % groups)
+            word |= ((codes >> low) & mask) << (slot % groups * width)
         return word
 
     return make_word

@@ -39,7 +39,9 @@ def compiled(make, capability, *options):
     from tilequant_kernels.cuda import build
 
     text = build.to_ptx(make(capability, *options), capability)
-    assert build.assemble(text, capability).startswith(b"\x7fELF")
+    code, log = build.assemble(text, capability)
+    assert code.startswith(b"\x7fELF")
+    assert "Performance Loss" not in log  # wgmmas run one at a time, or registers not borrowed
     return text
 
 
@@ -57,6 +59,34 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
         assert ".local" not in text  # every loop unrolled, so every array is in registers
     if plan.kernel == "wgmma":  # these become calls, and a call serialises the wgmmas
         assert not any(division in text for division in ("div.s64", "div.u64", "div.rn"))
+
+
+@pytest.mark.parametrize(
+    ("name", "activations", "instruction"),
+    [("int4", "int8", "k32.s32.s8.s8"), ("mxfp4", "fp8", "k32.f32.e4m3.e4m3")],
+)
+def test_the_8_bit_kernels_compile(name, activations, instruction):
+    from tilequant_kernels.cuda import planning, rounding
+    from tilequant_kernels.cuda.product import kernel_of
+
+    device, scheme = cuda_device(90, 132), tq.FORMATS[name].scheme
+    problem, field = Problem(4096, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
+    plan = planning.plan_product(device, scheme, field, problem, rounding=activations)
+    make, options = kernel_of(plan)
+    assert instruction in compiled(make, 90, *options)
+    assert ".local" not in compiled(rounding.round_rows, 90, "bfloat16", activations)
+
+
+@pytest.mark.parametrize("capability", [80, 120])
+def test_the_blocked_kernel_compiles(capability):
+    from tilequant_kernels.cuda import blocked, planning
+    from tilequant_kernels.cuda.product import kernel_of
+
+    device, scheme = cuda_device(capability, 108), tq.FORMATS["nvfp4"].scheme
+    problem, field = Problem(4096, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
+    make, options = kernel_of(planning.plan_product(device, scheme, field, problem))
+    assert make is blocked.multiply_blocked
+    assert ("cvt.rn.f16x2.e2m1x2" in compiled(make, capability, *options)) == (capability == 120)
 
 
 def routed(tokens):
@@ -96,10 +126,13 @@ def test_the_kernels_that_list_rows_compile():
 
 @pytest.mark.parametrize("name", ["nvfp4", "q5_1"])
 def test_the_portable_kernels_compile(name):
-    from tilequant_kernels.cuda import encode, transfer
+    from tilequant_kernels.cuda import encode, transfer, writers
+    from tilequant_kernels.cuda.portable import FLOAT16
 
     format = tq.FORMATS[name]
-    for make in (transfer.write_band, transfer.read_band, transfer.read_values):
-        assert "st.global" in compiled(make, 80, format.scheme)
-    text = compiled(encode.encode_blocks, 80, format.scheme, format.recipe, False)
+    for make in (transfer.write_band, transfer.read_band, writers.write_factors):
+        assert "st.global" in compiled(make, 75, format.scheme)
+    assert ".local" not in compiled(transfer.read_values, 75, format.scheme, FLOAT16)
+    text = compiled(encode.encode_blocks, 75, format.scheme, format.recipe, FLOAT16, False, False)
+    assert ".local" not in text
     assert "fma." not in text  # it would round unlike the CPU

@@ -160,6 +160,13 @@ def test_running_out_of_memory_raises(w):
     assert_product(x @ w.T, x, w)
 
 
+def test_a_product_that_runs_out_of_memory_leaves_the_tensor_usable(torch, w):
+    x = torch.randn(1, K, device="cuda").half()
+    with pytest.raises(torch.OutOfMemoryError):
+        x.expand(1 << 30, K) @ w.T
+    check(x @ w.T, x, w)
+
+
 def test_gradients_are_not_dropped_in_silence(torch, w):
     with pytest.raises(ValueError, match="requires a gradient"):
         torch.zeros(1, K, device="cuda", requires_grad=True) @ w.T

@@ -60,6 +60,22 @@ def test_few_jobs_are_split_along_k():
     assert plan("int4", "sm_90", 65536, n=256, k=8192).partitioning.count(0, K) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "activations", "target", "m", "expected"),
+    [
+        ("int4", "int8", "sm_90", 4096, "int8"),
+        ("fp8_block", "fp8", "sm_90", 4096, "fp8"),
+        ("int4", None, "sm_90", 4096, "float16"),
+        ("int4", "int8", "sm_90", 16, "float16"),  # memory is the limit
+        ("int4", "int8", "sm_80", 4096, "float16"),
+        ("q8_0", "fp8", "sm_90", 4096, "float16"),  # E4M3 would cost these weights their bits
+        ("fp8_e4m3", "int8", "sm_90", 4096, "float16"),
+    ],
+)
+def test_activations_are_rounded_where_it_pays(name, activations, target, m, expected):
+    assert plan(name, target, m, n=1024, k=2048, activations=activations).activations == expected
+
+
 def test_an_unheard_of_format_gets_the_tensor_cores():
     format = tq.Format("u5", 48, "bf16", zero_point=True)
     assert [plan(format, "sm_90", m).kernel for m in (1, 512)] == ["mma.sync", "wgmma"]

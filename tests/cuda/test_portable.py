@@ -54,6 +54,18 @@ def test_moving_decoding_and_encoding_match_the_cpu(format):
     assert same_parts(encoded, host)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16, np.float64])
+@pytest.mark.parametrize("name", ["q4_0", "nvfp4", "int8"])
+def test_whole_aligned_slabs_encode_and_decode_as_on_the_cpu(name, dtype):
+    values = gaussian(83, 448).astype(dtype)
+    host, encoded = tq.quantize(values, name), tq.quantize(to_device(values), name)
+    assert same_parts(encoded, host)
+    np.testing.assert_array_equal(encoded.dequantize(dtype).copy_to_host(), host.dequantize(dtype))
+    x = gaussian(70, 448, dtype=np.float16)
+    assert_product(x @ encoded.T, x, host)
+
+
 @each_format
 def test_plain_product(format):
     w = tq.quantize(gaussian(7, ragged_columns(format, 70)), format)

@@ -8,6 +8,8 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from tilequant.dispatch import strategies
+from tilequant_kernels.cuda import planning
+from tilequant_kernels.cuda.tiles import Blocked
 
 pytestmark = pytest.mark.gpu
 
@@ -79,12 +81,27 @@ def test_nan_stays_in_its_row(name, m):
     assert np.flatnonzero(~np.isfinite(y).all(axis=1)).tolist() == [1, 3]
 
 
-@pytest.mark.parametrize("name", ["int4", "fp8_e4m3", "nvfp4"])
-def test_the_kernel_for_cards_without_wgmma(name):
-    w, x = tq.quantize(gaussian(300, 544), name), gaussian(70, 544, dtype=np.float16)
-    on_gpu = w.to("cuda")
+@each_half
+@pytest.mark.parametrize("name", ["int4", "fp8_e4m3", "nvfp4", "q5_k"])
+def test_the_kernels_for_cards_without_wgmma(name, dtype):
+    w = tq.quantize(gaussian(301, ragged_columns(tq.FORMATS[name], 547)), name)
+    x, bias = gaussian(150, w.shape[1], dtype=dtype), gaussian(301, seed=2)
+    on_gpu, gpu = w.to("cuda"), tq.devices()[1]
     plan = tq.explain(x, on_gpu.T, target="sm_80")
-    assert plan.kernel == "mma.sync"
-    y = np.full((70, 300), np.nan, np.float16)
-    on_gpu._storage.bind(replace(plan, device=tq.devices()[1])).from_host(x, None, y)
-    assert_product(y, x, w)
+    tilings = list(planning.streaming_tilings(gpu, plan.scheme, plan.problem))
+    for tiling in tilings if (name, dtype) == ("int4", np.float16) else tilings[-1:]:
+        y = np.full((150, 301), np.nan, dtype)
+        on_gpu._storage.bind(replace(plan, device=gpu, tuning=tiling)).from_host(x, bias, y)
+        assert_product(y, x, w, bias)
+
+
+def test_routes_on_cards_without_wgmma(monkeypatch):
+    monkeypatch.setattr(planning, "WGMMA_CAPABILITY", None)
+    experts, x = tq.quantize(gaussian(3, 4100, 200), "int4"), gaussian(900, 200, dtype=np.float16)
+    routes, on_gpu = np.random.default_rng(0).integers(-1, 3, (900, 2)), experts.to("cuda")
+    y = tq.routed_matmul(x, on_gpu.mT, routes)
+    (product,) = on_gpu._storage.products.values()
+    assert isinstance(product._tiling.shape, Blocked)
+    assert not y[routes < 0].any()
+    for expert in range(3):
+        assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])

@@ -88,7 +88,7 @@ class HostProduct(_Bound):
             run(x, out, bias_address, bias_pitch, address_of(order), address_of(sources))
 
     def _runner(self, segments: np.ndarray) -> Callable[..., None]:
-        """Make `run(x, out, *more fields)`, which packs and multiplies all segments but the last."""
+        """Make `run(x, out, *more fields)`, for all of the segments but the last."""
         start, stop = (int(segments[at, -1]) * self._record_bytes for at in (0, -1))
         count, nbytes = len(segments) - 1, stop - start + self._overrun * self._record_bytes
         packing = pool.Phase(self._pack, count * self._strips)

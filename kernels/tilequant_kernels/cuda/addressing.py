@@ -24,7 +24,7 @@ class Product(NamedTuple):
 
     blocks_across  the blocks of threads that share a segment, side by side along N
     normaliser     the bits of a power of two that brings every weight within one
-    rows           a `Listed` or a `Window`, if the mode has one
+    rows           a `Listed` or a `Window`, if the mode has one; or the scales of a rounded `x`
 
     The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
     zeros, and dense rows of `out` in pieces of 4. The wgmma kernel gets a tensor map as `x`.
@@ -79,6 +79,7 @@ class Segment(NamedTuple):
     origin: int
 
 
+BAND = 8  # segments that run together, so that they share weights in L2
 SEGMENT_BYTES = 8 * len(Segment._fields)
 corner_of, input_pixel, output_pixel, first_cell, tap_cell = window_walker(device, load)
 
@@ -173,6 +174,14 @@ def addressing(mode: Mode, tokens: int) -> Addressing:
 
         return few_routes(tokens)
     return _dense(tokens) if mode == "dense" else _listed() if mode == "listed" else _window()
+
+
+@device
+def banded(block: int, segments: int, across: int) -> tuple[int, int]:
+    """A block's segment, and its place along N."""
+    band, inside = divmod(block, u32(BAND * across))
+    column, row = divmod(u32(inside), u32(min(BAND, segments - band * BAND)))
+    return u32(band * BAND + row), u32(column)
 
 
 @device

@@ -5,7 +5,7 @@ import re
 from importlib.metadata import version
 from typing import Any
 
-from cuda.bindings import nvjitlink
+from cuda.bindings import nvrtc
 
 from ..cache import cached
 from . import compat
@@ -19,12 +19,14 @@ TENSOR_MAP_BYTES = 128
 
 @functools.cache
 def _toolchain() -> tuple:
-    return version("numba"), version("numba-cuda"), nvjitlink.version()
+    return version("numba"), version("numba-cuda"), nvrtc.nvrtcVersion()[1:]
 
 
 def cubin(make: Maker, capability: int, *options: Any) -> bytes:
     key = make.__module__, make.__name__, capability, options, _toolchain()
-    return cached(key, lambda: assemble(to_ptx(make(capability, *options), capability), capability))
+    return cached(
+        key, lambda: assemble(to_ptx(make(capability, *options), capability), capability)[0]
+    )
 
 
 def _architecture(capability: int) -> tuple:
@@ -43,18 +45,26 @@ def to_ptx(kernel: Kernel, capability: int) -> str:
     return text
 
 
-def assemble(text: str, capability: int) -> bytes:
-    source = text.encode() + b"\0"
-    link = nvjitlink.create(1, ["-arch=sm_" + "".join(map(str, _architecture(capability)))])
+def assemble(text: str, capability: int) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers, spills and lost optimisations.
+
+    nvJitLink assembles relocatable code, in which `setmaxnreg` is ignored. NVRTC assembles whole
+    programs but takes no PTX, so the module is spliced between two empty kernels as inline text.
+    """
+    module = re.sub(r"(?m)^(//|\.(version|target|address_size|common)).*$", "", text)
+    spliced = f"ret; }} {module} .entry after() {{"
+    source = f'__global__ void before() {{ asm volatile(R"ptx({spliced})ptx"); }}'
+    name = "sm_" + "".join(map(str, _architecture(capability)))
+    options = [f"-arch={name}".encode(), b"--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
-        nvjitlink.add_data(link, nvjitlink.InputType.PTX, source, len(source), ENTRY)
-        nvjitlink.complete(link)
-        code = bytearray(nvjitlink.get_linked_cubin_size(link))
-        nvjitlink.get_linked_cubin(link, code)
-        return bytes(code)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(link))
-        nvjitlink.get_error_log(link, log)
-        raise RuntimeError(f"Cannot assemble for sm_{capability}: {log.decode()[:2000]}") from error
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        nvrtc.nvrtcGetProgramLog(
+            program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        )
+        if failure:
+            raise RuntimeError(f"Cannot assemble for {name}: {log.decode()[:2000]}")
+        nvrtc.nvrtcGetCUBIN(program, code := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return bytes(code), log.decode()
     finally:
-        nvjitlink.destroy(link)
+        nvrtc.nvrtcDestroyProgram(program)

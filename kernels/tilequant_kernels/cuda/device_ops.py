@@ -18,12 +18,14 @@ from .ptx import device, ptx, registers
 __all__ = [
     "atomic_max",
     "device",
+    "exchange",
     "fma",
     "follower",
     "load",
     "ops_for",
     "registers",
     "store",
+    "store_four",
     "to_half",
 ]
 
@@ -62,6 +64,8 @@ def store(typing_context: Any, value: Any, address: Any) -> Any:
 
 
 atomic_max = ptx("red.global.max.u32 [$0], $1;", "", "lr")
+exchange = ptx("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "r", "rr")  # with lane `mine ^ mask`
+store_four = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)
 

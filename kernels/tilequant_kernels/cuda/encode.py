@@ -1,53 +1,60 @@
-"""Encodes bands on a GPU, by the same rules and to the same bytes as the CPU.
+"""Encodes rows on a GPU, by the same rules and to the same bytes as the CPU.
 
-Each thread takes a piece of at most 32 values. One kernel gathers the pieces' ranges into their
-blocks'. In the next, every piece of a block applies the rule, to the same end, and rounds itself.
+A warp takes one chunk of one tile, and each lane the values of its own two strands, so codes and
+headers go from registers to their places. Blocks that divide a chunk need only this one pass.
+For others, a first kernel gathers their ranges. Every lane with a share in a block applies the
+rule, to the same end.
 """
 
 from collections.abc import Callable
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from ..decoders import Lanes
+from ..casts import i64, u32
+from ..decoders import Lanes, Ops
 from ..encode.cells import Block, Cells
 from ..encode.job import Encoding, Report
 from ..encode.recipes import Recipe, has_tensor_scale
-from ..encode.rounding import MAGNITUDE, nearest, owner_rounder
+from ..encode.rounding import EXPONENT, MAGNITUDE, nearest, owner_rounder
 from ..encode.rules import BlockAccess, Rules
-from ..jobs import WHOLE_ROW, per_grid
+from ..jobs import MAX_GRIDS, WHOLE_ROW
 from ..layout.packing import ceil_div
 from ..layout.scheme import Scheme
 from ..layout.target import Device
+from ..strands import STRAND
+from ..terms import Term
+from ..unroll import unroll
+from .dense import NO_DENSE, WARPS, Dense, corner_of, values_loader
+from .discovery import SIMULATED
 from .kernel import Address, Kernel
 from .matrix import DeviceMatrix
-from .portable import KINDS, atomic_max, device, load, load_float, ops_for, store
+from .portable import KINDS, atomic_max, device, exchange, load, load_float, ops_for, registers
+from .readers import NO_VALUES
 from .runtime import runtime
+from .slabs import CHUNK, NO_SLABS, QUAD, STEP, TILE, WARP, Geometry, Slabs
 from .views import View
+from .writers import header_storer, strand_storer
 
-THREADS, PIECE = 64, 32
 _SIGN, _WORD = 1 << 31, (1 << 32) - 1
+_NOTABLE = (127 + 100) << 23  # lesser peaks are not reported, which spares the atomics
+_to_bits = ops_for(0).to_bits
 
 
 class Job(NamedTuple):
     """`keys` is uint32 [rows, blocks, 2]: of each block's negated low, and of its high."""
 
-    rows: int
-    columns: int
-    length: int
-    x: Address
-    pitch: int
-    kind: int
+    x: Dense
     keys: Address
+    weights: Slabs = NO_SLABS
+    first_tile: int = 0
     report: Address = 0
     tensor_scale_bits: int = 0
-    codes: Address = 0
-    grids: tuple[Address, ...] = per_grid([])
 
 
-NO_JOB = Job(0, 0, 0, 0, 0, 0, 0)
+NO_JOB = Job(NO_DENSE, 0)
 
 
 def _to_key(bits: Lanes) -> Lanes:
@@ -63,107 +70,196 @@ to_key, from_key = device(_to_key), device(_from_key)
 
 
 @device
-def _piece_of(job: Job, thread: int) -> Block:
-    """The thread's piece. Past the band, its length is zero."""
-    length = PIECE if job.length % PIECE == 0 else PIECE // 2
-    row, piece = divmod(thread, (job.columns + length - 1) // length)
-    column, across = piece * length, (job.columns + job.length - 1) // job.length
-    count = min(length, job.columns - column) if row < job.rows else 0
-    return Block(job, row, column, count, row * across + column // job.length)
+def _place_of(job: Job) -> tuple[int, int, int]:
+    """The thread's tile, chunk and lane."""
+    warp, lane = divmod(cuda.threadIdx.x, WARP)
+    chunks = u32((job.x.columns + CHUNK - 1) // CHUNK)
+    tile, chunk = divmod(u32(cuda.blockIdx.x * WARPS + warp), chunks)
+    return i64(tile), i64(chunk), lane
 
 
 @device
-def _value_at(block: Block, offset: int) -> np.float32:
-    job = block.job
-    return load_float(job.x, block.row * job.pitch + block.column + offset, job.kind)
+def _slot_of(span: int, part: int, row: int, index: int) -> int:
+    """Where a lane holds its `index`-th value of one row, in a chunk's `part`-th span."""
+    step, within = divmod(part * span // QUAD + index, STEP // QUAD)
+    return 8 * step + within // 2 * 4 + 2 * row + within % 2
 
 
 @device
-def _raise_to(address: Address, value: int) -> None:
-    if value > load(np.uint32, address):  # reading first spares most of the contention
-        atomic_max(address, value)
+def _keys_of(values: Any, span: int, part: int, row: int) -> tuple[int, int]:
+    """The least and the greatest of a span. Past the matrix it has zeros, which change no scale."""
+    low, high = u32(_WORD), u32(0)
+    for index in unroll(span // QUAD):
+        key = u32(to_key(i64(_to_bits(values[_slot_of(span, part, row, index)]))))
+        low, high = min(low, key), max(high, key)
+    for turn in unroll(2):
+        low, high = min(low, exchange(low, 1 << turn)), max(high, exchange(high, 1 << turn))
+    return i64(low), i64(high)
 
 
-def measure_blocks(capability: int) -> Kernel:
-    to_bits = ops_for(capability).to_bits
-
-    def kernel(job: Job) -> None:
-        piece = _piece_of(job, cuda.blockIdx.x * THREADS + cuda.threadIdx.x)
-        # The CPU pads a row to whole runs, so a ragged end counts a zero too.
-        low, high = (_SIGN - 1, _SIGN) if piece.length % (PIECE // 2) else (0, 0)
-        for offset in range(piece.length):
-            key = to_key(np.int64(to_bits(_value_at(piece, offset))))
-            low, high = max(low, key ^ _WORD), max(high, key)
-        if piece.length:
-            _raise_to(job.keys + 8 * piece.number, low)
-            _raise_to(job.keys + 8 * piece.number + 4, high)
-
-    return Kernel(kernel, NO_JOB, THREADS)
-
-
-def _code_writer(cells: Cells, recipe: Recipe) -> Callable[..., None]:
-    scheme, line, is_owners = cells.scheme, cells.line(), recipe.ties != "even"
-    code, nothing = nearest(scheme, cells.ops).code, np.float32(0)
-
-    @device
-    def write_nearest(
-        piece: Block, target: Address, factor: np.float32, origin: np.float32
-    ) -> None:
-        step, zero, offset = line(piece)
-        for at in range(piece.length):
-            t = (_value_at(piece, at) - offset) / step if step != 0 else nothing
-            store(np.uint8(code(t, zero)), target + at)
-
-    if not is_owners:
-        return write_nearest
-    owner_code = owner_rounder(scheme, recipe.ties, cells.ops)
-
-    @device
-    def write_as_owner(
-        piece: Block, target: Address, factor: np.float32, origin: np.float32
-    ) -> None:
-        for at in range(piece.length):
-            store(np.uint8(owner_code(_value_at(piece, at), factor, origin)), target + at)
-
-    return write_as_owner
-
-
-def encode_blocks(capability: int, scheme: Scheme, recipe: Recipe, sums_halves: bool) -> Kernel:
-    ops = ops_for(capability)
-    cells = Cells(scheme, ops, load, store)
-    from_bits = ops.from_bits
-    is_two_level = has_tensor_scale(scheme)
-    rule = Rules(scheme, recipe, BlockAccess(_value_at, cells.put), ops).make(sums_halves)
-    write_codes, last = _code_writer(cells, recipe), len(scheme.grids) - 1
-
-    def kernel(job: Job) -> None:
-        piece = _piece_of(job, cuda.blockIdx.x * THREADS + cuda.threadIdx.x)
-        if not piece.length:
-            return
-        keys = job.keys + 8 * piece.number
-        low = from_key(np.int64(load(np.uint32, keys)) ^ _WORD)
-        high = from_key(np.int64(load(np.uint32, keys + 4)))
-        tensor_scale = from_bits(job.tensor_scale_bits)
-        peak = max(low & MAGNITUDE, high & MAGNITUDE)
-        _raise_to(job.report, peak)
-        if peak >= 0x7F800000:
-            return
-        held, factor, origin = rule(piece, from_bits(low), from_bits(high), tensor_scale)
-        _raise_to(job.report + 4, 0 if held else peak)
-        write_codes(piece, job.codes + piece.row * job.columns + piece.column, factor, origin)
-        if is_two_level and piece.column == 0:
-            store(tensor_scale, job.grids[last] + 4 * piece.row)
-
-    return Kernel(kernel, NO_JOB, THREADS)
-
-
-def _job(x: View, length: int | None, keys: Address) -> tuple[Job, int]:
-    """For a matrix whose rows are dense: the job, and the blocks of threads that it needs."""
-    (rows, columns), length = x.shape, length or WHOLE_ROW
-    job = Job(
-        rows, columns, length, x.address, x.strides[0] // x.dtype.itemsize, KINDS[x.dtype], keys
+@device
+def _keys_at(job: Job, length: int, row: int, column: int) -> Address:
+    """Null outside the matrix."""
+    across, is_inside = (
+        (job.x.columns - 1) // length + 1,
+        row < job.x.rows and column < job.x.columns,
     )
-    return job, ceil_div(rows * ceil_div(columns, gcd(length, PIECE)), THREADS)
+    return job.keys + 8 * (row * across + column // length) if is_inside else 0
+
+
+def _chunk_loader(kind: int) -> Callable[..., None]:
+    load_values = values_loader(kind)
+
+    @device
+    def load_chunk(values: Any, job: Job, tile: int, chunk: int, lane: int) -> None:
+        load_values(values, 0, job.x, 2 * chunk, tile, lane)
+        load_values(values, STRAND, job.x, 2 * chunk + 1, tile, lane)
+
+    return load_chunk
+
+
+def measure_blocks(capability: int, length: int, kind: int) -> Kernel:
+    load_chunk, span, no_values = _chunk_loader(kind), gcd(length, CHUNK), 2 * NO_VALUES
+
+    def kernel(job: Job) -> None:
+        (tile, chunk, lane), values = _place_of(job), registers(no_values)
+        load_chunk(values, job, tile, chunk, lane)
+        for at in unroll(2 * CHUNK // span):
+            (part, row), top = divmod(at, 2), corner_of(lane, 0, tile)[0]
+            low, high = _keys_of(values, span, part, row)
+            keys = _keys_at(job, length, top + row, chunk * CHUNK + part * span)
+            if keys and (SIMULATED or lane % QUAD == 0):
+                atomic_max(keys, low ^ _WORD)
+                atomic_max(keys + 4, high)
+
+    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4)
+
+
+class _HeldCells(Cells):
+    """A block's `number` is (registers, index): where its grids' codes are held."""
+
+    def __init__(self, scheme: Scheme, ops: Ops) -> None:
+        self.scheme, self.ops = scheme, ops
+
+    def get(self, position: int) -> Term:
+        return device(lambda block: i64(block.number[0][block.number[1] + position]))
+
+    def put(self, position: int) -> Callable[[Block, int], None]:
+        mask = (1 << self.scheme.grids[position].field.bits) - 1
+
+        @device
+        def put(block: Any, code: int) -> None:
+            block.number[0][block.number[1] + position] = code & mask
+
+        return put
+
+
+def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> Callable[..., bool]:
+    """Make `held = code_block(block, low, high, values, codes, place)`, for one span of one row."""
+    scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
+    from_bits, nothing, span = ops.from_bits, np.float32(0), gcd(scheme.grids[0].block or 0, CHUNK)
+    nearest_code = nearest(scheme, ops).code
+    owner_code = owner_rounder(scheme, recipe.ties if is_owners else "up", ops)
+    is_two_level, put_last = has_tensor_scale(scheme), cells.put(len(scheme.grids) - 1)
+
+    @device
+    def value_at(block: Block, offset: int) -> np.float32:
+        x, column = block.job.x, block.column + offset
+        is_inside = block.row < x.rows and column < x.columns
+        return load_float(x.address, block.row * x.columns + column, kind) if is_inside else nothing
+
+    rule = Rules(scheme, recipe, BlockAccess(value_at, cells.put), ops).make(sums_halves)
+
+    @device
+    def code_block(
+        block: Block, low: int, high: int, values: Any, codes: Any, place: tuple
+    ) -> bool:
+        tensor_scale = from_bits(block.job.tensor_scale_bits)
+        if is_two_level:
+            put_last(block, block.job.tensor_scale_bits)
+        held, factor, origin = rule(block, from_bits(low), from_bits(high), tensor_scale)
+        step, zero, offset = line(block)
+        for index in unroll(span // QUAD):
+            slot = _slot_of(span, place[0], place[1], index)
+            if is_owners:
+                codes[slot] = owner_code(values[slot], factor, origin)
+            else:
+                codes[slot] = nearest_code(
+                    (values[slot] - offset) / step if step != 0 else nothing, zero
+                )
+        return bool(held)
+
+    return code_block
+
+
+def encode_blocks(
+    capability: int, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool, is_measured: bool
+) -> Kernel:
+    length = scheme.grids[0].block or WHOLE_ROW
+    load_chunk, span = _chunk_loader(kind), gcd(length, CHUNK)
+    code_block = _block_coder(_HeldCells(scheme, ops_for(capability)), recipe, kind, sums_halves)
+    held_code = device(
+        lambda cells, at, row, column: cells[(column // span * 2 + row) * MAX_GRIDS + at]
+    )
+    store_strand, store_header = (
+        strand_storer(Geometry.of(scheme)),
+        header_storer(capability, scheme, held_code),
+    )
+    no_values, no_codes, no_cells = (
+        2 * NO_VALUES,
+        (u32(0),) * 2 * STRAND,
+        (u32(0),) * (2 * CHUNK // span * MAX_GRIDS),
+    )
+
+    @device
+    def range_of(job: Job, values: Any, block: Block, place: tuple[int, int]) -> tuple[int, int]:
+        low = high = _SIGN  # the key of zero
+        keys = _keys_at(job, length, block.row, block.column)
+        if not is_measured:
+            low, high = _keys_of(values, span, place[0], place[1])
+        elif keys:
+            low, high = i64(load(np.uint32, keys)) ^ _WORD, i64(load(np.uint32, keys + 4))
+        return from_key(low), from_key(high)
+
+    def kernel(job: Job) -> None:
+        tile, chunk, lane = _place_of(job)
+        if tile * TILE >= job.x.rows:
+            return
+        values, codes, cells = registers(no_values), registers(no_codes), registers(no_cells)
+        load_chunk(values, job, tile, chunk, lane)
+        greatest, refused, top = u32(0), u32(0), corner_of(lane, 0, tile)[0]
+        for at in unroll(2 * CHUNK // span):
+            part, row = divmod(at, 2)
+            block = Block(
+                job, top + row, chunk * CHUNK + part * span, span, (cells, at * MAX_GRIDS)
+            )
+            low, high = range_of(job, values, block, (part, row))
+            peak = max(u32(low & MAGNITUDE), u32(high & MAGNITUDE))
+            is_finite = peak < EXPONENT  # if not, the call will be refused
+            held = code_block(block, low * is_finite, high * is_finite, values, codes, (part, row))
+            greatest, refused = max(greatest, peak), max(refused, u32(0 if held else peak))
+        if greatest > _NOTABLE or refused:
+            atomic_max(job.report, greatest)
+            atomic_max(job.report + 4, refused)
+
+        weights, tile = job.weights, job.first_tile + tile
+        store_strand(codes, 0, weights, 2 * chunk, tile, lane)
+        if 2 * chunk + 1 < weights.slabs:
+            store_strand(codes, STRAND, weights, 2 * chunk + 1, tile, lane)
+        if lane % QUAD == 0:
+            store_header(cells, weights, chunk, tile, lane // QUAD)
+
+    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4)
+
+
+def _blocks(x: View) -> int:
+    return ceil_div(ceil_div(x.shape[0], TILE) * ceil_div(x.shape[1], CHUNK), WARPS)
+
+
+def _measure(gpu: Device, x: View, length: int | None, keys: Address, nbytes: int) -> None:
+    runtime.clear(keys, nbytes)
+    measure = runtime.launcher(gpu, measure_blocks, length or WHOLE_ROW, KINDS[x.dtype])
+    measure(Job(Dense(x.address, *x.shape), keys), _blocks(x))
 
 
 def block_ranges(gpu: Device, x: View, length: int | None) -> np.ndarray:
@@ -173,8 +269,7 @@ def block_ranges(gpu: Device, x: View, length: int | None) -> np.ndarray:
     if not columns:
         return keys.view(np.float32)
     with runtime.using(gpu.name), runtime.borrow(keys.nbytes) as address:
-        runtime.clear(address, keys.nbytes)
-        runtime.launcher(gpu, measure_blocks)(*_job(x, length, address))
+        _measure(gpu, x, length, address, keys.nbytes)
         runtime.download(address, keys)
     return _from_key(keys ^ np.array([_WORD, 0])).astype(np.uint32).view(np.float32)
 
@@ -182,23 +277,33 @@ def block_ranges(gpu: Device, x: View, length: int | None) -> np.ndarray:
 def encode_band(
     x: View, encoding: Encoding, ranges: np.ndarray | None, target: DeviceMatrix, first_row: int
 ) -> Report:
-    """Encode rows into `target`, taking the blocks' `ranges` as given if there are any."""
+    """Encode dense rows into `target`, taking the blocks' `ranges` as given if there are any."""
     (rows, columns), gpu, first = x.shape, target.gpu, encoding.scheme.grids[0]
-    report, key_bytes = np.zeros(2, np.int32), 8 * rows * first.width(columns)
-    with target.staging(rows) as band, runtime.borrow(8 + key_bytes) as scratch:
-        runtime.clear(scratch, 8 + key_bytes)
-        job, blocks = _job(x, first.block, scratch + 8)
-        if ranges is None:
-            runtime.launcher(gpu, measure_blocks)(job, blocks)
-        else:
+    is_measured = ranges is not None or bool(CHUNK % (first.block or WHOLE_ROW)) or SIMULATED
+    report, key_bytes = np.zeros(2, np.int32), 8 * rows * first.width(columns) * is_measured
+    with runtime.using(gpu.name), runtime.borrow(8 + key_bytes) as scratch:
+        runtime.clear(scratch, 8)
+        if ranges is not None:
             keys = _to_key(ranges.view(np.int32).astype(np.int64)) ^ np.array([_WORD, 0])
-            runtime.upload(keys.astype(np.uint32), job.keys)
+            runtime.upload(keys.astype(np.uint32), scratch + 8)
+        elif is_measured:
+            _measure(gpu, x, first.block, scratch + 8, key_bytes)
         scale_bits = int(encoding.tensor_scale.view(np.int32))
-        job = job._replace(
-            report=scratch, tensor_scale_bits=scale_bits, codes=band.codes, grids=band.grids
+        job = Job(
+            Dense(x.address, rows, columns),
+            scratch + 8,
+            target.slabs,
+            first_row // TILE,
+            scratch,
+            scale_bits,
         )
-        options = encoding.scheme, encoding.recipe, encoding.sums_halves
-        runtime.launcher(gpu, encode_blocks, *options)(job, blocks)
-        target.write_staged(first_row, band)
+        options = (
+            encoding.scheme,
+            encoding.recipe,
+            KINDS[x.dtype],
+            encoding.sums_halves,
+            is_measured,
+        )
+        runtime.launcher(gpu, encode_blocks, *options)(job, _blocks(x))
         runtime.download(scratch, report)
     return Report.of(report)

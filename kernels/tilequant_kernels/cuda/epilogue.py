@@ -21,7 +21,7 @@ from .instructions import (
     store_shared_four,
     store_word_if,
 )
-from .portable import device, fma, ops_for, store
+from .portable import device, fma, load, ops_for, store
 from .slabs import TILE, WARP
 from .tiles import Variant
 
@@ -121,6 +121,24 @@ def sums_writer(
     if variant.mode == "dense":
         return Writer(prepare_dense, write_dense)
     return Writer(prepare_scattered, write_scattered)
+
+
+def with_token_scales(writer: Writer) -> Writer:
+    """For rounded rows of `x`. `job.rows` has a float32 for each, padded to whole segments."""
+    prepare_rest, write_rest = writer
+
+    @device
+    def prepare(job: Product, segment: Segment, token: int, output: int) -> tuple:
+        return job.rows + 4 * (segment.position + token), prepare_rest(job, segment, token, output)
+
+    @device
+    def write(job: Product, segment: Segment, place: tuple, octet: int, sums: Floats) -> None:
+        scales = place[0] + 4 * OCTET * octet
+        first, second = load(np.float32, scales), load(np.float32, scales + 4)
+        scaled = sums[0] * first, sums[1] * second, sums[2] * first, sums[3] * second
+        write_rest(job, segment, place[1], octet, scaled)
+
+    return Writer(prepare, write)
 
 
 def warps_finisher(writer: Writer, tiles: int, octets: int) -> Callable[..., None]:

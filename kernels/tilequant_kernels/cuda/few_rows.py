@@ -18,7 +18,6 @@ from .addressing import Product, addressing
 from .epilogue import NO_SUMS, OCTET, Floats, sums_writer, warps_finisher
 from .fragments import Decode, fragment_decoder
 from .instructions import (
-    STREAMED,
     Halves,
     commit_copies,
     copies_waiter,
@@ -27,44 +26,15 @@ from .instructions import (
     lane_zero_has,
     load_matrices,
     shared_offset,
-    words_loader,
 )
 from .kernel import Kernel
 from .portable import device, fma, follower, ops_for, registers
 from .readers import header_terms
-from .slabs import CHUNK, PAIRS, SLAB, STEP, TILE, WARP, Geometry, Slabs
+from .slabs import CHUNK, SLAB, STEP, TILE, WARP, Geometry
+from .streaming import weight_fetcher
 from .tiles import X_PITCH, FewRows, Variant
 
 STEPS = CHUNK // STEP
-
-
-def weight_fetcher(
-    geometry: Geometry, tiles: int, space: str = STREAMED
-) -> tuple[Callable[..., None], tuple]:
-    """Make `fetch(queue, slot, weights, chunk, tile, lane)`, and a blank entry for the queue.
-
-    An entry is a tile's two strands and its header.
-    """
-    load_strand = words_loader(space, geometry.bits, WARP)
-    load_header = words_loader(space, geometry.header_words, PAIRS)
-    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
-
-    @device
-    def fetch(queue: Any, slot: int, weights: Slabs, chunk: int, first: int, lane: int) -> None:
-        left, passed = i32(weights.slabs - 2 * chunk), u32(chunk * weights.tiles)
-        codes = weights.codes + i64(u32(2 * passed + first)) * code_bytes
-        headers = weights.headers + i64(u32(passed + first)) * header_bytes
-        # A last chunk of one slab reads it twice, against zeros from `x`.
-        second = codes + i64(u32(weights.tiles if left > 1 else 0)) * code_bytes
-        for tile in unroll(tiles):
-            queue[slot * tiles + tile] = (
-                load_strand(codes + tile * code_bytes, lane, left > 0),
-                load_strand(second + tile * code_bytes, lane, left > 0),
-                load_header(headers + tile * header_bytes, lane >> 2, left > 0),
-            )
-
-    strand, header = ((u32(0),) * max(n, 1) for n in (geometry.bits, geometry.header_words))
-    return fetch, (strand, strand, header)
 
 
 def _x_fetcher(tokens: int) -> Callable[..., None]:

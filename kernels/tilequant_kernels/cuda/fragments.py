@@ -222,7 +222,7 @@ def _converted_bytes(field: Field) -> Decode:
 
 def _as_bfloat16(float16: Decode) -> Decode:
     """Exact: no small float has more mantissa than bfloat16."""
-    widen, pack = on_each_half("cvt.f32.f16", "ff"), halves_of("bfloat16").pack
+    widen, pack = halves_of("float16").unpack, halves_of("bfloat16").pack
 
     @device
     def decode(strand: Words, step: int) -> Fragment:

@@ -28,6 +28,7 @@ class Halves(NamedTuple):
     fma: Instruction
     pack: Instruction  # (low, high), from float32
     mma: Instruction  # (a, b, sums), m16n8k16
+    unpack: Instruction  # to float32
 
     def pair(self, value: float) -> int:
         """The bits of `value` in both halves."""
@@ -45,6 +46,7 @@ def halves_of(dtype: str) -> Halves:
         fma=ptx(f"fma.rn.{name}x2 $0, $1, $2, $3;", "r", "rrr", pure=True),
         pack=ptx(f"cvt.rn.{name}x2.f32 $0, $2, $1;", "r", "ff", pure=True),
         mma=ptx(mma, "ffff", "rrrrrrffff", pure=True),
+        unpack=on_each_half(f"cvt.f32.{name}", "ff"),
     )
 
 
@@ -62,6 +64,15 @@ convert_e2m1 = ptx(  # sm_100a and sm_120a: each byte's two codes become a pair 
     "r",
     pure=True,
 )
+
+# sm_89: four bytes of E4M3, from two pairs of float16 or from four float32.
+_TO_E4M3 = "{{.reg .b16 a, b; {0} a, {1}; {0} b, {2}; mov.b32 $0, {{a, b}};}}"
+to_e4m3 = ptx(_TO_E4M3.format("cvt.rn.satfinite.e4m3x2.f16x2", "$1", "$2"), "r", "rr", pure=True)
+floats_to_e4m3 = ptx(
+    _TO_E4M3.format("cvt.rn.satfinite.e4m3x2.f32", "$2, $1", "$4, $3"), "r", "ffff", pure=True
+)
+larger_halves = ptx("max.u16x2 $0, $1, $2;", "r", "rr", pure=True)  # sm_90
+warp_maximum = ptx("redux.sync.max.u32 $0, $1, -1;", "r", "r")
 
 # Memory.
 STREAMED = "global.nc.L1::no_allocate"  # each weight is read once, so leave L1 to `x`
@@ -89,6 +100,9 @@ def words_loader(space: str, words: int, lanes: int) -> Instruction:
 
 
 load_four = ptx(f"ld.global.nc.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l", pure=True)
+_ZEROS = "".join(f"mov.b32 ${word}, 0;" for word in range(4))
+load_words_or_zeros = ptx(_if(5, f"{_ZEROS} @ld.global.v4.b32 {vector(0, 4)}, [$4];"), "rrrr", "lr")
+store_words_if = ptx(_if(5, f"@st.global.v4.b32 [$0], {vector(1, 4)};"), "", "lrrrrr")
 inverse = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a power of two
 copy_sixteen_bytes = ptx(
     "{.reg .v4 .b32 t; ld.global.v4.b32 t, [$1]; st.global.v4.b32 [$0], t;}", "", "ll"
@@ -151,6 +165,26 @@ def wgmma(halves: Halves, tokens: int) -> Instruction:
     shape = f"m64n{tokens}k16.f32.{halves.name}.{halves.name}"
     text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, 1, 1, 1, 0;"
     return ptx(text, "f" * count, "rrrrl", tied=True)
+
+
+def byte_wgmma(weights: str, tokens: int) -> Instruction:
+    """Make `sums = multiply(16 registers of a, descriptor of b)`. It waits for a chunk."""
+    count, is_int8 = tokens // 2, weights == "s8"
+    types, signs = ("s32.s8.s8", "") if is_int8 else (f"f32.{weights}.e4m3", ", 1, 1")
+    steps = (
+        f"add.s64 b, ${count + 16}, {2 * step};"
+        f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.{types} {vector(0, count)}, "
+        f"{vector(count + 4 * step, 4)}, b, {int(step > 0)}{signs};"
+        for step in range(4)
+    )
+    finish = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    text = f"{{.reg .b64 b; wgmma.fence.sync.aligned; {''.join(steps)} {finish}}}"
+    return ptx(text, ("r" if is_int8 else "f") * count, "r" * 16 + "l")
+
+
+def register_setter(direction: str, count: int) -> Instruction:
+    """A team gives up registers ("dec"), or takes those given up ("inc")."""
+    return ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
 
 
 def wgmma_waiter(in_flight: int) -> Instruction:

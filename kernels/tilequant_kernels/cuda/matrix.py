@@ -14,13 +14,22 @@ from ..plan import Plan
 from ..storage import Band, Hazards, Storage
 from ..windows import Convolution, Window, window_at, window_tables
 from . import transfer
+from .dense import WARPS, Dense
 from .kernel import Allocation
 from .portable import KINDS
-from .product import DeviceConvolution, DeviceProduct, FewRoutesProduct, ListedProduct, mode_of
+from .product import (
+    DeviceConvolution,
+    DeviceProduct,
+    FewRoutesProduct,
+    ListedProduct,
+    RoundedProduct,
+    mode_of,
+)
 from .runtime import runtime
-from .slabs import SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs, normaliser_bits
-from .transfer import QUAD, DeviceBand, Transfer
+from .slabs import QUAD, SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs, normaliser_bits
+from .transfer import DeviceBand, Transfer
 from .views import View
+from .writers import NAN_CODES, Survey, write_factors
 
 _ALIGNMENT = 256
 
@@ -53,7 +62,7 @@ class DeviceMatrix(Storage):
         self._tables: dict[tuple, Allocation] = {}
 
     @contextlib.contextmanager
-    def staging(self, count: int) -> Iterator[DeviceBand]:
+    def _staging(self, count: int) -> Iterator[DeviceBand]:
         """Scratch for a band of `count` rows."""
         widths = [grid.width(self.columns) for grid in self.scheme.grids]
         sizes = [n * grid.dtype.itemsize for n, grid in zip(widths, self.scheme.grids, strict=True)]
@@ -63,22 +72,21 @@ class DeviceMatrix(Storage):
             yield DeviceBand(count, codes, per_grid(grids), per_grid(widths))
 
     def write(self, first_row: int, band: Band) -> None:
-        with self.staging(len(band.codes)) as staged:
+        with self._staging(len(band.codes)) as staged:
             arrays, addresses = (band.codes, *band.grids), (staged.codes, *staged.grids)
             for array, address in zip(arrays, addresses, strict=False):
                 runtime.upload(np.ascontiguousarray(array), address)
-            self.write_staged(first_row, staged)
-
-    def write_staged(self, first_row: int, band: DeviceBand) -> None:
-        blocks = ceil_div(band.height, TILE) * max(self.slabs.slabs, 1)
-        job = Transfer(self.slabs, band, first_row, self._survey)
-        runtime.launcher(self.gpu, transfer.write_band, self.scheme)(job, blocks)
+            blocks = ceil_div(staged.height, TILE) * max(self.slabs.slabs, 1)
+            job = Transfer(self.slabs, staged, first_row, self._survey)
+            runtime.launcher(self.gpu, transfer.write_band, self.scheme)(job, blocks)
 
     def finish(self) -> None:
         survey = np.zeros(2, np.uint32)
         with runtime.using(self.device):
+            sum_up = runtime.launcher(self.gpu, write_factors, self.scheme)
+            sum_up(Survey(self.slabs, self._survey), ceil_div(self.rows, WARP))
             runtime.download(self._survey, survey)  # it waits for the writes
-        self.hazards = Hazards(int(survey[0]) == transfer.NAN_CODES, non_finite=bool(survey[0]))
+        self.hazards = Hazards(int(survey[0]) == NAN_CODES, non_finite=bool(survey[0]))
         self._normaliser = normaliser_bits(int(survey[1]))
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
@@ -88,7 +96,7 @@ class DeviceMatrix(Storage):
         count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
         codes = np.empty((count, self.columns), np.uint8)
         grids = [np.empty((count, g.width(self.columns)), g.dtype) for g in self.scheme.grids]
-        with self.staging(count) as staged, runtime.borrow(indices.nbytes) as wanted:
+        with self._staging(count) as staged, runtime.borrow(indices.nbytes) as wanted:
             runtime.upload(indices, wanted)
             blocks = ceil_div(count * max(self.slabs.slabs, 1) * QUAD, WARP)
             job = Transfer(self.slabs, staged, wanted, 0)
@@ -102,9 +110,9 @@ class DeviceMatrix(Storage):
         with runtime.using(self.device):
             out = runtime.new_array(view.shape, view.strides, dtype)
             address = out.__cuda_array_interface__["data"][0]
-            job = transfer.Decoding(self.slabs, address, KINDS[dtype])
-            blocks = self.slabs.tiles * self.slabs.slabs
-            runtime.launcher(self.gpu, transfer.read_values, self.scheme)(job, blocks)
+            job = transfer.Decoding(self.slabs, Dense(address, self.rows, self.columns))
+            blocks = ceil_div(self.slabs.tiles * self.slabs.slabs, WARPS)
+            runtime.launcher(self.gpu, transfer.read_values, self.scheme, KINDS[dtype])(job, blocks)
             runtime.synchronize()  # whichever stream reads it next, it is complete
         return out
 
@@ -112,6 +120,8 @@ class DeviceMatrix(Storage):
         if conv := plan.problem.convolution:
             window = self._window(conv, plan.tuning.patch)
             return DeviceConvolution(self.slabs, self._normaliser, plan, window)
+        if plan.activations != plan.problem.dtype:
+            return RoundedProduct(self.slabs, self._normaliser, plan)
         kinds = {"dense": DeviceProduct, "listed": ListedProduct, "few routes": FewRoutesProduct}
         return kinds[mode_of(plan)](self.slabs, self._normaliser, plan)
 

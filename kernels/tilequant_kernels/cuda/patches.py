@@ -7,7 +7,7 @@ and each has its own filters.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -28,14 +28,11 @@ from .addressing import (
 )
 from .device_ops import load_shared
 from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer, warps_finisher
-from .few_rows import weight_fetcher
 from .kernel import Kernel
 from .portable import device, follower, registers
-from .scaling import weights_along
-from .slabs import CHUNK, TILE, WARP, Geometry
+from .slabs import TILE, WARP, Geometry
+from .streaming import PARTS, part_multiplier, weight_fetcher
 from .tiles import CELL_PADDING, Patches, Variant
-
-PARTS = CHUNK // STRAND  # one ldmatrix reads 32 columns, which never straddle two taps
 
 
 class _Tables(NamedTuple):
@@ -95,10 +92,11 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
     rows = addressing("window", shape.tokens)._replace(target=_output_of)
     follow = follower(capability)
     wait_for_x = op.copies_waiter(0)
-    fragment_of, unit, is_normalised = weights_along(capability, scheme, variant.field, halves)
+    multiply, (_, unit, is_normalised) = part_multiplier(
+        capability, scheme, variant.field, halves, tiles, octets
+    )
     finish = warps_finisher(sums_writer(variant, rows, halves, unit, is_normalised), tiles, octets)
     fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles, "global.nc")
-    mma = halves.mma
     no_queue = (no_entry,) * (2 * tiles)
     no_totals = (NO_SUMS,) * (tiles * octets)
     segment_at = rows.segment
@@ -106,22 +104,6 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
     sum_bytes = 4 * shape.tokens * shape.rows
     fill_tables = _table_filler(shape.tokens)
     ahead = shape.resident == 1  # only then are there registers for the next chunk
-    no_fragments = ((u32(0),) * 4,) * (2 * tiles)
-
-    @device
-    def multiply(
-        totals: Any, queue: Any, normalisers: Any, cells: Any, part: int, offset: int
-    ) -> None:
-        fragments = registers(no_fragments)
-        for at in unroll(2 * tiles):
-            first, second, header = queue[at // 2]
-            strand, step = registers(first if part < PARTS // 2 else second), 2 * part + at % 2
-            fragments[at] = fragment_of(strand, registers(header), step, normalisers[at // 2])
-        for octet in unroll(octets):
-            a, b, c, d = op.load_matrices(cells[octet] + offset)
-            for tile in unroll(tiles):
-                sums = mma(fragments[2 * tile], a, b, totals[tile * octets + octet])
-                totals[tile * octets + octet] = mma(fragments[2 * tile + 1], c, d, sums)
 
     def kernel(job: Product) -> None:
         weights, window, lane = job.weights, job.rows, cuda.threadIdx.x & 31

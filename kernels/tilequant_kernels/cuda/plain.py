@@ -10,12 +10,14 @@ import numpy as np
 from numba import cuda
 
 from ..layout.scheme import Scheme
+from ..strands import STRAND
 from ..unroll import unroll
 from .addressing import Product, addressing, bias_of
+from .dense import corner_of
 from .kernel import Kernel
 from .portable import device, fma, ops_for, registers, store_float
-from .readers import strand_decoder
-from .slabs import SLAB, TILE, WARP
+from .readers import NO_VALUES, strand_decoder
+from .slabs import SLAB, SLOTS, TILE, WARP
 from .tiles import Plain, Variant
 
 SIDE_BY_SIDE = 4  # the outputs along N that one thread sums
@@ -30,13 +32,14 @@ def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Pla
     # The odd pitch spreads a column over the banks.
     w_shape, x_shape = (SLAB, SLAB + 1), (tokens, SLAB + 1)
 
-    @device
-    def put(target: Any, row: int, column: int, value: np.float32) -> None:
-        stage, top, low, high = target
-        output, summed = (column, top + row) if across else (top + row, column)
-        stage[output, summed] = value if low <= summed < high else np.float32(0)
+    decode = strand_decoder(scheme, variant.field, ops_for(capability))
 
-    decode = strand_decoder(scheme, variant.field, ops_for(capability), put)
+    @device
+    def put(stage: Any, values: Any, corner: tuple[int, int], low: int, high: int) -> None:
+        for slot in unroll(STRAND):
+            row, column = corner[0] + SLOTS[slot][0], corner[1] + SLOTS[slot][1]
+            output, summed = (column, row) if across else (row, column)
+            stage[output, summed] = values[slot] if low <= summed < high else np.float32(0)
 
     def kernel(job: Product) -> None:
         thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, job.blocks_across)
@@ -50,8 +53,9 @@ def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Pla
 
         for start in range(segment.low // SLAB * SLAB, segment.high, SLAB):
             left, top = (first, start) if across else (start, first)
-            target = w_stage, warp * TILE, segment.low - start, segment.high - start
-            decode(job.weights, left // SLAB, top // TILE + warp, lane, target)
+            values, corner = registers(NO_VALUES), corner_of(lane, 0, warp)
+            decode(job.weights, left // SLAB, top // TILE + warp, lane, values)
+            put(w_stage, values, corner, segment.low - start, segment.high - start)
             for cell in range(thread, tokens * SLAB, threads):
                 token, column = divmod(cell, SLAB)
                 x_stage[token, column] = 0

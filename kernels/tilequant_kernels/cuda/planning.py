@@ -13,9 +13,11 @@ from ..plan import Plan, space_of
 from ..problem import Problem
 from ..strands import STRAND
 from ..windows import Convolution, best_patch
+from .narrowing import Rounding, narrowing_of
 from .slabs import CHUNK, SLAB, STEP, TILE, Geometry
-from .tiles import CELL_PADDING, FewRows, ManyRows, Patches, Plain
+from .tiles import CELL_PADDING, Blocked, FewRows, ManyRows, Patches, Plain
 
+WGMMA_CAPABILITY = 90  # later cards dropped it
 HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
@@ -24,8 +26,12 @@ MOST_SPLITS = 4
 # (tokens, teams, lag, resident): the shapes that won somewhere in the sweep.
 MANY_ROWS = (
     (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
-    (80, 2, 2, 2), (128, 2, 2, 1), (256, 2, 1, 1),
+    (80, 2, 2, 2), (128, 2, 2, 1), (128, 3, 2, 1), (192, 2, 2, 1), (256, 2, 1, 1), (256, 2, 2, 1),
 )  # fmt: skip
+
+BYTE_ROWS = (128, 2, 0, 1), (256, 2, 0, 1)
+# For mma.sync: (tokens, tiles, warps, resident).
+BLOCKED = (32, 1, 4, 4), (64, 1, 4, 3), (64, 2, 4, 2), (128, 2, 4, 2), (128, 2, 8, 1), (64, 4, 4, 2)
 
 # For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
 PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
@@ -39,7 +45,7 @@ class Tiling(NamedTuple):
     patch   a convolution's, with the teams and the shared memory of its blocks
     """
 
-    shape: Plain | FewRows | ManyRows | Patches
+    shape: Plain | FewRows | Blocked | ManyRows | Patches
     splits: int = 1
     patch: tuple[int, ...] = ()
     teams: int = 1
@@ -47,12 +53,21 @@ class Tiling(NamedTuple):
 
 
 def plan_product(
-    device: Device, scheme: Scheme, field: Field, problem: Problem, is_finite: bool = True
+    device: Device,
+    scheme: Scheme,
+    field: Field,
+    problem: Problem,
+    is_finite: bool = True,
+    rounding: Rounding | None = None,
 ) -> Plan:
-    return planned(device, scheme, field, problem, _tiling(device, scheme, problem, is_finite))
+    return planned(
+        device, scheme, field, problem, _tiling(device, scheme, problem, is_finite, rounding)
+    )
 
 
-def _tiling(device: Device, scheme: Scheme, problem: Problem, is_finite: bool) -> Tiling:
+def _tiling(
+    device: Device, scheme: Scheme, problem: Problem, is_finite: bool, rounding: Rounding | None
+) -> Tiling:
     has_cores = problem.dtype != "float32" and device.capability >= 80 and problem.k > 0
     if conv := problem.convolution:
         options = patch_tilings(device, problem, conv) if has_cores else iter(())
@@ -61,11 +76,14 @@ def _tiling(device: Device, scheme: Scheme, problem: Problem, is_finite: bool) -
     rows = _crowded_rows(problem)
     can_stream = not problem.across and not problem.cuts_depth
     is_small = problem.listing is None and problem.n * problem.k <= SMALL_WEIGHTS
-    if has_cores and can_stream and (device.capability != 90 or rows <= (32 if is_small else 16)):
+    if has_cores and can_stream and device.capability != WGMMA_CAPABILITY:
+        options = streaming_tilings(device, scheme, problem)
+        return min(options, key=lambda option: _streaming_microseconds(device, option, problem))
+    if has_cores and can_stream and rows <= (32 if is_small else 16):
         return Tiling(_few_rows(device, scheme, problem))
     # Otherwise wgmma reads weights beyond the range summed, and needs zeros to cancel them.
-    if has_cores and device.capability == 90 and (can_stream or is_finite):
-        options = many_rows_tilings(scheme, problem)
+    if has_cores and device.capability == WGMMA_CAPABILITY and (can_stream or is_finite):
+        options = many_rows_tilings(scheme, problem, rounding)
         return min(options, key=lambda option: _microseconds(device, option, problem))
     return Tiling(Plain(8 if rows <= 16 else 32))
 
@@ -90,6 +108,23 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
         warps //= 2
     depth = 2 if tokens == 8 and scheme.field.bits <= 4 else 1  # as the registers allow
     return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps)
+
+
+def streaming_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
+    yield Tiling(_few_rows(device, scheme, problem))
+    if _crowded_rows(problem) > 16:
+        yield from (Tiling(Blocked(*shape)) for shape in BLOCKED)
+
+
+def _streaming_microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
+    shape = tiling.shape
+    blocks = _segments(problem, shape.tokens) * ceil_div(problem.n, shape.rows)
+    if isinstance(shape, FewRows):
+        return 2.5e-5 * blocks * shape.rows * problem.k / device.processors
+    assert isinstance(shape, Blocked)
+    jobs = ceil_div(blocks, device.processors)
+    issuing = jobs * shape.rows * (7.3e-5 * shape.tokens + 1.5e-3)
+    return ceil_div(problem.k, CHUNK) * max(issuing, 0.7 * ceil_div(jobs, shape.resident))
 
 
 def patch_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterator[Tiling]:
@@ -126,16 +161,19 @@ def _patch_microseconds(device: Device, tiling: Tiling, problem: Problem) -> flo
     return blocks * issuing + waves * (2.3 + 13.6 * each * ceil_div(chunks, warps))
 
 
-def many_rows_tilings(scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
+def many_rows_tilings(
+    scheme: Scheme, problem: Problem, rounding: Rounding | None = None
+) -> Iterator[Tiling]:
     geometry, has_factors = Geometry.of(scheme), problem.across and bool(scheme.outer)
     most_splits = 1 if problem.listing else max(1, min(MOST_SPLITS, problem.k // (2 * CHUNK)))
-    for tokens, teams, lag, resident in MANY_ROWS:
-        # Beside 128 sums there are no registers for many shifts, and the wgmmas would serialise.
-        is_cramped = tokens == 256 and scheme.is_affine and geometry.header_words > 2
-        if is_cramped or (problem.across and teams != 2):  # two teams take a chunk's two slabs
+    outlines = [ManyRows(*sizes, 0, has_factors) for sizes in MANY_ROWS]
+    if rounding and not (problem.listing or problem.across) and narrowing_of(scheme, rounding):
+        outlines += [ManyRows(*sizes, 0, rounding=rounding) for sizes in BYTE_ROWS]
+    for outline in outlines:
+        if problem.across and outline.teams != 2:  # two teams take a chunk's two slabs
             continue
-        shapes = (ManyRows(tokens, teams, lag, resident, n, has_factors) for n in range(8, 0, -1))
-        room = HOPPER_SHARED_BYTES // resident - 1024
+        shapes = (outline._replace(stages=stages) for stages in range(8, 0, -1))
+        room = HOPPER_SHARED_BYTES // outline.resident - 1024
         shape = next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
         yield from (Tiling(shape, splits) for splits in range(1, most_splits + 1))
 
@@ -152,13 +190,16 @@ def _microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
     blocks = _segments(problem, shape.tokens) * ceil_div(problem.n, shape.rows) * splits
     jobs = ceil_div(blocks, processors)
     waves, is_split = ceil_div(jobs, shape.resident), splits > 1
-    issuing, latency = jobs * shape.teams * (0.0019 * shape.tokens + 0.125), 0.51 * waves
+    issuing, latency = (
+        jobs * shape.teams * ((0.0012 if shape.rounding else 0.0019) * shape.tokens + 0.125),
+        0.51 * waves,
+    )
     finishing = shape.tokens * shape.teams * (0.0045 + 0.0034 * is_split) + 2.9 * is_split
     return ceil_div(problem.k, CHUNK * splits) * max(issuing, latency) + waves * finishing
 
 
 def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:
-    shape = tiling.shape
+    shape, activations = tiling.shape, problem.dtype
     sharers = tiling.splits if isinstance(shape, ManyRows) else 1
     depth, rows = CHUNK * max(1, ceil_div(problem.k, CHUNK * sharers)), shape.rows * tiling.teams
     block = Cut("block", "spread", Space((M, shape.tokens), (N, rows), (K, depth)))
@@ -169,7 +210,15 @@ def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tili
         inner = [
             Cut("stage", "loop", Space((K, CHUNK))),
             Cut("team", "spread", Space((N, 4 * TILE))),
-            Cut("mma", "loop", Space((K, STEP))),
+            Cut("mma", "loop", Space((K, STEP * 2 // shape.boxes))),
+        ]
+        activations = shape.rounding or activations
+    elif isinstance(shape, Blocked):
+        kernel = "mma.sync"
+        inner = [
+            Cut("stage", "loop", Space((K, CHUNK))),
+            Cut("warp", "spread", Space((N, shape.tiles * TILE))),
+            Cut("mma", "loop", Space((M, 8), (N, TILE), (K, STEP))),
         ]
     else:
         kernel, warps = "mma.sync", shape.warps if isinstance(shape, FewRows) else tiling.splits
@@ -179,4 +228,4 @@ def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tili
             Cut("mma", "loop", Space((M, 8), (N, TILE), (K, STEP))),
         ]
     partitioning = Partitioning(space_of(problem), (block, *inner))
-    return Plan(device, scheme, field, problem, kernel, problem.dtype, partitioning, tiling)
+    return Plan(device, scheme, field, problem, kernel, activations, partitioning, tiling)

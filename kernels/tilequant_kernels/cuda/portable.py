@@ -13,28 +13,43 @@ if SIMULATED or TYPE_CHECKING:
     from .simulator import (
         atomic_max,
         device,
+        exchange,
         fma,
         follower,
         load,
         ops_for,
         registers,
         store,
+        store_four,
         to_half,
     )
 else:
     from .device_ops import (
         atomic_max,
         device,
+        exchange,
         fma,
         follower,
         load,
         ops_for,
         registers,
         store,
+        store_four,
         to_half,
     )
 
-__all__ = ["atomic_max", "device", "fma", "follower", "load", "ops_for", "registers", "store"]
+__all__ = [
+    "atomic_max",
+    "device",
+    "exchange",
+    "fma",
+    "follower",
+    "load",
+    "ops_for",
+    "registers",
+    "store",
+    "store_four",
+]
 
 # A float's type is a run-time argument, so that one compiled kernel serves them all.
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
@@ -55,17 +70,22 @@ def load_float(array: Address, index: int, kind: int) -> np.float32:
 
 
 @device
+def half_bits(value: np.float32, kind: int) -> int:
+    """Of the nearest float16 or bfloat16."""
+    if kind == FLOAT16:
+        return i64(to_half(value))
+    bits = _to_bits(value) & 0xFFFFFFFF
+    return bits + 0x7FFF + (bits >> 16 & 1) >> 16 if value == value else 0x7FC0
+
+
+@device
 def store_float(value: np.float32, array: Address, index: int, kind: int) -> None:
     if kind == FLOAT32:
         store(np.float32(value), array + 4 * index)
     elif kind == FLOAT64:
         store(np.float64(value), array + 8 * index)
-    elif kind == FLOAT16:
-        store(to_half(value), array + 2 * index)
     else:
-        bits = _to_bits(value) & 0xFFFFFFFF
-        nearest = bits + 0x7FFF + (bits >> 16 & 1) >> 16
-        store(np.uint16(nearest if value == value else 0x7FC0), array + 2 * index)
+        store(np.uint16(half_bits(value, kind)), array + 2 * index)
 
 
 @device

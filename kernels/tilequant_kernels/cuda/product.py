@@ -18,11 +18,17 @@ from .kernel import Maker
 from .portable import KINDS
 from .runtime import runtime
 from .slabs import CHUNK, TILE, WARP, Slabs
-from .tiles import FewRows, ManyRows, Mode, Patches, Plain, Variant
+from .tiles import Blocked, FewRows, ManyRows, Mode, Patches, Plain, Variant
 from .views import View, dense_strides
 from .workspace import Workspace
 
-_MODULES = {Plain: "plain", FewRows: "few_rows", ManyRows: "many_rows", Patches: "patches"}
+_MODULES = {
+    Plain: "plain",
+    FewRows: "few_rows",
+    Blocked: "blocked",
+    ManyRows: "many_rows",
+    Patches: "patches",
+}
 
 
 def mode_of(plan: Plan) -> Mode:
@@ -168,6 +174,32 @@ def _uploaded(array: np.ndarray, space: Workspace) -> View:
     view = View.dense(space.take(array.nbytes), array.shape, array.dtype)
     runtime.upload(array, view.address, space.stream)
     return view
+
+
+class RoundedProduct(DeviceProduct):
+    """Rounds `x` to 8 bits in scratch memory, and multiplies that."""
+
+    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan) -> None:
+        from .rounding import round_rows
+
+        super().__init__(slabs, normaliser, plan)
+        with self._context:
+            self._round = runtime.launcher(
+                plan.device, round_rows, plan.problem.dtype, plan.activations
+            )
+
+    def in_place(self, x: View, out: View) -> None:
+        """It always needs scratch."""
+
+    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+        pitch = round_up(job.k, CHUNK)
+        rounded = space.take(job.m * pitch + 4 * round_up(job.m, self._tiling.shape.tokens))
+        scales = rounded + job.m * pitch
+        self._round((job.x, job.x_pitch, job.k, rounded, pitch, scales), job.m, space.stream)
+        # The copy engine is told of 16-bit elements, whatever they hold.
+        self._run_mapped(
+            job._replace(rows=scales), rounded, (job.m, pitch // 2), pitch // 2, space.stream
+        )
 
 
 class DeviceConvolution(DeviceProduct):

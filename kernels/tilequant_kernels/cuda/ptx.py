@@ -81,3 +81,13 @@ def registers(typing_context: Any, items: Any) -> Any:
         return builder.bitcast(space, context.get_value_type(kind))
 
     return kind(items), emit
+
+
+@intrinsic
+def contents(typing_context: Any, array: Any, like: Any) -> Any:
+    """The tuple that `registers(like)` now holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.bitcast(values[0], values[1].type.as_pointer()))
+
+    return like(array, like), emit

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..casts import i64
+from ..casts import i32, i64
 from ..decoders import Ops
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
@@ -14,9 +14,10 @@ from ..terms import Term, Terms, block_terms, value_decoder
 from ..unroll import unroll
 from .kernel import Address
 from .portable import device, load, registers
-from .slabs import CHUNK, LANE_CELLS, PAIRS, SLAB, SLOT_CELLS, WARP, Geometry, Slabs, word_places
+from .slabs import CHUNK, LANE_CELLS, PAIRS, SLAB, SLOTS, WARP, Geometry, Slabs, word_places
 
 Words = Any  # a strand's or a header's words, in registers
+NO_VALUES = (np.float32(0),) * STRAND
 
 
 @device
@@ -53,6 +54,28 @@ def header_terms(scheme: Scheme, ops: Ops, word: Callable[[Any, int], int] = wor
         return code
 
     return block_terms(scheme, fetch, ops)
+
+
+def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
+    """Make `bound(header, row)`: how far a chunk's values can reach, before the outer scales.
+
+    It is a float32's bits, so that NaN is the greatest.
+    """
+    (scale_of, _, _, shift_of), to_bits = header_terms(scheme, ops), ops.to_bits
+    span, peak, is_affine = scheme.span(CHUNK), np.float32(scheme.peak_level), scheme.is_affine
+
+    @device
+    def bound(header: Words, row: int) -> int:
+        greatest = i32(0)
+        for part in unroll(CHUNK // span):
+            scale = scale_of((header, part * span, row))
+            reach = abs(scale) * peak
+            if is_affine:
+                reach += abs(shift_of((header, part * span, row), scale))
+            greatest = max(greatest, i32(to_bits(reach) & 0x7FFFFFFF))
+        return greatest
+
+    return bound
 
 
 def code_reader(geometry: Geometry) -> Callable[[Words, int], int]:
@@ -97,26 +120,27 @@ def strand_loader(geometry: Geometry) -> tuple[Callable[..., None], tuple, tuple
     return load_strand, blank * geometry.bits, blank * (geometry.header_words + 1)
 
 
-def strand_decoder(scheme: Scheme, field: Field, ops: Ops, put: Callable) -> Callable[..., None]:
-    """Make `decode(weights, slab, tile, lane, target)` for the portable kernels.
-
-    It calls `put(target, row in the tile, column in the slab, value)` for each of the 32 values.
-    """
+def strand_decoder(scheme: Scheme, field: Field, ops: Ops) -> Callable[..., None]:
+    """Make `decode(weights, slab, tile, lane, values)`, which fills 32 floats by slot."""
     geometry = Geometry.of(scheme)
     (load_strand, no_strand, no_header), code = strand_loader(geometry), code_reader(geometry)
     value = value_decoder(scheme, field, header_terms(scheme, ops), ops)
-    slots = tuple(map(tuple, SLOT_CELLS.tolist()))
 
     @device
-    def decode(weights: Slabs, slab: int, tile: int, lane: int, target: Any) -> None:
+    def fill(values: Any, strand: Words, header: Words, left: int, outer: tuple) -> None:
+        for slot in unroll(STRAND):
+            row, column = SLOTS[slot]
+            values[slot] = value(code(strand, slot), (header, left + column, row), outer[row])
+
+    @device
+    def decode(weights: Slabs, slab: int, tile: int, lane: int, values: Any) -> None:
         strand, header = registers(no_strand), registers(no_header)
         load_strand(strand, header, weights, slab, tile, lane)
-        top, left = int(LANE_CELLS[lane, 0]), int(LANE_CELLS[lane, 1])
-        factors = weights.factors + 8 * (2 * PAIRS * tile + top)
+        factors = weights.factors + 8 * (2 * PAIRS * tile + int(LANE_CELLS[lane, 0]))
         outer = load(np.float32, factors), load(np.float32, factors + 8)
-        for slot in unroll(STRAND):
-            row, column = slots[slot]
-            cursor = header, slab * SLAB % CHUNK + column, row
-            put(target, top + row, left + column, value(code(strand, slot), cursor, outer[row]))
+        if slab % 2:  # registers can be picked only by constants
+            fill(values, strand, header, SLAB, outer)
+        else:
+            fill(values, strand, header, 0, outer)
 
     return decode

@@ -8,12 +8,10 @@ from numba import cuda
 from ..casts import i64, u32
 from ..unroll import unroll
 from . import instructions as op
-from .addressing import Addressing, Product, Segment
+from .addressing import Addressing, Product, Segment, banded
 from .portable import device
 from .slabs import CHUNK, SLAB, TILE, Geometry
 from .tiles import FACTOR_BYTES, ManyRows, Stage
-
-BAND = 8  # segments that run together, so that they share weights in L2
 
 
 class Ring(NamedTuple):
@@ -49,9 +47,8 @@ def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], C
     def locate(job: Product, number: int) -> tuple[Segment, int, int, int]:
         across, splits = u32(job.blocks_across), u32(job.splits)
         block, part = divmod(u32(number), splits)
-        band, inside = divmod(u32(block), u32(BAND * across))
-        column, row = divmod(u32(inside), u32(min(BAND, segments(job) - band * BAND)))
-        segment = segment_at(job, u32(band * BAND + row))
+        row, column = banded(u32(block), segments(job), across)
+        segment = segment_at(job, row)
         start = u32(segment.low // CHUNK)
         chunks = u32((segment.high + CHUNK - 1) // CHUNK - start)
         first, limit = u32(part * chunks) // splits, u32((part + 1) * chunks) // splits
@@ -69,7 +66,7 @@ def producer(
         geometry, shape
     )
     stage_of, full, empty, advanced = ring_walker(shape.stages, stage_bytes)
-    (count, locate), has_factors = job_finder(rows, shape), shape.has_factors
+    (count, locate), has_factors, boxes = job_finder(rows, shape), shape.has_factors, shape.boxes
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
 
     @device
@@ -101,8 +98,8 @@ def producer(
                 left, top = (output, step * CHUNK) if across else (step * CHUNK, output)
                 copy_weights(job, stage, barrier, left // CHUNK, top // TILE)
                 op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
-                for half in unroll(2):
-                    column = step * CHUNK + half * SLAB - segment.origin
+                for half in unroll(boxes):
+                    column = (step * boxes + half) * SLAB - segment.origin  # counted in 16 bits
                     op.copy_box(
                         stage + half * x_bytes, op.tensor_map(), column, segment.x_row, barrier
                     )

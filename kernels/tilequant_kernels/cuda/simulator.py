@@ -49,9 +49,18 @@ def store(value: np.number, address: Address) -> None:
     _bytes_at(address, value.nbytes).view(value.dtype)[0] = value
 
 
+def store_four(address: Address, words: tuple) -> None:
+    _bytes_at(address, 16).view(np.uint32)[:] = words
+
+
+def exchange(value: int, mask: int) -> int:
+    """Simulated threads have no warps, so each gets its own value back."""
+    return value
+
+
 def atomic_max(address: Address, value: int) -> None:
     with _atomic:
-        store(np.uint32(max(load(np.uint32, address), value & 0xFFFFFFFF)), address)
+        store(np.uint32(max(load(np.uint32, address), int(value) & 0xFFFFFFFF)), address)
 
 
 def fma(a: np.float32, b: np.float32, c: np.float32) -> np.float32:

@@ -10,7 +10,8 @@ strand: its 32 codes of four tensor-core fragments, in the order that the MMA wa
     outer    uint32 [rows, 2]: the codes of the outer scales
 
 Words go in pieces of four, two or one, each piece for all lanes in turn, so that a warp's loads
-are as wide as can be and touch consecutive bytes. Rows and columns past the matrix hold zeros.
+are as wide as can be and touch consecutive bytes. Rows and columns past the matrix hold zeros,
+or the codes nearest to them.
 """
 
 from math import gcd
@@ -25,7 +26,8 @@ from .kernel import Address
 
 WARP, TILE, STEP, SLAB, CHUNK = NVIDIA.plane_size, 16, 16, 64, 128
 PAIRS = TILE // 2
-SLACK_TILES = 16  # a block may read this far past the last tile; it stores nothing from there
+QUAD = WARP // PAIRS  # the lanes that share a pair of rows
+SLACK_TILES = 17  # a block may read this far past the last tile; it stores nothing from there
 
 
 class Slabs(NamedTuple):
@@ -54,6 +56,7 @@ def _cells() -> np.ndarray:
 
 # A cell is its lane's first cell plus its slot's offset.
 LANE_CELLS, SLOT_CELLS = _cells()[:, 0].copy(), _cells()[0].copy()
+SLOTS = tuple(map(tuple, SLOT_CELLS.tolist()))  # for unrolled loops, where it costs nothing
 
 
 def normaliser_bits(bound_bits: int) -> int:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from ..layout.fields import Field
 from ..layout.packing import round_up
+from .narrowing import Rounding
 from .slabs import CHUNK, SLAB, TILE, WARP, Geometry
 
 Mode = Literal["dense", "listed", "few routes", "window"]
@@ -50,6 +51,23 @@ class FewRows(NamedTuple):
         return self.warps * self.tokens * max(4 * self.rows, self.depth * X_PITCH)
 
 
+class Blocked(NamedTuple):
+    """Each warp has `tiles` tiles of weights, and all share the block's rows of `x`."""
+
+    tokens: int
+    tiles: int
+    warps: int
+    resident: int
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.tiles * TILE
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * self.tokens * X_PITCH
+
+
 class Patches(NamedTuple):
     """A convolution's block. Its warps and its shared memory are chosen at launch, up to these."""
 
@@ -73,15 +91,26 @@ class ManyRows(NamedTuple):
     resident: int
     stages: int
     has_factors: bool = False  # whether a stage holds its rows' outer scales
+    rounding: Rounding | None = None
 
     @property
     def rows(self) -> int:
         return 4 * self.teams * TILE
 
     @property
+    def borrows_registers(self) -> bool:
+        """Whether the teams need more than an even share. Only a whole team can give some up."""
+        return self.tokens == 256
+
+    @property
     def threads(self) -> int:
         """The teams, and a warp to copy for them."""
-        return (4 * self.teams + 1) * WARP
+        return (4 * self.teams + (4 if self.borrows_registers else 1)) * WARP
+
+    @property
+    def boxes(self) -> int:
+        """The copies that bring a chunk of `x`, each of 128 bytes from every row."""
+        return 1 if self.rounding else 2
 
     def shared_bytes(self, geometry: Geometry) -> int:
         """The stages, two barriers for each, and room to align them."""
@@ -89,7 +118,7 @@ class ManyRows(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A stage of the wgmma kernel: two slabs of `x`, two of codes, headers, then factors."""
+    """A stage of the wgmma kernel: the boxes of `x`, two slabs of codes, headers, then factors."""
 
     x_bytes: int
     codes_at: int
@@ -103,8 +132,8 @@ class Stage(NamedTuple):
     def of(geometry: Geometry, shape: ManyRows) -> "Stage":
         tiles = shape.rows // TILE
         x_bytes, slab_bytes = 2 * SLAB * shape.tokens, tiles * geometry.code_bytes
-        headers_at = 2 * (x_bytes + slab_bytes)
+        headers_at = shape.boxes * x_bytes + 2 * slab_bytes
         factors_at = headers_at + tiles * geometry.header_bytes
         used = factors_at + FACTOR_BYTES * shape.has_factors
-        sizes = x_bytes, 2 * x_bytes, slab_bytes, headers_at, factors_at, used
+        sizes = x_bytes, shape.boxes * x_bytes, slab_bytes, headers_at, factors_at, used
         return Stage(*sizes, round_up(used, 1024))

@@ -1,21 +1,21 @@
 """Kernels that move rows between slabs and plain arrays: codes in, codes out, values out.
 
-Each thread takes one strand, and each block one warp's worth.
+Each thread takes one strand.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import cuda
 
-from ..decoders import Ops, decoder
+from ..casts import i64, u32
 from ..jobs import WHOLE_ROW, per_grid
 from ..layout.fields import Field, Quant
 from ..layout.numbers import E4M3, E5M2
 from ..layout.scheme import Scheme
-from ..strands import STRAND, Cursor, word_writer
-from ..terms import Term, block_terms
+from ..strands import STRAND, Cursor
+from ..unroll import unroll
+from .dense import NO_DENSE, WARPS, Dense, corner_of, values_storer
 from .kernel import Address, Kernel
 from .portable import (
     atomic_max,
@@ -25,29 +25,24 @@ from .portable import (
     ops_for,
     registers,
     store,
-    store_float,
     store_unsigned,
 )
-from .readers import code_reader, header_reader, strand_decoder, strand_loader, word_of
+from .readers import NO_VALUES, code_reader, header_reader, strand_decoder, strand_loader, word_of
 from .slabs import (
     CHUNK,
     LANE_CELLS,
     NO_SLABS,
-    PAIRS,
+    QUAD,
     SLAB,
     SLOT_CELLS,
+    SLOTS,
     TILE,
     WARP,
     Geometry,
     Slabs,
-    normaliser_bits,
-    word_places,
 )
+from .writers import NAN_CODES, NON_FINITE, header_storer, strand_storer
 
-QUAD = WARP // PAIRS  # the lanes that share a pair of rows
-
-
-NON_FINITE, NAN_CODES = 1, 2
 # The bits that a special code has set, and what it means.
 _SPECIALS: dict[Field, tuple[int, int]] = {
     Quant(E4M3): (0x7F, NAN_CODES),
@@ -67,8 +62,7 @@ class DeviceBand(NamedTuple):
 class Transfer(NamedTuple):
     """`rows` is the first row to write, or the address of the int64 rows to read.
 
-    `survey` is two uint32: the worst of 0, `NON_FINITE` and `NAN_CODES`; and the
-    bits of a bound on every value.
+    `survey` is the address of a `Survey`'s findings.
     """
 
     weights: Slabs
@@ -88,119 +82,38 @@ def _grid_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tupl
     return blocks, sizes, (*entries, (0, 0, 0, CHUNK)), (*scheme.outer, 0)  # Numba types no ()
 
 
-def _grid_reader(scheme: Scheme) -> Callable[..., int]:
-    blocks, sizes, _, _ = _grid_tables(scheme)
-
-    @device
-    def grid_code(band: DeviceBand, position: int, row: int, column: int) -> int:
-        cell, width = column // blocks[position], band.widths[position]
-        if row >= band.height or cell >= width:
-            return 0
-        return load_unsigned(band.grids[position], row * width + cell, sizes[position])
-
-    return grid_code
-
-
-def _header_writer(scheme: Scheme) -> Callable[..., None]:
-    geometry = Geometry.of(scheme)
-    grid_code = _grid_reader(scheme)
-    entries = _grid_tables(scheme)[2]
-    count, words, header_bytes = len(geometry.entries), geometry.header_words, geometry.header_bytes
-    places, blank = word_places(words, PAIRS), (0,) * (words + 1)
-
-    @device
-    def write_header(job: Transfer, chunk: int, tile: int, top: int) -> None:
-        header = registers(blank)
-        for entry in range(count):
-            position, bit, bits, span = entries[entry]
-            for index in range(2 * CHUNK // span):
-                column = chunk * CHUNK + index // 2 * span
-                code = grid_code(job.band, position, top + index % 2, column) << (bit & 31)
-                header[bit >> 5] |= code & 0xFFFFFFFF
-                header[(bit >> 5) + 1] |= code >> 32
-                bit += bits
-        address = job.weights.headers + (chunk * job.weights.tiles + tile) * header_bytes
-        for index in range(words):
-            offset, stride = places[index]
-            store(np.uint32(header[index]), address + offset + top % TILE // 2 * stride)
-
-    return write_header
-
-
-def _factor_writer(scheme: Scheme, ops: Ops) -> Callable[..., None]:
-    """A row's normaliser is the power of two that brings its inner values within one."""
-    grid_code, to_bits, from_bits = _grid_reader(scheme), ops.to_bits, ops.from_bits
-    normaliser = device(normaliser_bits)
-    span, peak, one = scheme.span(CHUNK), np.float32(scheme.peak_level), np.float32(1)
-    outer, count = _grid_tables(scheme)[3], len(scheme.outer)
-    first, second = (decoder(scheme.grids[at].field, ops) for at in (*outer, 0)[:2])
-
-    def fetch(slot: int) -> Term:
-        position = scheme.inner[slot]
-        return device(lambda cursor: grid_code(cursor[0], position, cursor[1], cursor[2]))
-
-    scale_of, _, _, shift_of = block_terms(scheme, fetch, ops)
-
-    @device
-    def write_factors(job: Transfer, row: int) -> None:
-        total = np.float32(0)  # stays so unless a scale is not finite
-        bound, product, at = np.float32(0), one, 8 * (job.rows + row)
-        for column in range(0, job.weights.columns, span):
-            scale = scale_of((job.band, row, column))
-            reach = abs(scale) * peak + abs(shift_of((job.band, row, column), scale))
-            bound, total = reach if reach > bound else bound, total + reach * np.float32(0)
-        for index in range(count):
-            code = grid_code(job.band, outer[index], row, 0)
-            product = product * (second(code) if index else first(code))
-            store(np.uint32(code), job.weights.outer + at + 4 * index)
-        if not abs(bound * product + total) < np.inf:
-            atomic_max(job.survey, NON_FINITE)
-        elif bound * abs(product) > 0:
-            atomic_max(job.survey + 4, to_bits(bound * abs(product)))
-        store(np.float32(product), job.weights.factors + at)
-        store(np.float32(from_bits(normaliser(to_bits(bound)))), job.weights.factors + at + 4)
-
-    return write_factors
-
-
 def write_band(capability: int, scheme: Scheme) -> Kernel:
     """One block for each slab of each of the band's tiles."""
-    geometry, (special, severity) = Geometry.of(scheme), _SPECIALS.get(scheme.field, (0, 0))
-    bits, lane_bits, code_bytes = geometry.bits, geometry.lane_bits, geometry.code_bytes
-    write_header = _header_writer(scheme)
-    write_factors = _factor_writer(scheme, ops_for(capability))
-    places, per_group = word_places(bits, WARP), 32 // lane_bits
+    (blocks, sizes, _, _), (special, severity) = (
+        _grid_tables(scheme),
+        _SPECIALS.get(scheme.field, (0, 0)),
+    )
 
     @device
-    def group(source: Cursor, index: int) -> int:
-        job, top, left = source
-        codes = 0
-        for lane in range(per_group):
-            slot = index * per_group + lane
-            row, column = top + int(SLOT_CELLS[slot, 0]), left + int(SLOT_CELLS[slot, 1])
-            if row < job.band.height and column < job.weights.columns:
-                code = load_unsigned(job.band.codes, row * job.weights.columns + column, 1)
-                codes |= code << lane * lane_bits
-                if special and code & special == special:
-                    atomic_max(job.survey, severity)
-        return codes
+    def grid_code(source: Cursor, position: int, row: int, column: int) -> int:
+        band, top, left = source
+        cell, width = (left + column) // blocks[position], band.widths[position]
+        if top + row >= band.height or cell >= width:
+            return 0
+        return load_unsigned(band.grids[position], (top + row) * width + cell, sizes[position])
 
-    make_word = word_writer(bits, lane_bits, group, device)
+    store_strand, no_codes = strand_storer(Geometry.of(scheme)), (0,) * STRAND
+    store_header = header_storer(capability, scheme, grid_code)
 
     def kernel(job: Transfer) -> None:
-        weights, lane = job.weights, cuda.threadIdx.x
+        weights, band, lane = job.weights, job.band, cuda.threadIdx.x
         band_tile, slab = divmod(cuda.blockIdx.x, max(weights.slabs, 1))
-        tile, top = job.rows // TILE + band_tile, band_tile * TILE + int(LANE_CELLS[lane, 0])
-        if slab < weights.slabs:
-            source = job, top, slab * SLAB + int(LANE_CELLS[lane, 1])
-            address = weights.codes + (slab * weights.tiles + tile) * code_bytes
-            for index in range(bits):
-                offset, stride = places[index]
-                store(np.uint32(make_word(source, index)), address + offset + lane * stride)
-            if slab % 2 == 0 and lane % QUAD == 0:
-                write_header(job, slab // 2, tile, top)
-        if slab == 0 and lane < TILE:
-            write_factors(job, band_tile * TILE + lane)
+        tile, (top, left) = job.rows // TILE + band_tile, corner_of(lane, slab, band_tile)
+        codes = registers(no_codes)
+        for slot in unroll(STRAND):
+            row, column = top + SLOTS[slot][0], left + SLOTS[slot][1]
+            if row < band.height and column < weights.columns:
+                codes[slot] = load_unsigned(band.codes, row * weights.columns + column, 1)
+            if special and codes[slot] & special == special:
+                atomic_max(job.survey, severity)
+        store_strand(codes, 0, weights, slab, tile, lane)
+        if slab % 2 == 0 and lane % QUAD == 0:
+            store_header((band, top, left), weights, slab // 2, tile, lane // QUAD)
 
     return Kernel(kernel, NO_TRANSFER, WARP)
 
@@ -247,24 +160,22 @@ def read_band(capability: int, scheme: Scheme) -> Kernel:
 
 class Decoding(NamedTuple):
     weights: Slabs
-    out: Address
-    kind: int
+    out: Dense
 
 
-def read_values(capability: int, scheme: Scheme) -> Kernel:
-    """One block for each slab of each tile. It uses the field's complete decoder."""
-
-    @device
-    def put(target: Any, row: int, column: int, value: np.float32) -> None:
-        job, top, left = target
-        if top + row < job.weights.rows and left + column < job.weights.columns:
-            index = (top + row) * job.weights.columns + left + column
-            store_float(value, job.out, index, job.kind)
-
-    decode = strand_decoder(scheme, scheme.field, ops_for(capability), put)
+def read_values(capability: int, scheme: Scheme, kind: int) -> Kernel:
+    """One warp for each slab of each tile. It uses the field's complete decoder."""
+    decode, store_values = (
+        strand_decoder(scheme, scheme.field, ops_for(capability)),
+        values_storer(kind),
+    )
 
     def kernel(job: Decoding) -> None:
-        tile, slab = divmod(cuda.blockIdx.x, job.weights.slabs)
-        decode(job.weights, slab, tile, cuda.threadIdx.x, (job, tile * TILE, slab * SLAB))
+        warp, lane = divmod(cuda.threadIdx.x, WARP)
+        tile, slab = divmod(u32(cuda.blockIdx.x * WARPS + warp), u32(job.weights.slabs))
+        if tile < job.weights.tiles:
+            values = registers(NO_VALUES)
+            decode(job.weights, i64(slab), i64(tile), lane, values)
+            store_values(values, job.out, slab, tile, lane)
 
-    return Kernel(kernel, Decoding(NO_SLABS, 0, 0), WARP)
+    return Kernel(kernel, Decoding(NO_SLABS, NO_DENSE), WARP * WARPS)

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     row: int
     column: int
     length: int
-    number: int
+    number: Any
 
 
 class Cells:

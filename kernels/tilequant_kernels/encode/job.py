@@ -28,7 +28,7 @@ class Encoding(NamedTuple):
 class Report(NamedTuple):
     """The largest magnitudes met: of all blocks, and of those that the format cannot hold.
 
-    `peak` is not finite if any value was not.
+    `peak` is not finite if any value was not. A GPU leaves it zero below 2**100.
     """
 
     peak: float

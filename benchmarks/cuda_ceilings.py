@@ -1,0 +1,94 @@
+"""What a GPU can do at best: read memory, copy it, and multiply."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import cuda
+
+import tilequant as tq
+from graphs import Replay, copies
+from tilequant_kernels.cuda.instructions import STREAMED, words_loader
+from tilequant_kernels.cuda.kernel import Kernel
+from tilequant_kernels.cuda.portable import follower, registers, store
+from tilequant_kernels.cuda.runtime import runtime
+from tilequant_kernels.unroll import unroll
+
+_SOURCE = Path(__file__).read_text()  # part of the cache's key, which covers only the package
+_THREADS, _LOADS = 256, 4
+_BLOCK_BYTES = 16 * _THREADS * _LOADS
+
+
+class _Job(NamedTuple):
+    source: int
+    nbytes: int
+
+
+def _read(capability: int, _: str) -> Kernel:
+    """Like the products, it may start reading while the kernel before it ends."""
+    load, follow = words_loader(STREAMED, 4, _THREADS), follower(capability)
+    blank = ((np.uint32(0),) * 4,) * _LOADS
+
+    def kernel(job: _Job) -> None:
+        loaded, joined, thread = registers(blank), 0, cuda.threadIdx.x
+        for turn in unroll(_LOADS):
+            at = cuda.blockIdx.x * _BLOCK_BYTES + 16 * _THREADS * turn
+            loaded[turn] = load(job.source + at, thread, at < job.nbytes)
+        follow()
+        for turn in unroll(_LOADS):
+            a, b, c, d = loaded[turn]
+            joined ^= a ^ b ^ c ^ d
+        if joined == 0x12345678:
+            store(np.uint32(joined), job.source)
+
+    return Kernel(kernel, _Job(0, 0), _THREADS, resident=8, waits_itself=capability >= 90)
+
+
+def reading(nbytes: int) -> list:
+    """Calls that each only read a buffer of their own."""
+    gpu = tq.devices()[1]
+    with runtime.using(gpu.name):
+        launch = runtime.launcher(gpu, _read, _SOURCE)
+
+    def read(buffer):
+        stream = torch.cuda.current_stream().cuda_stream
+        launch((buffer.data_ptr(), nbytes), -(-nbytes // _BLOCK_BYTES), stream)
+
+    buffers = (
+        torch.randn((nbytes + _BLOCK_BYTES) // 4, device="cuda") for _ in range(copies(nbytes))
+    )
+    return [functools.partial(read, buffer) for buffer in buffers]
+
+
+def _seconds(calls: list) -> float:
+    replay = Replay(calls, 4096)
+    for _ in range(3):
+        replay()
+    return replay.seconds
+
+
+@functools.cache
+def read_bandwidth() -> float:
+    return (1 << 30) / _seconds(reading(1 << 30))
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Counting the bytes read and the bytes written."""
+    source, target = torch.randn(2, 1 << 27, device="cuda")
+    return 2 * source.nbytes / _seconds([lambda: target.copy_(source)])
+
+
+@functools.cache
+def multiply_adds_per_second(in_bytes: bool) -> float:
+    """Of cuBLAS on a large square, in bfloat16 or in FP8."""
+    a = torch.randn(8192, 8192, device="cuda").to(
+        torch.float8_e4m3fn if in_bytes else torch.bfloat16
+    )
+    one = torch.ones((), device="cuda")
+    scaled = functools.partial(
+        torch._scaled_mm, a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+    return 8192**3 / _seconds([scaled if in_bytes else lambda: a @ a.T])

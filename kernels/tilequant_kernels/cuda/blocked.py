@@ -1,0 +1,103 @@
+"""The `mma.sync` kernel for many rows of `x`, on cards from sm_80 that have no `wgmma`.
+
+Each warp streams tiles of its own to registers, a chunk ahead, so a block decodes every weight
+once. The warps share the block's rows of `x`, which fill one stage while the other is read.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ..casts import i32, i64, u32
+from ..layout.scheme import Scheme
+from ..unroll import unroll
+from . import instructions as op
+from .addressing import Addressing, Product, Segment, addressing, banded
+from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer
+from .kernel import Kernel
+from .portable import device, follower, registers
+from .slabs import CHUNK, TILE, WARP, Geometry
+from .streaming import PARTS, part_multiplier, weight_fetcher
+from .tiles import X_PITCH, Blocked, Variant
+
+PIECES = CHUNK // 8  # the 16-byte copies in a chunk of one row
+
+
+def _x_fetcher(rows: Addressing, shape: Blocked) -> Callable[..., None]:
+    source_of, rows_at_once = rows.source, shape.warps * WARP // PIECES
+    turns = shape.tokens // rows_at_once
+
+    @device
+    def fetch(stage: int, job: Product, segment: Segment, chunk: int) -> None:
+        first, piece = divmod(u32(cuda.threadIdx.x), u32(PIECES))
+        column = i64(chunk) * CHUNK + 8 * i64(piece)
+        for turn in unroll(turns):
+            token = i32(first + turn * rows_at_once)
+            if token < segment.rows:
+                source = job.x + 2 * (source_of(job, segment, token) * job.x_pitch + column)
+                op.copy_async_if(stage + token * X_PITCH + 16 * piece, source, column < job.k, True)
+        op.commit_copies()
+
+    return fetch
+
+
+def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: Blocked) -> Kernel:
+    halves, (tokens, tiles, warps, resident) = op.halves_of(variant.dtype), shape
+    rows, octets, stage_bytes = addressing(variant.mode, tokens), tokens // OCTET, tokens * X_PITCH
+    multiply, weights = part_multiplier(capability, scheme, variant.field, halves, tiles, octets)
+    prepare, write = sums_writer(variant, rows, halves, weights.unit, weights.is_normalised)
+    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles)
+    fetch_x, wait_for_x, follow = _x_fetcher(rows, shape), op.copies_waiter(0), follower(capability)
+    no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
+    no_lines, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
+    segments, segment_at = rows.segments, rows.segment
+
+    @device
+    def summed(job: Product, segment: Segment, first_tile: int, totals: Any) -> None:
+        lane, chunks = cuda.threadIdx.x & 31, i32((segment.high + CHUNK - 1) // CHUNK)
+        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        queue, lines, normalisers = (
+            registers(no_queue),
+            registers(no_lines),
+            registers(no_normalisers),
+        )
+        for tile in unroll(tiles):
+            normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
+        for octet in unroll(octets):
+            lines[octet] = shared + (OCTET * octet + (lane & 7)) * X_PITCH + 16 * (lane >> 3)
+        fetch_weights(queue, 1, job.weights, 0, first_tile, lane)
+        fetch_x(shared, job, segment, 0)
+        for chunk in range(chunks):
+            for tile in unroll(tiles):
+                queue[tile] = queue[tiles + tile]
+            wait_for_x()
+            cuda.syncthreads()
+            fetch_weights(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
+            fetch_x(shared + (chunk + 1 & 1) * stage_bytes, job, segment, chunk + 1)
+            for part in unroll(PARTS):
+                offset = (chunk & 1) * stage_bytes + part * 2 * CHUNK // PARTS
+                multiply(totals, queue, normalisers, lines, part, offset)
+        wait_for_x()
+
+    def kernel(job: Product) -> None:
+        lane, warp = cuda.threadIdx.x & 31, i32(op.lane_zero_has(cuda.threadIdx.x >> 5))
+        follow()
+        count, across = segments(job), u32(job.blocks_across)
+        if cuda.blockIdx.x >= count * across:
+            return
+        number, block = banded(u32(cuda.blockIdx.x), count, across)
+        segment, totals = segment_at(job, number), registers(no_totals)
+        first_tile = segment.first // TILE + (i64(block) * warps + warp) * tiles
+        summed(job, segment, first_tile, totals)
+        for tile in unroll(tiles):
+            place = prepare(
+                job, segment, 2 * (lane & 3), (first_tile + tile) * TILE + 2 * (lane >> 2)
+            )
+            for octet in unroll(octets):
+                write(job, segment, place, octet, totals[tile * octets + octet])
+
+    return Kernel(
+        kernel, rows.example, WARP * warps, shape.shared_bytes, resident, capability >= 90
+    )

@@ -1,0 +1,132 @@
+"""Fragments for the 8-bit tensor cores: a register is four bytes of one row.
+
+A lane has columns c, c + 1, c + 8 and c + 9 of each step. They become the bytes in whichever
+order is cheapest, which `rounding.py` then gives to `x`.
+"""
+
+from collections.abc import Callable
+from math import floor, frexp, log2
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..encode.recipes import has_power_scales
+from ..layout.fields import Field, Quant
+from ..layout.numbers import E5M2
+from ..layout.scheme import Scheme
+from .fragments import NEGATIVE_ZEROS, fragment_decoder
+from .instructions import and_xor, halves_of, inverse, permute_bytes, to_e4m3
+from .narrowing import Rounding, narrowing_of
+from .portable import device, ops_for
+from .readers import Words, bound_finder, header_terms
+from .scaling import weights_along
+from .slabs import SLAB, STEP, normaliser_bits
+
+STEPS = SLAB // STEP
+
+
+class ByteWeights(NamedTuple):
+    """A weight is its byte, times its row's scale for the chunk, times `unit`.
+
+    prepare(header)                          the two rows' scales, and the `terms` of their bytes
+    rows(strand, header, step, terms)        the two rows' registers for one step of the chunk
+    """
+
+    prepare: Callable[..., Any]
+    rows: Callable[..., tuple[int, int]]
+    unit: float
+    name: str  # as PTX spells the type
+
+
+def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Rounding) -> ByteWeights:
+    narrowing, name = narrowing_of(scheme, rounding), "s8" if rounding == "int8" else "e4m3"
+    if narrowing == "values":
+        return ByteWeights(*_rounded_values(capability, scheme, field, rounding), name)
+    scale_of = header_terms(scheme, ops_for(capability)).scale
+    prepare = device(lambda header: ((scale_of((header, 0, 0)), scale_of((header, 0, 1))), 0))
+    if narrowing == "codes":
+        name = "e5m2" if scheme.field == Quant(E5M2) else name
+        unit = scheme.unit / (1 << 8 - field.bits)
+        return ByteWeights(prepare, _moved_codes(scheme, rounding), unit, name)
+
+    halves = halves_of("float16")
+    (decode, gain), fma = fragment_decoder(capability, scheme, field, halves), halves.fma
+    lift, is_lifted = halves.pair(gain), gain != 1
+
+    @device
+    def rows(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+        a, b, c, d = decode(strand, step % STEPS)
+        if is_lifted:
+            a, b = fma(a, lift, NEGATIVE_ZEROS), fma(b, lift, NEGATIVE_ZEROS)
+            c, d = fma(c, lift, NEGATIVE_ZEROS), fma(d, lift, NEGATIVE_ZEROS)
+        return to_e4m3(a, c), to_e4m3(b, d)
+
+    return ByteWeights(prepare, rows, scheme.unit, name)
+
+
+def _moved_codes(scheme: Scheme, rounding: Rounding) -> Callable[..., tuple[int, int]]:
+    """A narrow code goes to the top of its byte, where its sign bit is the byte's."""
+    bits, is_int8 = scheme.field.bits, rounding == "int8"
+    flip = 0x80808080 * (is_int8 and not scheme.sign_bit)
+    first, second = (0x5140, 0x7362) if is_int8 else (0x5410, 0x7632)
+    mask = 0xF0F0F0F0
+
+    @device
+    def from_bytes(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+        near, far = strand[step % STEPS * 2] ^ flip, strand[step % STEPS * 2 + 1] ^ flip
+        return permute_bytes(near, far, first), permute_bytes(near, far, second)
+
+    @device
+    def from_nibbles(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+        word = strand[step % STEPS]
+        return and_xor(word << 4, mask, flip), and_xor(word, mask, flip)
+
+    return from_bytes if bits == 8 else from_nibbles
+
+
+def _rounded_values(
+    capability: int, scheme: Scheme, field: Field, rounding: Rounding
+) -> tuple[Callable[..., Any], Callable[..., tuple[int, int]], float]:
+    """The float16 fragments are boosted until the chunk's bound fills the bytes' range."""
+    halves, ops, is_int8 = halves_of("float16"), ops_for(capability), rounding == "int8"
+    fragment_of, unit, _ = weights_along(capability, scheme, field, halves)
+    bound_of, from_bits, normaliser_of = (
+        bound_finder(scheme, ops),
+        ops.from_bits,
+        device(normaliser_bits),
+    )
+    peak = scheme.peak_level
+    fma, pack, half = halves.fma, halves.pack, np.float32(0.5)
+
+    # A power of two changes no mantissa, so under scales that are such powers it rounds nothing.
+    is_fitted = is_int8 and not has_power_scales(scheme)
+    top = 256 if not is_int8 else 126.9 if is_fitted else 2 ** floor(log2(127 / frexp(peak)[0]))
+    full_boost = np.float32(top * unit / scheme.unit)
+    # Adding this leaves the nearest integer in a float16's low byte, in two's complement.
+    rounder = halves.pair(1280) if is_int8 else NEGATIVE_ZEROS
+
+    @device
+    def row_terms(header: Words, row: int) -> tuple[np.float32, np.float32, int]:
+        bound = bound_of(header, row)
+        normaliser = from_bits(normaliser_of(bound))
+        share = max(from_bits(bound) * normaliser, half)
+        boost = full_boost * inverse(share) if is_fitted else full_boost
+        return inverse(normaliser) * inverse(boost), normaliser, pack(boost, boost)
+
+    @device
+    def prepare(header: Words) -> tuple:
+        upper, lower = row_terms(header, 0), row_terms(header, 1)
+        return (upper[0], lower[0]), ((upper[1], lower[1]), (upper[2], lower[2]))
+
+    @device
+    def narrowed(near: int, far: int, boost: int) -> int:
+        near, far = fma(near, boost, rounder), fma(far, boost, rounder)
+        return permute_bytes(near, far, 0x6240) if is_int8 else to_e4m3(near, far)
+
+    @device
+    def rows(strand: Words, header: Words, step: int, terms: tuple) -> tuple[int, int]:
+        normalisers, boosts = terms
+        a, b, c, d = fragment_of(strand, header, step, normalisers)
+        return narrowed(a, c, boosts[0]), narrowed(b, d, boosts[1])
+
+    return prepare, rows, unit

@@ -1,0 +1,43 @@
+"""Which weights the 8-bit tensor cores can take, and how. Pure, so that plans can ask."""
+
+from typing import Literal
+
+import numpy as np
+
+from ..encode.recipes import has_power_scales
+from ..layout.fields import Fp8, Quant
+from ..layout.numbers import E4M3, E5M2, UE8M0
+from ..layout.scheme import Scheme
+from .slabs import CHUNK
+
+Rounding = Literal["int8", "fp8"]
+Narrowing = Literal["codes", "levels", "values"]
+
+
+def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
+    """What becomes the bytes. The tensor cores sum a whole chunk before any scale is applied.
+
+    codes   a chunk has one scale, and moving bits makes the bytes
+    levels  a chunk has one scale, and each level converts exactly
+    values  finer scales are multiplied in, and the result is rounded under one for the chunk
+
+    None if that rounding could pass the error that `activations=` allows.
+    """
+    field, block, is_small = scheme.field, scheme.grids[0].block, scheme.field.bits <= 4
+    if scheme.span(CHUNK) == CHUNK and not scheme.is_affine:
+        is_centred = scheme.has_integer_codes and scheme.excess == 1 << field.bits - 1
+        if rounding == "int8" and is_centred and field.bits in (4, 8):
+            return "codes"
+        if rounding == "fp8" and field in (Quant(E4M3), Quant(E5M2)):
+            return "codes"
+        if rounding == "fp8" and np.array_equal(scheme.levels.astype(E4M3.dtype), scheme.levels):
+            return "levels"
+    if block is None or block > CHUNK:  # a chunk's values would fill too little of the range
+        return None
+    if rounding == "fp8":
+        is_exact = has_power_scales(scheme) and not scheme.has_integer_codes
+        return "values" if is_small or is_exact else None
+    if has_power_scales(scheme):
+        return "values" if is_small else None
+    is_snug = scheme.with_role("scale")[0].field != Fp8(UE8M0)  # or half the range goes unused
+    return "values" if is_snug and (is_small or scheme.has_integer_codes) else None
