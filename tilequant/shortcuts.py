@@ -3,6 +3,7 @@
 Everything that the checks read is in the call's signature.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,11 +51,12 @@ def shortcut(
     product = launching.launcher("matmul", w, problem, arrays.result_dtype(dtype), options)
     if (launch := product.in_place(x.array, View.dense(0, shape, dtype))) is None:
         return None
-    stream_of = x.library.stream
+    torch, ordinal = sys.modules["torch"], x.given.get_device()
+    stream_of = torch._C._cuda_getCurrentRawStream
 
     def on_gpu(tensor: Any) -> Any:
         out = tensor.new_empty(shape)
-        launch(tensor.data_ptr(), out.data_ptr(), stream_of(tensor))
+        launch(tensor.data_ptr(), out.data_ptr(), stream_of(ordinal))
         return out
 
     return on_gpu

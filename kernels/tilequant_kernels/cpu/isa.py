@@ -57,11 +57,12 @@ class Isa:
     def heights(self, scheme: Scheme, rounded: bool) -> Heights:
         if not rounded:
             return self.float32
-        if self.matrix and self.has_matrix_unit_for(scheme):
-            return self.matrix
+        heights = self.matrix if self.matrix and self.has_matrix_unit_for(scheme) else self.int8
         is_cheap = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
-        return self.int8._replace(
-            fewest_staged=max(self.int8.fewest_staged, self.cheap_rows * is_cheap)
+        return (
+            heights._replace(fewest_staged=self.cheap_rows)
+            if is_cheap and self.cheap_rows
+            else heights
         )
 
 
@@ -95,7 +96,8 @@ _AMX = replace(
     _AVX512,
     name="amx",
     needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
-    matrix=Heights(16, (6, 4, 2, 1), fewest_staged=8, fewest_left=4),  # a tile register's height
+    matrix=Heights(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
+    cheap_rows=26,  # on an Emerald Rapids, fused is 17% faster at 16 rows and 11% slower at 32
 )
 _AVX_VNNI = replace(
     _AVX2,

@@ -18,7 +18,7 @@ TASK_ROWS = 288  # MC: enough rows that decoding a stage costs about 2% of using
 STAGE_COLUMNS = 128  # NC: the stage and the partial sums together stay in a 512 KiB L2
 STAGE_DEPTH = GROUP  # KC: a strip of activations stays in L1
 STAGE_PIXELS = 1024  # 32 channels of each take half of that L2
-FEW_ROWS = 64  # their `x` stays in L2 anyway, so half as many columns keep an int8 stage in L1
+FEW_ROWS = 64  # their `x` stays in L2 anyway, so fewer columns can keep an int8 stage in L1
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
 SMALLEST_TASK = 1 << 17  # products; a few microseconds, about what handing a task over costs
 
@@ -54,7 +54,10 @@ def plan_product(
     tasks = min(TASKS_PER_THREAD * device.processors, m * n * k // SMALLEST_TASK)
     whole = max(isa.panel_rows, STRAND * problem.across)
     columns = round_up(max(1, n * segments // max(1, tasks)), whole)
-    columns = min(columns, STAGE_COLUMNS // 2 if staged and rows <= FEW_ROWS else STAGE_COLUMNS)
+    widest = STAGE_COLUMNS
+    if staged and rows <= FEW_ROWS:
+        widest = isa.panel_rows if rounded and isa.has_matrix_unit_for(scheme) else widest // 2
+    columns = min(columns, widest)
 
     cuts = (
         Cut("task", "spread", Space((M, rows), (N, columns))),

@@ -14,7 +14,7 @@ from ..casts import i32, i64, u32
 from ..layout.scheme import Scheme
 from ..unroll import unroll
 from . import instructions as op
-from .addressing import Addressing, Product, Segment, addressing, banded
+from .addressing import Product, Segment, addressing, banded
 from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer
 from .kernel import Kernel
 from .portable import device, follower, registers
@@ -25,19 +25,19 @@ from .tiles import X_PITCH, Blocked, Variant
 PIECES = CHUNK // 8  # the 16-byte copies in a chunk of one row
 
 
-def _x_fetcher(rows: Addressing, shape: Blocked) -> Callable[..., None]:
-    source_of, rows_at_once = rows.source, shape.warps * WARP // PIECES
+def _x_fetcher(shape: Blocked) -> Callable[..., None]:
+    """Addresses come from a table in shared memory: there are no registers to spare for them."""
+    rows_at_once = shape.warps * WARP // PIECES
     turns = shape.tokens // rows_at_once
 
     @device
-    def fetch(stage: int, job: Product, segment: Segment, chunk: int) -> None:
-        first, piece = divmod(u32(cuda.threadIdx.x), u32(PIECES))
-        column = i64(chunk) * CHUNK + 8 * i64(piece)
+    def fetch(stage: int, sources: int, columns: int, chunk: int) -> None:
+        first, piece = i32(cuda.threadIdx.x >> 4), i32(cuda.threadIdx.x & PIECES - 1)
+        column = i64(i32(chunk * CHUNK + 8 * piece))
         for turn in unroll(turns):
-            token = i32(first + turn * rows_at_once)
-            if token < segment.rows:
-                source = job.x + 2 * (source_of(job, segment, token) * job.x_pitch + column)
-                op.copy_async_if(stage + token * X_PITCH + 16 * piece, source, column < job.k, True)
+            token = first + turn * rows_at_once
+            source = op.load_shared_long(sources + 8 * token) + 2 * column
+            op.copy_async_if(stage + token * X_PITCH + 16 * piece, source, column < columns, True)
         op.commit_copies()
 
     return fetch
@@ -49,10 +49,10 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
     multiply, weights = part_multiplier(capability, scheme, variant.field, halves, tiles, octets)
     prepare, write = sums_writer(variant, rows, halves, weights.unit, weights.is_normalised)
     fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles)
-    fetch_x, wait_for_x, follow = _x_fetcher(rows, shape), op.copies_waiter(0), follower(capability)
+    fetch_x, wait_for_x, follow = _x_fetcher(shape), op.copies_waiter(0), follower(capability)
     no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
     no_lines, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
-    segments, segment_at = rows.segments, rows.segment
+    _, segments, segment_at, source_of, _, _ = rows
 
     @device
     def summed(job: Product, segment: Segment, first_tile: int, totals: Any) -> None:
@@ -68,15 +68,21 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
         for octet in unroll(octets):
             lines[octet] = shared + (OCTET * octet + (lane & 7)) * X_PITCH + 16 * (lane >> 3)
         fetch_weights(queue, 1, job.weights, 0, first_tile, lane)
-        fetch_x(shared, job, segment, 0)
+        sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
+        if token < tokens:  # a short segment repeats its last row
+            row = source_of(job, segment, min(token, segment.rows - 1))
+            op.store_shared_long(sources + 8 * token, job.x + 2 * row * job.x_pitch)
+        cuda.syncthreads()
+        fetch_x(shared, sources, job.k, 0)
         for chunk in range(chunks):
             for tile in unroll(tiles):
                 queue[tile] = queue[tiles + tile]
             wait_for_x()
             cuda.syncthreads()
-            fetch_weights(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
-            fetch_x(shared + (chunk + 1 & 1) * stage_bytes, job, segment, chunk + 1)
             for part in unroll(PARTS):
+                if part == 1:  # the tensor cores now have work to hide this behind
+                    fetch_x(shared + (chunk + 1 & 1) * stage_bytes, sources, job.k, chunk + 1)
+                    fetch_weights(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
                 offset = (chunk & 1) * stage_bytes + part * 2 * CHUNK // PARTS
                 multiply(totals, queue, normalisers, lines, part, offset)
         wait_for_x()

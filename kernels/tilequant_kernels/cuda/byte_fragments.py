@@ -41,7 +41,8 @@ class ByteWeights(NamedTuple):
 def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Rounding) -> ByteWeights:
     narrowing, name = narrowing_of(scheme, rounding), "s8" if rounding == "int8" else "e4m3"
     if narrowing == "values":
-        return ByteWeights(*_rounded_values(capability, scheme, field, rounding), name)
+        make = _values_as_int8 if rounding == "int8" else _values_as_fp8
+        return make(capability, scheme, field)
     scale_of = header_terms(scheme, ops_for(capability)).scale
     prepare = device(lambda header: ((scale_of((header, 0, 0)), scale_of((header, 0, 1))), 0))
     if narrowing == "codes":
@@ -84,26 +85,38 @@ def _moved_codes(scheme: Scheme, rounding: Rounding) -> Callable[..., tuple[int,
     return from_bytes if bits == 8 else from_nibbles
 
 
-def _rounded_values(
-    capability: int, scheme: Scheme, field: Field, rounding: Rounding
-) -> tuple[Callable[..., Any], Callable[..., tuple[int, int]], float]:
-    """The float16 fragments are boosted until the chunk's bound fills the bytes' range."""
-    halves, ops, is_int8 = halves_of("float16"), ops_for(capability), rounding == "int8"
-    fragment_of, unit, _ = weights_along(capability, scheme, field, halves)
-    bound_of, from_bits, normaliser_of = (
-        bound_finder(scheme, ops),
-        ops.from_bits,
-        device(normaliser_bits),
-    )
-    peak = scheme.peak_level
-    fma, pack, half = halves.fma, halves.pack, np.float32(0.5)
+def _values_as_fp8(capability: int, scheme: Scheme, field: Field) -> ByteWeights:
+    """The float16 fragments, normalised for each chunk by a power of two, which rounds nothing."""
+    ops, normaliser_of = ops_for(capability), device(normaliser_bits)
+    fragment_of, unit, _ = weights_along(capability, scheme, field, halves_of("float16"))
+    bound_of, from_bits = bound_finder(scheme, ops), ops.from_bits
+    within_range = np.float32(min(1, 256 * unit / scheme.unit))
 
-    # A power of two changes no mantissa, so under scales that are such powers it rounds nothing.
-    is_fitted = is_int8 and not has_power_scales(scheme)
-    top = 256 if not is_int8 else 126.9 if is_fitted else 2 ** floor(log2(127 / frexp(peak)[0]))
+    @device
+    def prepare(header: Words) -> tuple:
+        upper = from_bits(normaliser_of(bound_of(header, 0))) * within_range
+        lower = from_bits(normaliser_of(bound_of(header, 1))) * within_range
+        return (inverse(upper), inverse(lower)), (upper, lower)
+
+    @device
+    def rows(strand: Words, header: Words, step: int, normalisers: tuple) -> tuple[int, int]:
+        a, b, c, d = fragment_of(strand, header, step, normalisers)
+        return to_e4m3(a, c), to_e4m3(b, d)
+
+    return ByteWeights(prepare, rows, unit, "e4m3")
+
+
+def _values_as_int8(capability: int, scheme: Scheme, field: Field) -> ByteWeights:
+    """The float16 fragments, boosted until the chunk's bound fills a byte."""
+    halves, ops, normaliser_of = halves_of("float16"), ops_for(capability), device(normaliser_bits)
+    fragment_of, unit, _ = weights_along(capability, scheme, field, halves)
+    bound_of, from_bits, fma, pack = bound_finder(scheme, ops), ops.from_bits, *halves[2:4]
+    # Under scales that are powers of two, a boost that is one keeps most values whole.
+    is_fitted, half = not has_power_scales(scheme), np.float32(0.5)
+    top = 126.9 if is_fitted else 2 ** floor(log2(127 / frexp(scheme.peak_level)[0]))
     full_boost = np.float32(top * unit / scheme.unit)
     # Adding this leaves the nearest integer in a float16's low byte, in two's complement.
-    rounder = halves.pair(1280) if is_int8 else NEGATIVE_ZEROS
+    rounder = halves.pair(1280)
 
     @device
     def row_terms(header: Words, row: int) -> tuple[np.float32, np.float32, int]:
@@ -120,8 +133,7 @@ def _rounded_values(
 
     @device
     def narrowed(near: int, far: int, boost: int) -> int:
-        near, far = fma(near, boost, rounder), fma(far, boost, rounder)
-        return permute_bytes(near, far, 0x6240) if is_int8 else to_e4m3(near, far)
+        return permute_bytes(fma(near, boost, rounder), fma(far, boost, rounder), 0x6240)
 
     @device
     def rows(strand: Words, header: Words, step: int, terms: tuple) -> tuple[int, int]:
@@ -129,4 +141,4 @@ def _rounded_values(
         a, b, c, d = fragment_of(strand, header, step, normalisers)
         return narrowed(a, c, boosts[0]), narrowed(b, d, boosts[1])
 
-    return prepare, rows, unit
+    return ByteWeights(prepare, rows, unit, "s8")

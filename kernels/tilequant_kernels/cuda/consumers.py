@@ -21,6 +21,7 @@ from .slabs import CHUNK, PAIRS, SLAB, STEP, TILE, WARP, Geometry
 from .tiles import ManyRows, Stage, Variant
 
 SWIZZLED = 1 << 62 | 64 << 32  # describes rows of 128 swizzled bytes, less the address
+FIRST_TURN = 2  # of the block's numbered barriers; the second team's follows
 PASS_TOKENS = 128  # of one 8-bit wgmma, whose sums wait in registers beside the totals
 
 
@@ -155,6 +156,7 @@ def _byte_consumer(
 ) -> Callable[..., Any]:
     """Each chunk's sums are scaled into float32 totals, while the other team has the cores.
 
+    The teams take strict turns: left alone, they fall into step and scale at the same time.
     FP8 sums must leave the cores that often anyway, since those keep only some 14 bits.
     """
     stage_of, full, empty, advanced = ring_walker(shape.stages, stage.nbytes)
@@ -175,14 +177,16 @@ def _byte_consumer(
 
     @device
     def consume(ring: Ring, chunks: int, _: int, warp: int, lane: int) -> tuple[Ring, Floats]:
-        totals = registers(no_totals)
+        totals, turn = registers(no_totals), FIRST_TURN + (warp >> 2)
+        if turn != FIRST_TURN:
+            op.give_turn(FIRST_TURN)
         for _chunk in range(i32(chunks)):
             stage = stage_of(ring)
             op.barrier_wait(full(ring), ring.phase)
             fragments, scales = decoded(load(stage, warp, lane))
             for part in unroll(passes):
                 x = SWIZZLED | u32((stage >> 4) + (part * tokens * CHUNK >> 4))
-                sums = registers(multiply(fragments, x))
+                sums = registers(multiply(fragments, x, turn, turn ^ 1))
                 op.barrier_arrive_if(empty(ring), part == passes - 1)
                 for at in unroll(count):
                     scale = scales[1] if at & 2 else scales[0]
@@ -190,6 +194,8 @@ def _byte_consumer(
                         widen(sums[at]), scale, totals[part * count + at]
                     )
             ring = advanced(ring)
+        if turn == FIRST_TURN:
+            op.take_turn(FIRST_TURN)
         return ring, contents(totals, no_totals)
 
     return consume

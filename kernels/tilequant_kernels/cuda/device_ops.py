@@ -69,13 +69,19 @@ store_four = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)
 
+_of_lane = ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "f", "fr")
 _from_half = ptx("cvt.f32.f16 $0, $1;", "f", "h", pure=True)
 _from_bits = ptx("mov.b32 $0, $1;", "f", "r", pure=True)
 _to_bits = ptx("mov.b32 $0, $1;", "r", "f", pure=True)
 
 
 def _table(values: np.ndarray) -> Decoder:
-    return device(lambda code: cuda.const.array_like(values)[code])
+    """Every lane of a warp must look up together."""
+    if len(values) > 32:
+        return device(lambda code: cuda.const.array_like(values)[code])
+    # Constant memory serves one address at a time, so each lane holds an entry and lends it.
+    by_lane = np.resize(values, 32)
+    return device(lambda code: _of_lane(cuda.const.array_like(by_lane)[cuda.laneid], code))
 
 
 def _converter(text: str) -> Callable[[int], np.float32]:

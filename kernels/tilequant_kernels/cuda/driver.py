@@ -48,6 +48,7 @@ class Context:
     def __init__(self, device: str) -> None:
         handle = checked(cu.cuDeviceGet(int(device.removeprefix("cuda:"))))
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(handle))
+        self.number = int(self._handle)
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._handle))
@@ -71,11 +72,11 @@ def beside_captures() -> Iterator[None]:
 
 
 class _Memory:
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, unset: int) -> None:
         self.address = int(checked(cu.cuMemAlloc(max(nbytes, 1))))
         context = context_of(f"cuda:{current_ordinal()}")
         weakref.finalize(self, _free, context, self.address, os.getpid()).atexit = False
-        checked(cu.cuMemsetD8(self.address, 0, nbytes))
+        checked(cu.cuMemsetD8(self.address + unset, 0, nbytes - unset))
 
 
 def _free(context: Context, address: Address, process: int) -> None:
@@ -98,8 +99,8 @@ class Driver:
 
         return Launcher.of(device, make, options)
 
-    def allocate(self, nbytes: int) -> _Memory:
-        return _Memory(nbytes)
+    def allocate(self, nbytes: int, unset: int = 0) -> _Memory:
+        return _Memory(nbytes, unset)
 
     @contextlib.contextmanager
     def borrow(self, nbytes: int, stream: int = 0) -> Iterator[Address]:

@@ -31,7 +31,7 @@ from .dense import NO_DENSE, WARPS, Dense, corner_of, values_loader
 from .discovery import SIMULATED
 from .kernel import Address, Kernel
 from .matrix import DeviceMatrix
-from .portable import KINDS, atomic_max, device, exchange, load, load_float, ops_for, registers
+from .portable import KINDS, atomic_max, device, exchange, fma, load, load_float, ops_for, registers
 from .readers import NO_VALUES
 from .runtime import runtime
 from .slabs import CHUNK, NO_SLABS, QUAD, STEP, TILE, WARP, Geometry, Slabs
@@ -40,6 +40,7 @@ from .writers import header_storer, strand_storer
 
 _SIGN, _WORD = 1 << 31, (1 << 32) - 1
 _NOTABLE = (127 + 100) << 23  # lesser peaks are not reported, which spares the atomics
+_FAR = np.float32(2.0**60)
 _to_bits = ops_for(0).to_bits
 
 
@@ -154,6 +155,25 @@ class _HeldCells(Cells):
         return put
 
 
+@device
+def _divisor_of(step: np.float32) -> tuple[np.float32, ...]:
+    """Both sides of a division are brought to a middle size. Division by zero is to give +0."""
+    zero, one = np.float32(0), np.float32(1)
+    if step == 0:
+        return zero, zero, one, one
+    gain = _FAR if step < one / _FAR else one / _FAR if step > _FAR else one
+    return gain, np.float32(-0.0), step * gain, one / (step * gain)
+
+
+@device
+def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
+    """A quotient by the reciprocal, corrected once, is the correctly rounded one."""
+    gain, zero, step, reciprocal = divisor
+    value = fma(value, gain, zero)
+    quotient = value * reciprocal
+    return fma(-fma(quotient, step, -value), reciprocal, quotient)
+
+
 def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> Callable[..., bool]:
     """Make `held = code_block(block, low, high, values, codes, place)`, for one span of one row."""
     scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
@@ -179,14 +199,13 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
             put_last(block, block.job.tensor_scale_bits)
         held, factor, origin = rule(block, from_bits(low), from_bits(high), tensor_scale)
         step, zero, offset = line(block)
+        divisor = _divisor_of(step)
         for index in unroll(span // QUAD):
             slot = _slot_of(span, place[0], place[1], index)
             if is_owners:
                 codes[slot] = owner_code(values[slot], factor, origin)
             else:
-                codes[slot] = nearest_code(
-                    (values[slot] - offset) / step if step != 0 else nothing, zero
-                )
+                codes[slot] = nearest_code(_divided(values[slot] - offset, divisor), zero)
         return bool(held)
 
     return code_block

@@ -18,10 +18,11 @@ from .instructions import (
     inverse,
     load_four,
     load_shared_four,
+    load_two,
     store_shared_four,
     store_word_if,
 )
-from .portable import device, fma, load, ops_for, store
+from .portable import device, fma, ops_for, registers, store
 from .slabs import TILE, WARP
 from .tiles import Variant
 
@@ -123,22 +124,24 @@ def sums_writer(
     return Writer(prepare_scattered, write_scattered)
 
 
-def with_token_scales(writer: Writer) -> Writer:
-    """For rounded rows of `x`. `job.rows` has a float32 for each, padded to whole segments."""
-    prepare_rest, write_rest = writer
+def token_scaler(octets: int) -> Callable[..., None]:
+    """Make `scale(job, position, sums)` for rounded rows of `x`, from a lane's first token.
+
+    `job.rows` has a float32 for each row, padded to whole segments.
+    """
+    blank = (NO_SUMS[:2],) * octets
 
     @device
-    def prepare(job: Product, segment: Segment, token: int, output: int) -> tuple:
-        return job.rows + 4 * (segment.position + token), prepare_rest(job, segment, token, output)
+    def scale(job: Product, position: int, sums: Any) -> None:
+        scales = registers(blank)
+        for octet in unroll(octets):  # all at once, so that their latencies overlap
+            scales[octet] = load_two(job.rows + 4 * (position + OCTET * octet))
+        for octet in unroll(octets):
+            first, second = scales[octet]
+            for at in unroll(4):
+                sums[4 * octet + at] *= second if at % 2 else first
 
-    @device
-    def write(job: Product, segment: Segment, place: tuple, octet: int, sums: Floats) -> None:
-        scales = place[0] + 4 * OCTET * octet
-        first, second = load(np.float32, scales), load(np.float32, scales + 4)
-        scaled = sums[0] * first, sums[1] * second, sums[2] * first, sums[3] * second
-        write_rest(job, segment, place[1], octet, scaled)
-
-    return Writer(prepare, write)
+    return scale
 
 
 def warps_finisher(writer: Writer, tiles: int, octets: int) -> Callable[..., None]:

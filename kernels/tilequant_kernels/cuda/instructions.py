@@ -103,10 +103,12 @@ load_four = ptx(f"ld.global.nc.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l", pure=
 _ZEROS = "".join(f"mov.b32 ${word}, 0;" for word in range(4))
 load_words_or_zeros = ptx(_if(5, f"{_ZEROS} @ld.global.v4.b32 {vector(0, 4)}, [$4];"), "rrrr", "lr")
 store_words_if = ptx(_if(5, f"@st.global.v4.b32 [$0], {vector(1, 4)};"), "", "lrrrrr")
+load_two = ptx(f"ld.global.v2.f32 {vector(0, 2)}, [$2];", "ff", "l")
 inverse = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a power of two
 copy_sixteen_bytes = ptx(
     "{.reg .v4 .b32 t; ld.global.v4.b32 t, [$1]; st.global.v4.b32 [$0], t;}", "", "ll"
 )
+load_shared_long = ptx("ld.shared.b64 $0, [$1];", "l", "r")
 store_shared_long = ptx("st.shared.b64 [$0], $1;", "", "rl")
 store_shared_word = ptx("st.shared.b32 [$0], $1;", "", "rr")
 store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
@@ -144,6 +146,8 @@ sync_threads_of = ptx("bar.sync 1, $0;", "", "r")
 _BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
 copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
 copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
+prefetch_bulk = ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")
+prefetch_tensor_map = ptx("prefetch.tensormap [$0];", "", "l")
 tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
 
 sync_cluster = ptx("barrier.cluster.arrive; barrier.cluster.wait;")
@@ -156,6 +160,8 @@ load_neighbour_four = ptx(  # (offset, rank of the block in its cluster)
 
 # sm_90a: warpgroup MMA.
 wgmma_fence = ptx("wgmma.fence.sync.aligned;")
+_TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between two teams
+take_turn, give_turn = ptx(_TAKE_TURN.format(0), "", "r"), ptx(_GIVE_TURN.format(0), "", "r")
 
 
 def wgmma(halves: Halves, tokens: int) -> Instruction:
@@ -168,7 +174,10 @@ def wgmma(halves: Halves, tokens: int) -> Instruction:
 
 
 def byte_wgmma(weights: str, tokens: int) -> Instruction:
-    """Make `sums = multiply(16 registers of a, descriptor of b)`. It waits for a chunk."""
+    """Make `sums = multiply(16 registers of a, descriptor of b, my turn, the other's turn)`.
+
+    It sums a chunk in its team's turn, hands the turn over, and waits for the sums.
+    """
     count, is_int8 = tokens // 2, weights == "s8"
     types, signs = ("s32.s8.s8", "") if is_int8 else (f"f32.{weights}.e4m3", ", 1, 1")
     steps = (
@@ -177,9 +186,12 @@ def byte_wgmma(weights: str, tokens: int) -> Instruction:
         f"{vector(count + 4 * step, 4)}, b, {int(step > 0)}{signs};"
         for step in range(4)
     )
-    finish = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-    text = f"{{.reg .b64 b; wgmma.fence.sync.aligned; {''.join(steps)} {finish}}}"
-    return ptx(text, ("r" if is_int8 else "f") * count, "r" * 16 + "l")
+    text = (
+        f"{{.reg .b64 b; {_TAKE_TURN.format(count + 17)} wgmma.fence.sync.aligned; {''.join(steps)}"
+        f"wgmma.commit_group.sync.aligned; {_GIVE_TURN.format(count + 18)}"
+        "wgmma.wait_group.sync.aligned 0;}"
+    )
+    return ptx(text, ("r" if is_int8 else "f") * count, "r" * 16 + "lrr")
 
 
 def register_setter(direction: str, count: int) -> Instruction:

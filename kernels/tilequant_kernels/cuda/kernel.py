@@ -34,7 +34,7 @@ class Launch(Protocol):
 
 
 class Allocation(Protocol):
-    """Zeroed device memory that lives as long as this object."""
+    """Device memory that lives as long as this object."""
 
     address: Address
 
@@ -49,7 +49,9 @@ class Runtime(Protocol):
         """Makes a GPU current. Every call below needs one to be."""
 
     def launcher(self, device: Device, make: Maker, *options: Any) -> Launch: ...
-    def allocate(self, nbytes: int) -> Allocation: ...
+    def allocate(self, nbytes: int, unset: int = 0) -> Allocation:
+        """Zeros, after the first `unset` bytes."""
+
     def borrow(self, nbytes: int, stream: int = 0) -> AbstractContextManager[Address]:
         """Scratch memory, taken and returned in the stream's order."""
 

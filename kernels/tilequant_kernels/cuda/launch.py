@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -11,7 +12,7 @@ from cuda.bindings import driver as cu
 from ..jobs import flatten
 from ..layout.target import Device
 from . import build
-from .driver import beside_captures, checked
+from .driver import Context, beside_captures, checked, context_of
 from .kernel import Address, Kernel, Maker
 
 # Programmatic dependent launch lets a product start on its weights while the kernel before it
@@ -49,7 +50,13 @@ class _Arguments(threading.local):
         job = ctypes.addressof(self.buffer) + self.job_at
         self.pointers = (ctypes.c_void_p * count)(*range(job, job + 8 * count, 8))
         self.address = ctypes.addressof(self.pointers)
+        self.words = memoryview(self.buffer).cast("B")[self.job_at :][: 8 * count].cast("q")
         self.configs: dict[tuple, Any] = {}
+        self.key: tuple = ()
+
+    def set_tensor_map(self, described: bytes) -> None:
+        self.buffer[self.map_at : self.job_at] = described  # type: ignore[call-overload]
+        self.pointers[0] = ctypes.addressof(self.buffer) + self.map_at
 
 
 class Launcher:
@@ -57,7 +64,8 @@ class Launcher:
 
     tensor_map = staticmethod(tensor_map)
 
-    def __init__(self, code: bytes, kernel: Kernel) -> None:
+    def __init__(self, code: bytes, kernel: Kernel, context: Context) -> None:
+        self._context = context
         with beside_captures():
             module = checked(cu.cuModuleLoadData(code))
             self._function = checked(cu.cuModuleGetFunction(module, build.ENTRY.encode()))
@@ -70,7 +78,7 @@ class Launcher:
     @functools.cache
     def of(device: Device, make: Maker, options: tuple) -> "Launcher":
         code = build.cubin(make, device.capability, *options)
-        return Launcher(code, make(device.capability, *options))
+        return Launcher(code, make(device.capability, *options), context_of(device.name))
 
     def __call__(
         self,
@@ -93,13 +101,40 @@ class Launcher:
         key = (blocks, stream, cluster, threads, shared_bytes, dependent_launch)
         self._pack(mine.buffer, mine.job_at, *(job if type(job) is tuple else flatten(job)))
         if tensor_map:
-            mine.buffer[mine.map_at : mine.job_at] = tensor_map  # type: ignore[call-overload]
-            mine.pointers[0] = ctypes.addressof(mine.buffer) + mine.map_at
+            mine.set_tensor_map(tensor_map)
         if (config := mine.configs.get(key)) is None:
             if len(mine.configs) > 1024:
                 mine.configs.clear()
             config = mine.configs[key] = self._configure(*key)
         checked(cu.cuLaunchKernelEx(config, self._function, mine.address, 0))
+
+    def prepared(
+        self, job: tuple, blocks: int, cluster: int, describe_x: Callable[[int], bytes] | None
+    ) -> Callable[[int, int, int], None]:
+        """Make `launch(x, out, stream)`, for a flat job whose first and third fields they are.
+
+        It does the least that a launch can: each thread's arguments stay packed between calls.
+        """
+        arguments, function, context = _Arguments(len(job)), self._function, self._context
+        current_context, launch_kernel = cu.cuCtxGetCurrent, cu.cuLaunchKernelEx
+
+        def launch(x: int, out: int, stream: int) -> None:
+            if int(current_context()[1]) != context.number:
+                with context:
+                    return launch(x, out, stream)
+            mine, key = arguments.__dict__, (stream, dependent_launch)
+            if mine["key"] != key:
+                self._pack(mine["buffer"], mine["job_at"], *job)
+                mine["config"] = self._configure(blocks, stream, cluster, 0, 0, dependent_launch)
+                mine["key"] = key
+            words = mine["words"]
+            if describe_x and words[0] != x:
+                arguments.set_tensor_map(describe_x(x))
+            words[0], words[2] = x, out
+            if (status := launch_kernel(mine["config"], function, mine["address"], 0))[0]:
+                checked(status)
+
+        return launch
 
     def _configure(
         self,

@@ -21,7 +21,7 @@ from ..unroll import unroll
 from . import instructions as op
 from .addressing import Product, Segment, addressing
 from .consumers import consumer
-from .epilogue import NO_SUMS, OCTET, Floats, Writer, added, sums_writer, with_token_scales
+from .epilogue import NO_SUMS, OCTET, Floats, Writer, added, sums_writer, token_scaler
 from .kernel import Kernel
 from .portable import device, registers
 from .ring import Ring, job_finder, producer, ring_walker
@@ -70,11 +70,9 @@ def multiply_many_rows(
     geometry, rows = Geometry.of(scheme), addressing(variant.mode, shape.tokens)
     normalisers_for, consume, unit, is_normalised = consumer(capability, scheme, variant, shape)
     writer = sums_writer(variant, rows, op.halves_of(variant.dtype), unit, is_normalised)
-    finish = _finisher(with_token_scales(writer) if shape.rounding else writer, shape)
-    produce, (count, locate) = (
-        producer(geometry, rows, shape, variant.across),
-        job_finder(rows, shape),
-    )
+    finish, scale_tokens = _finisher(writer, shape), token_scaler(shape.tokens // OCTET)
+    produce = producer(geometry, rows, shape, variant.across)
+    (count, locate), is_rounded = job_finder(rows, shape), bool(shape.rounding)
     give_registers, take_registers = op.register_setter("dec", 40), op.register_setter("inc", 232)
     stage, borrows = Stage.of(geometry, shape), shape.borrows_registers
     stages, consumers, is_listed = shape.stages, TEAM * shape.teams, variant.mode == "listed"
@@ -109,7 +107,10 @@ def multiply_many_rows(
             output = first_output + warp * TILE + 2 * (lane >> 2)
             chunks = op.lane_zero_has(limit - first)
             ring, sums = consume(ring, chunks, normalisers_for(job, output), warp, lane)
-            finish(job, segment, registers(sums), 2 * (lane & 3), output, ring.base + 16 * thread)
+            totals = registers(sums)
+            if is_rounded:
+                scale_tokens(job, segment.position + 2 * (lane & 3), totals)
+            finish(job, segment, totals, 2 * (lane & 3), output, ring.base + 16 * thread)
 
     return Kernel(
         kernel, rows.example, shape.threads, shape.shared_bytes(geometry), shape.resident, True

@@ -56,7 +56,7 @@ class DeviceMatrix(Storage):
             ]
         )
         with runtime.using(self.device):
-            self._memory = runtime.allocate(nbytes)
+            self._memory = runtime.allocate(nbytes, unset=slabs * tiles * geometry.code_bytes)
         *arrays, self._survey = (self._memory.address + offset for offset in offsets)
         self.slabs = Slabs(rows, columns, tiles, slabs, *arrays)
         self._tables: dict[tuple, Allocation] = {}

@@ -22,16 +22,27 @@ HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block giv
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
 SMALL_WEIGHTS = 1 << 24  # up to here, reading the weights twice beats starting wgmma's pipeline
-MOST_SPLITS = 4
+MOST_SPLITS = 8
 # (tokens, teams, lag, resident): the shapes that won somewhere in the sweep.
 MANY_ROWS = (
     (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
-    (80, 2, 2, 2), (128, 2, 2, 1), (128, 3, 2, 1), (192, 2, 2, 1), (256, 2, 1, 1), (256, 2, 2, 1),
+    (64, 1, 2, 3), (80, 2, 2, 2), (128, 2, 2, 1), (128, 3, 2, 1), (256, 2, 2, 1),
 )  # fmt: skip
 
 BYTE_ROWS = (128, 2, 0, 1), (256, 2, 0, 1)
 # For mma.sync: (tokens, tiles, warps, resident).
-BLOCKED = (32, 1, 4, 4), (64, 1, 4, 3), (64, 2, 4, 2), (128, 2, 4, 2), (128, 2, 8, 1), (64, 4, 4, 2)
+BLOCKED = (
+    (32, 1, 4, 4),
+    (64, 1, 4, 3),
+    (64, 2, 4, 2),
+    (96, 2, 4, 2),
+    (96, 2, 8, 1),
+    (64, 2, 4, 3),
+    (128, 1, 8, 2),
+    (128, 2, 4, 2),
+    (128, 2, 8, 1),
+    (64, 4, 4, 2),
+)
 
 # For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
 PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
@@ -107,6 +118,8 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
     while warps > 4 and (blocks * warps > room or warps * CHUNK >= 2 * problem.k):
         warps //= 2
     depth = 2 if tokens == 8 and scheme.field.bits <= 4 else 1  # as the registers allow
+    if tokens == 8 and warps == RESIDENT_WARPS:  # two smaller blocks start and end sooner
+        tiles, warps = 1, warps // 2
     return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps)
 
 

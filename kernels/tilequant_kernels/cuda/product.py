@@ -121,13 +121,14 @@ class DeviceProduct:
         out_pitch = self._pitch(out, self._problem.n, self._out_piece)
         if x_pitch is None or out_pitch is None:
             return None
-        rest = out_pitch, 0, 0, 0, 0, *flatten(self._fixed), 0
-
-        def launch(x_address: int, out_address: int, stream: int) -> None:
-            with self._context:
-                self._run_dense((x_address, x_pitch, out_address, *rest), stream)
-
-        return launch
+        job = 0, x_pitch, 0, out_pitch, 0, 0, 0, 0, *flatten(self._fixed), 0
+        if not self._is_mapped:
+            return self._launch.prepared(job, self._blocks, 1, None)
+        box = self._problem.m, self._problem.k, 2 * x_pitch, self._tiling.shape.tokens
+        describe = self._launch.tensor_map
+        return self._launch.prepared(
+            job, self._blocks, self._tiling.splits, lambda x: describe(x, *box)
+        )
 
     def from_host(
         self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: Any = None
@@ -155,13 +156,10 @@ class DeviceProduct:
         ), pitch
 
     def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        self._run_dense(job, space.stream)
-
-    def _run_dense(self, job: tuple, stream: int) -> None:
         if self._is_mapped:
-            self._run_mapped(job, job[0], (self._problem.m, self._problem.k), job[1], stream)
+            self._run_mapped(job, job.x, (job.m, job.k), job.x_pitch, space.stream)
         else:
-            self._launch(job, self._blocks, stream)
+            self._launch(job, self._blocks, space.stream)
 
     def _run_mapped(
         self, job: tuple, x: int, shape: tuple[int, int], pitch: int, stream: int

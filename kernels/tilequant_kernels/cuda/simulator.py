@@ -117,8 +117,10 @@ class Simulator:
 
         return launch
 
-    def allocate(self, nbytes: int) -> _Memory:
-        return _Memory(nbytes)
+    def allocate(self, nbytes: int, unset: int = 0) -> _Memory:
+        memory = _Memory(nbytes)
+        memory.bytes[:unset] = 0xFF
+        return memory
 
     @contextlib.contextmanager
     def borrow(self, nbytes: int, stream: int = 0) -> Iterator[Address]:

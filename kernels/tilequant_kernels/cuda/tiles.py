@@ -65,7 +65,8 @@ class Blocked(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * self.tokens * X_PITCH
+        """Two stages, and the address of each row."""
+        return self.tokens * (2 * X_PITCH + 8)
 
 
 class Patches(NamedTuple):
@@ -92,6 +93,7 @@ class ManyRows(NamedTuple):
     stages: int
     has_factors: bool = False  # whether a stage holds its rows' outer scales
     rounding: Rounding | None = None
+    ahead: bool = True
 
     @property
     def rows(self) -> int:
