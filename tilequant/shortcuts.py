@@ -55,7 +55,7 @@ def shortcut(
     stream_of = torch._C._cuda_getCurrentRawStream
 
     def on_gpu(tensor: Any) -> Any:
-        out = tensor.new_empty(shape)
+        out = tensor.new_empty(*shape)
         launch(tensor.data_ptr(), out.data_ptr(), stream_of(ordinal))
         return out
 

@@ -1,7 +1,9 @@
 import pytest
 
 import tilequant as tq
+from tilequant_kernels.cuda import planning
 from tilequant_kernels.cuda.discovery import SIMULATED
+from tilequant_kernels.cuda.tiles import FewRows
 
 
 def pytest_runtest_setup(item):
@@ -9,3 +11,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("portable") and len(tq.devices()) < 2:
         pytest.skip("needs an NVIDIA GPU, or NUMBA_ENABLE_CUDASIM=1")
+
+
+@pytest.fixture(autouse=True)
+def large_kernels_for_small_tests(request, monkeypatch):
+    """Test matrices are so small that the few-rows kernel would win at any M, and hide the rest."""
+    if request.node.get_closest_marker("gpu"):
+        modelled = planning.microseconds
+
+        def biased(device, scheme, problem, tiling):
+            return modelled(device, scheme, problem, tiling) + 1e9 * (type(tiling.shape) is FewRows)
+
+        monkeypatch.setattr(planning, "microseconds", biased)

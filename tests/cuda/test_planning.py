@@ -56,7 +56,7 @@ def test_the_tier_follows_the_card_and_the_problem(target, m, dtype, kernel):
 
 
 def test_few_jobs_are_split_along_k():
-    assert plan("int4", "sm_90", 64, n=256, k=8192).partitioning.count(0, K) > 1
+    assert plan("int4", "sm_90", 256, n=1024, k=8192).partitioning.count(0, K) > 1
     assert plan("int4", "sm_90", 65536, n=256, k=8192).partitioning.count(0, K) == 1
 
 
@@ -73,7 +73,7 @@ def test_few_jobs_are_split_along_k():
     ],
 )
 def test_activations_are_rounded_where_it_pays(name, activations, target, m, expected):
-    assert plan(name, target, m, n=1024, k=2048, activations=activations).activations == expected
+    assert plan(name, target, m, n=4096, k=4096, activations=activations).activations == expected
 
 
 def test_an_unheard_of_format_gets_the_tensor_cores():

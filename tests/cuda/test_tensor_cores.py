@@ -81,18 +81,19 @@ def test_nan_stays_in_its_row(name, m):
     assert np.flatnonzero(~np.isfinite(y).all(axis=1)).tolist() == [1, 3]
 
 
-@each_half
-@pytest.mark.parametrize("name", ["int4", "fp8_e4m3", "nvfp4", "q5_k"])
-def test_the_kernels_for_cards_without_wgmma(name, dtype):
+@pytest.mark.parametrize("number", range(1 + len(planning.BLOCKED)))
+@pytest.mark.parametrize("turn", [0, 1])
+def test_the_kernels_for_cards_without_wgmma(number, turn):
+    name = ("int4", "fp8_e4m3", "nvfp4", "q5_k")[(number + 2 * turn) % 4]
+    dtype = (np.float16, BFLOAT16)[turn]
     w = tq.quantize(gaussian(301, ragged_columns(tq.FORMATS[name], 547)), name)
     x, bias = gaussian(150, w.shape[1], dtype=dtype), gaussian(301, seed=2)
     on_gpu, gpu = w.to("cuda"), tq.devices()[1]
     plan = tq.explain(x, on_gpu.T, target="sm_80")
     tilings = list(planning.streaming_tilings(gpu, plan.scheme, plan.problem))
-    for tiling in tilings if (name, dtype) == ("int4", np.float16) else tilings[-1:]:
-        y = np.full((150, 301), np.nan, dtype)
-        on_gpu._storage.bind(replace(plan, device=gpu, tuning=tiling)).from_host(x, bias, y)
-        assert_product(y, x, w, bias)
+    y = np.full((150, 301), np.nan, dtype)
+    on_gpu._storage.bind(replace(plan, device=gpu, tuning=tilings[number])).from_host(x, bias, y)
+    assert_product(y, x, w, bias)
 
 
 def test_routes_on_cards_without_wgmma(monkeypatch):

@@ -1,9 +1,10 @@
 """The `mma.sync` kernel for many rows of `x`, on cards from sm_80 that have no `wgmma`.
 
-Each warp streams tiles of its own to registers, a chunk ahead, so a block decodes every weight
+Each warp streams tiles of its own to registers, a slab ahead, so a block decodes every weight
 once. The warps share the block's rows of `x`, which fill one stage while the other is read.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,12 @@ from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer
 from .kernel import Kernel
 from .portable import device, follower, registers
 from .slabs import CHUNK, TILE, WARP, Geometry
-from .streaming import PARTS, part_multiplier, weight_fetcher
+from .streaming import PARTS, matrix_row, part_multiplier, weight_fetcher
 from .tiles import X_PITCH, Blocked, Variant
 
 PIECES = CHUNK // 8  # the 16-byte copies in a chunk of one row
+# Hides where an address came from, or each offset from it would hold a register through the loop.
+_fresh = op.pinner("r")
 
 
 def _x_fetcher(shape: Blocked) -> Callable[..., None]:
@@ -34,10 +37,12 @@ def _x_fetcher(shape: Blocked) -> Callable[..., None]:
     def fetch(stage: int, sources: int, columns: int, chunk: int) -> None:
         first, piece = i32(cuda.threadIdx.x >> 4), i32(cuda.threadIdx.x & PIECES - 1)
         column = i64(i32(chunk * CHUNK + 8 * piece))
+        target, entry = _fresh(stage + first * X_PITCH + 16 * piece), _fresh(sources + 8 * first)
         for turn in unroll(turns):
-            token = first + turn * rows_at_once
-            source = op.load_shared_long(sources + 8 * token) + 2 * column
-            op.copy_async_if(stage + token * X_PITCH + 16 * piece, source, column < columns, True)
+            source = op.load_shared_long(entry + 8 * turn * rows_at_once) + 2 * column
+            op.copy_past_l1_if(
+                target + turn * rows_at_once * X_PITCH, source, column < columns, True
+            )
         op.commit_copies()
 
     return fetch
@@ -48,10 +53,14 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
     rows, octets, stage_bytes = addressing(variant.mode, tokens), tokens // OCTET, tokens * X_PITCH
     multiply, weights = part_multiplier(capability, scheme, variant.field, halves, tiles, octets)
     prepare, write = sums_writer(variant, rows, halves, weights.unit, weights.is_normalised)
-    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles)
+    # ptxas would delay `.nc` loads until just before their use, to save registers.
+    fetcher = functools.partial(
+        weight_fetcher, Geometry.of(scheme), tiles, "global.L1::no_allocate"
+    )
+    (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
     fetch_x, wait_for_x, follow = _x_fetcher(shape), op.copies_waiter(0), follower(capability)
     no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
-    no_lines, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
+    no_lines, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
     _, segments, segment_at, source_of, _, _ = rows
 
     @device
@@ -65,9 +74,8 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
         )
         for tile in unroll(tiles):
             normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
-        for octet in unroll(octets):
-            lines[octet] = shared + (OCTET * octet + (lane & 7)) * X_PITCH + 16 * (lane >> 3)
-        fetch_weights(queue, 1, job.weights, 0, first_tile, lane)
+        token_in_line, into_step = matrix_row(lane)
+        fetch_first(queue, 1, job.weights, 0, first_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
         if token < tokens:  # a short segment repeats its last row
             row = source_of(job, segment, min(token, segment.rows - 1))
@@ -77,14 +85,19 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
         for chunk in range(chunks):
             for tile in unroll(tiles):
                 queue[tile] = queue[tiles + tile]
+            fetch_second(queue, 0, job.weights, i32(chunk), first_tile, lane)
             wait_for_x()
             cuda.syncthreads()
+            line = _fresh(shared + (chunk & 1) * stage_bytes + token_in_line * X_PITCH + into_step)
+            for at in unroll(octets // 2):
+                lines[at] = line + at * 2 * OCTET * X_PITCH
             for part in unroll(PARTS):
-                if part == 1:  # the tensor cores now have work to hide this behind
+                if part == 1:  # the tensor cores have work to hide it
                     fetch_x(shared + (chunk + 1 & 1) * stage_bytes, sources, job.k, chunk + 1)
-                    fetch_weights(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
-                offset = (chunk & 1) * stage_bytes + part * 2 * CHUNK // PARTS
-                multiply(totals, queue, normalisers, lines, part, offset)
+                if part == PARTS // 2:
+                    fetch_first(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
+                    cuda.syncwarp()
+                multiply(totals, queue, normalisers, lines, part, part * 2 * CHUNK // PARTS)
         wait_for_x()
 
     def kernel(job: Product) -> None:

@@ -122,6 +122,7 @@ load_matrices = ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [
 # is up to 1.6 times faster than not (.cg) at 16 rows.
 _COPY = ".reg .pred q; setp.eq.u32 q, $2, 0; @cp.async.ca.shared.global [$0], [$1], 16, q;"
 copy_async_if = ptx(_if(3, _COPY), "", "rlrr")
+copy_past_l1_if = ptx(_if(3, _COPY.replace(".ca.", ".cg.")), "", "rlrr")
 commit_copies = ptx("cp.async.commit_group;")
 
 
@@ -146,8 +147,6 @@ sync_threads_of = ptx("bar.sync 1, $0;", "", "r")
 _BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
 copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
 copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
-prefetch_bulk = ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", "", "lr")
-prefetch_tensor_map = ptx("prefetch.tensormap [$0];", "", "l")
 tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
 
 sync_cluster = ptx("barrier.cluster.arrive; barrier.cluster.wait;")

@@ -31,7 +31,7 @@ from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer, warps_finishe
 from .kernel import Kernel
 from .portable import device, follower, registers
 from .slabs import TILE, WARP, Geometry
-from .streaming import PARTS, part_multiplier, weight_fetcher
+from .streaming import PARTS, matrix_row, part_multiplier, weight_fetcher
 from .tiles import CELL_PADDING, Patches, Variant
 
 
@@ -100,7 +100,7 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
     no_queue = (no_entry,) * (2 * tiles)
     no_totals = (NO_SUMS,) * (tiles * octets)
     segment_at = rows.segment
-    no_cells, no_normalisers = (u32(0),) * octets, (NO_SUMS[:2],) * tiles
+    no_cells, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
     sum_bytes = 4 * shape.tokens * shape.rows
     fill_tables = _table_filler(shape.tokens)
     ahead = shape.resident == 1  # only then are there registers for the next chunk
@@ -122,9 +122,10 @@ def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: P
         for tile in unroll(tiles):
             normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
         tables = fill_tables(job, patch, shared, per_tap, cell_bytes)
-        for octet in unroll(octets):
-            cell = first_cell(window, OCTET * octet + (lane & 7))
-            cells[octet] = tables.stage + cell * cell_bytes + 16 * (lane >> 3)
+        token, into_step = matrix_row(lane)
+        for line in unroll(octets // 2):
+            cell = first_cell(window, 2 * OCTET * line + token)
+            cells[line] = tables.stage + cell * cell_bytes + into_step
         cuda.syncthreads()
         follow()
         _fill_stage(job, tables, cell_bytes)

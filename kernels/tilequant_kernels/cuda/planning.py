@@ -1,8 +1,6 @@
 """Chooses the GPU's kernel and tiles. Pure: it needs no compiler, and no such GPU."""
 
 from collections.abc import Iterator
-from math import sqrt
-from typing import NamedTuple
 
 from ..layout.axes import Cut, K, M, N, Partitioning, Space
 from ..layout.fields import Field
@@ -13,54 +11,37 @@ from ..plan import Plan, space_of
 from ..problem import Problem
 from ..strands import STRAND
 from ..windows import Convolution, best_patch
+from .costs import crowded_rows, microseconds, segments_of
 from .narrowing import Rounding, narrowing_of
 from .slabs import CHUNK, SLAB, STEP, TILE, Geometry
-from .tiles import CELL_PADDING, Blocked, FewRows, ManyRows, Patches, Plain
+from .tiles import (
+    CELL_PADDING,
+    HOPPER_SHARED_BYTES,
+    Blocked,
+    FewRows,
+    ManyRows,
+    Patches,
+    Plain,
+    Tiling,
+)
 
 WGMMA_CAPABILITY = 90  # later cards dropped it
-HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
-SMALL_WEIGHTS = 1 << 24  # up to here, reading the weights twice beats starting wgmma's pipeline
-MOST_SPLITS = 8
-# (tokens, teams, lag, resident): the shapes that won somewhere in the sweep.
+MOST_SPLITS = 4
+# The shapes that won somewhere in benchmarks/sweep_tiles.py.
+# For wgmma, with halves and with bytes: (tokens, teams, lag, resident).
 MANY_ROWS = (
     (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
-    (64, 1, 2, 3), (80, 2, 2, 2), (128, 2, 2, 1), (128, 3, 2, 1), (256, 2, 2, 1),
+    (80, 2, 2, 2), (128, 2, 2, 1), (256, 2, 2, 1),
 )  # fmt: skip
-
 BYTE_ROWS = (128, 2, 0, 1), (256, 2, 0, 1)
 # For mma.sync: (tokens, tiles, warps, resident).
-BLOCKED = (
-    (32, 1, 4, 4),
-    (64, 1, 4, 3),
-    (64, 2, 4, 2),
-    (96, 2, 4, 2),
-    (96, 2, 8, 1),
-    (64, 2, 4, 3),
-    (128, 1, 8, 2),
-    (128, 2, 4, 2),
-    (128, 2, 8, 1),
-    (64, 4, 4, 2),
-)
+BLOCKED = (32, 1, 4, 4), (64, 1, 4, 3), (64, 2, 4, 3), (96, 2, 4, 2), (128, 2, 4, 2), (64, 4, 4, 2)
 
 # For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
 PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
 TEAMS = (1, 2), (1, 4), (1, 8), (2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1)
-
-
-class Tiling(NamedTuple):
-    """What a kernel is compiled for, and then what is chosen at launch.
-
-    splits  the blocks that share each tile along K; or for a convolution, the warps
-    patch   a convolution's, with the teams and the shared memory of its blocks
-    """
-
-    shape: Plain | FewRows | Blocked | ManyRows | Patches
-    splits: int = 1
-    patch: tuple[int, ...] = ()
-    teams: int = 1
-    shared_bytes: int = 0
 
 
 def plan_product(
@@ -71,49 +52,42 @@ def plan_product(
     is_finite: bool = True,
     rounding: Rounding | None = None,
 ) -> Plan:
-    return planned(
-        device, scheme, field, problem, _tiling(device, scheme, problem, is_finite, rounding)
+    options = _tilings(device, scheme, problem, is_finite, rounding)
+    best = min(
+        options, key=lambda tiling: microseconds(device, scheme, problem, tiling), default=None
     )
+    return planned(device, scheme, field, problem, best or _plain(problem))
 
 
-def _tiling(
+def _tilings(
     device: Device, scheme: Scheme, problem: Problem, is_finite: bool, rounding: Rounding | None
-) -> Tiling:
-    has_cores = problem.dtype != "float32" and device.capability >= 80 and problem.k > 0
-    if conv := problem.convolution:
-        options = patch_tilings(device, problem, conv) if has_cores else iter(())
-        patches = min(options, key=lambda t: _patch_microseconds(device, t, problem), default=None)
-        return patches or Tiling(Plain(32), patch=best_patch(conv, 32, 32, 1 << 62) or ())
-    rows = _crowded_rows(problem)
-    can_stream = not problem.across and not problem.cuts_depth
-    is_small = problem.listing is None and problem.n * problem.k <= SMALL_WEIGHTS
-    if has_cores and can_stream and device.capability != WGMMA_CAPABILITY:
-        options = streaming_tilings(device, scheme, problem)
-        return min(options, key=lambda option: _streaming_microseconds(device, option, problem))
-    if has_cores and can_stream and rows <= (32 if is_small else 16):
-        return Tiling(_few_rows(device, scheme, problem))
+) -> Iterator[Tiling]:
+    """The tensor cores' candidates."""
+    if problem.dtype == "float32" or device.capability < 80 or not problem.k:
+        return
+    if problem.convolution:
+        yield from patch_tilings(device, problem, problem.convolution)
+        return
+    can_stream, is_few = not problem.across and not problem.cuts_depth, crowded_rows(problem) <= 16
+    if can_stream and (is_few or device.capability != WGMMA_CAPABILITY):
+        yield from streaming_tilings(device, scheme, problem)
     # Otherwise wgmma reads weights beyond the range summed, and needs zeros to cancel them.
-    if has_cores and device.capability == WGMMA_CAPABILITY and (can_stream or is_finite):
-        options = many_rows_tilings(scheme, problem, rounding)
-        return min(options, key=lambda option: _microseconds(device, option, problem))
-    return Tiling(Plain(8 if rows <= 16 else 32))
+    elif device.capability == WGMMA_CAPABILITY and (can_stream or is_finite):
+        yield from many_rows_tilings(scheme, problem, rounding)
+        if can_stream and not problem.listing:  # small weights can be read again from L2
+            yield Tiling(_few_rows(device, scheme, problem))
 
 
-def _crowded_rows(problem: Problem) -> int:
-    """The rows that one matrix has, or that random routes would seldom exceed."""
-    even = problem.rows_per_matrix
-    is_uneven = problem.listing is not None and problem.listing.kind in ("routes", "row ends")
-    return min(problem.m, even + int(2 * sqrt(even)) * is_uneven)
-
-
-def _segments(problem: Problem, tokens: int) -> int:
-    return min(problem.m, problem.matrices) * ceil_div(_crowded_rows(problem), tokens)
+def _plain(problem: Problem) -> Tiling:
+    if problem.convolution:
+        return Tiling(Plain(32), patch=best_patch(problem.convolution, 32, 32, 1 << 62) or ())
+    return Tiling(Plain(8 if crowded_rows(problem) <= 16 else 32))
 
 
 def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
     """As many warps to a block as still lets every block be resident at once."""
-    tokens, tiles = 8 if _crowded_rows(problem) <= 8 else 16, 2
-    blocks, warps = _segments(problem, tokens) * ceil_div(problem.n, tiles * TILE), RESIDENT_WARPS
+    tokens, tiles = 8 if crowded_rows(problem) <= 8 else 16, 2
+    blocks, warps = segments_of(problem, tokens) * ceil_div(problem.n, tiles * TILE), RESIDENT_WARPS
     room = RESIDENT_WARPS * device.processors
     while warps > 4 and (blocks * warps > room or warps * CHUNK >= 2 * problem.k):
         warps //= 2
@@ -125,19 +99,8 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
 
 def streaming_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
     yield Tiling(_few_rows(device, scheme, problem))
-    if _crowded_rows(problem) > 16:
+    if crowded_rows(problem) > 16:
         yield from (Tiling(Blocked(*shape)) for shape in BLOCKED)
-
-
-def _streaming_microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
-    shape = tiling.shape
-    blocks = _segments(problem, shape.tokens) * ceil_div(problem.n, shape.rows)
-    if isinstance(shape, FewRows):
-        return 2.5e-5 * blocks * shape.rows * problem.k / device.processors
-    assert isinstance(shape, Blocked)
-    jobs = ceil_div(blocks, device.processors)
-    issuing = jobs * shape.rows * (7.3e-5 * shape.tokens + 1.5e-3)
-    return ceil_div(problem.k, CHUNK) * max(issuing, 0.7 * ceil_div(jobs, shape.resident))
 
 
 def patch_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterator[Tiling]:
@@ -157,23 +120,6 @@ def patch_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterat
                 yield Tiling(shape, warps, patch, teams, nbytes)
 
 
-def _patch_microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
-    """A model of the convolution's kernel, fitted to ResNet-50's 3 by 3 layers on an H100.
-
-    Its choice takes at most 10% longer than the best tiling on each of them.
-    """
-    (shape, warps, patch, teams, nbytes), conv = tiling, problem.convolution
-    assert isinstance(shape, Patches) and conv is not None
-    blocks = ceil_div(
-        conv.patches(patch) * ceil_div(problem.n, shape.rows * teams), device.processors
-    )
-    by_registers = shape.most_warps * shape.resident // (teams * warps)
-    waves = ceil_div(blocks, min(HOPPER_SHARED_BYTES // (nbytes + 1024), by_registers))
-    chunks, each = ceil_div(problem.k, CHUNK), shape.tiles * (0.0107 + 0.00029 * shape.tokens)
-    issuing = teams * chunks * each + 1.9e-5 * conv.cells(patch) * conv.padded_channels
-    return blocks * issuing + waves * (2.3 + 13.6 * each * ceil_div(chunks, warps))
-
-
 def many_rows_tilings(
     scheme: Scheme, problem: Problem, rounding: Rounding | None = None
 ) -> Iterator[Tiling]:
@@ -189,26 +135,6 @@ def many_rows_tilings(
         room = HOPPER_SHARED_BYTES // outline.resident - 1024
         shape = next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
         yield from (Tiling(shape, splits) for splits in range(1, most_splits + 1))
-
-
-def _microseconds(device: Device, tiling: Tiling, problem: Problem) -> float:
-    """A model of the wgmma kernel, fitted to benchmarks/sweep_tiles.py on an H100.
-
-    Its choice takes 2% longer than the best tiling swept on average, and 19% at worst.
-    """
-    shape, splits = tiling.shape, tiling.splits
-    assert isinstance(shape, ManyRows)
-    # Clusters of three or more cannot use the last processors of each group of them.
-    processors = max(1, device.processors * 10 // 11 if splits > 2 else device.processors)
-    blocks = _segments(problem, shape.tokens) * ceil_div(problem.n, shape.rows) * splits
-    jobs = ceil_div(blocks, processors)
-    waves, is_split = ceil_div(jobs, shape.resident), splits > 1
-    issuing, latency = (
-        jobs * shape.teams * ((0.0012 if shape.rounding else 0.0019) * shape.tokens + 0.125),
-        0.51 * waves,
-    )
-    finishing = shape.tokens * shape.teams * (0.0045 + 0.0034 * is_split) + 2.9 * is_split
-    return ceil_div(problem.k, CHUNK * splits) * max(issuing, latency) + waves * finishing
 
 
 def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:

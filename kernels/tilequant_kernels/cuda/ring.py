@@ -13,8 +13,6 @@ from .portable import device
 from .slabs import CHUNK, SLAB, TILE, Geometry
 from .tiles import FACTOR_BYTES, ManyRows, Stage
 
-AHEAD = 6  # chunks
-
 
 class Ring(NamedTuple):
     """A place in the ring. Barriers flip `phase` each time round."""
@@ -70,7 +68,6 @@ def producer(
     stage_of, full, empty, advanced = ring_walker(shape.stages, stage_bytes)
     (count, locate), has_factors, boxes = job_finder(rows, shape), shape.has_factors, shape.boxes
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
-    looks_ahead = not across and shape.ahead
 
     @device
     def copy_weights(job: Product, stage: int, barrier: int, chunk: int, tile: int) -> None:
@@ -89,21 +86,8 @@ def producer(
             )
 
     @device
-    def look_ahead(job: Product, number: int) -> None:
-        """The weights of the first stages can come as far as L2 before `x` is ready."""
-        _, output, first, limit = locate(job, number)
-        op.prefetch_tensor_map(op.tensor_map())
-        for slab in range(
-            2 * i64(first), min(2 * i64(limit), 2 * i64(first) + 2 * AHEAD, job.weights.slabs)
-        ):
-            tile = slab * job.weights.tiles + output // TILE
-            op.prefetch_bulk(job.weights.codes + tile * code_bytes, slab_bytes)
-
-    @device
     def produce(job: Product, ring: Ring) -> None:
         number, jobs = u32(cuda.blockIdx.x), count(job)
-        if looks_ahead and number < jobs:
-            look_ahead(job, number)
         while number < jobs:
             segment, output, first, limit = locate(job, number)
             number = u32(number + cuda.gridDim.x)

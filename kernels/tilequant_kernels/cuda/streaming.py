@@ -11,20 +11,22 @@ from ..unroll import unroll
 from .instructions import STREAMED, Halves, load_matrices, words_loader
 from .portable import device, registers
 from .scaling import Weights, weights_along
-from .slabs import CHUNK, PAIRS, WARP, Geometry, Slabs
+from .slabs import CHUNK, PAIRS, STEP, WARP, Geometry, Slabs
 
-PARTS = CHUNK // STRAND  # one ldmatrix reads 32 columns, which never straddle a filter's taps
+PARTS = CHUNK // STRAND  # 32 columns never straddle a filter's taps
 
 
 def weight_fetcher(
-    geometry: Geometry, tiles: int, space: str = STREAMED
+    geometry: Geometry, tiles: int, space: str = STREAMED, slabs: tuple[int, ...] = (0, 1)
 ) -> tuple[Callable[..., None], tuple]:
     """Make `fetch(queue, slot, weights, chunk, tile, lane)`, and a blank entry for the queue.
 
-    An entry is a tile's two strands and its header.
+    An entry is a tile's two strands and its header, which comes with the first. Only the strands
+    of `slabs` are replaced.
     """
     load_strand = words_loader(space, geometry.bits, WARP)
     load_header = words_loader(space, geometry.header_words, PAIRS)
+    has_first, has_second = 0 in slabs, 1 in slabs
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
 
     @device
@@ -35,14 +37,23 @@ def weight_fetcher(
         # A last chunk of one slab reads it twice, against zeros from `x`.
         second = codes + i64(u32(weights.tiles if left > 1 else 0)) * code_bytes
         for tile in unroll(tiles):
-            queue[slot * tiles + tile] = (
-                load_strand(codes + tile * code_bytes, lane, left > 0),
-                load_strand(second + tile * code_bytes, lane, left > 0),
-                load_header(headers + tile * header_bytes, lane >> 2, left > 0),
-            )
+            near, far, header = queue[slot * tiles + tile]
+            if has_first:
+                near = load_strand(codes + tile * code_bytes, lane, left > 0)
+            if has_second:
+                far = load_strand(second + tile * code_bytes, lane, left > 0)
+            if has_first:
+                header = load_header(headers + tile * header_bytes, lane >> 2, left > 0)
+            queue[slot * tiles + tile] = near, far, header
 
     strand, header = ((u32(0),) * max(n, 1) for n in (geometry.bits, geometry.header_words))
     return fetch, (strand, strand, header)
+
+
+@device
+def matrix_row(lane: int) -> tuple[int, int]:
+    """Which of 16 tokens a lane points ldmatrix at, and the bytes into a step."""
+    return lane & 7 | lane >> 1 & 8, 2 * (lane & 8)
 
 
 def part_multiplier(
@@ -50,25 +61,27 @@ def part_multiplier(
 ) -> tuple[Callable[..., None], Weights]:
     """Make `multiply`, for one part of the queue's first chunk.
 
-    `lines` has, for each octet, the address in shared memory that this lane gives ldmatrix.
+    `lines` has, for each 16 tokens, the address in shared memory of this lane's `matrix_row`.
     """
     weights = weights_along(capability, scheme, field, halves)
     fragment_of, mma = weights.fragment, halves.mma
-    no_fragments = ((u32(0),) * 4,) * (2 * tiles)
+    no_fragments = ((u32(0),) * 4,) * tiles
 
     @device
     def multiply(
         totals: Any, queue: Any, normalisers: Any, lines: Any, part: int, offset: int
     ) -> None:
-        fragments = registers(no_fragments)
-        for at in unroll(2 * tiles):
-            first, second, header = queue[at // 2]
-            strand, step = registers(first if part < PARTS // 2 else second), 2 * part + at % 2
-            fragments[at] = fragment_of(strand, registers(header), step, normalisers[at // 2])
-        for octet in unroll(octets):
-            a, b, c, d = load_matrices(lines[octet] + offset)
+        for within in unroll(STRAND // STEP):
+            fragments, step = registers(no_fragments), part * STRAND // STEP + within
             for tile in unroll(tiles):
-                sums = mma(fragments[2 * tile], a, b, totals[tile * octets + octet])
-                totals[tile * octets + octet] = mma(fragments[2 * tile + 1], c, d, sums)
+                first, second, header = queue[tile]
+                strand = registers(first if part < PARTS // 2 else second)
+                fragments[tile] = fragment_of(strand, registers(header), step, normalisers[tile])
+            for line in unroll(octets // 2):
+                a, b, c, d = load_matrices(lines[line] + offset + 2 * STEP * within)
+                for tile in unroll(tiles):
+                    at = tile * octets + 2 * line
+                    totals[at] = mma(fragments[tile], a, b, totals[at])
+                    totals[at + 1] = mma(fragments[tile], c, d, totals[at + 1])
 
     return multiply, weights

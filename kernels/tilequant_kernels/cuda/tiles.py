@@ -9,10 +9,9 @@ from .slabs import CHUNK, SLAB, TILE, WARP, Geometry
 
 Mode = Literal["dense", "listed", "few routes", "window"]
 X_PITCH = 2 * CHUNK + 16  # a row of staged `x`; the padding keeps ldmatrix free of bank conflicts
-
-
 CELL_PADDING = 16  # the same, for each pixel of a convolution's stage
 FACTOR_BYTES = 8 * CHUNK
+HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
 
 
 class Variant(NamedTuple):
@@ -93,7 +92,6 @@ class ManyRows(NamedTuple):
     stages: int
     has_factors: bool = False  # whether a stage holds its rows' outer scales
     rounding: Rounding | None = None
-    ahead: bool = True
 
     @property
     def rows(self) -> int:
@@ -117,6 +115,20 @@ class ManyRows(NamedTuple):
     def shared_bytes(self, geometry: Geometry) -> int:
         """The stages, two barriers for each, and room to align them."""
         return self.stages * (Stage.of(geometry, self).nbytes + 16) + 1024
+
+
+class Tiling(NamedTuple):
+    """What a kernel is compiled for, and then what is chosen at launch.
+
+    splits  the blocks that share each tile along K; or for a convolution, the warps
+    patch   a convolution's, with the teams and the shared memory of its blocks
+    """
+
+    shape: Plain | FewRows | Blocked | ManyRows | Patches
+    splits: int = 1
+    patch: tuple[int, ...] = ()
+    teams: int = 1
+    shared_bytes: int = 0
 
 
 class Stage(NamedTuple):
