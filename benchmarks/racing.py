@@ -10,7 +10,7 @@ from collections.abc import Callable
 import ceilings
 
 Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
-LONG_ENOUGH = 2.0  # seconds, after which an engine sits out
+LONG_ENOUGH = 1.5  # seconds, after which an engine sits out
 _LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
 
 
@@ -45,13 +45,19 @@ class Race:
         for _ in range(rounds):
             for engine, calls in self.turns.items():
                 if sum(self._times[engine]) < LONG_ENOUGH:
-                    wait_for_quiet()
-                    self._sweeps.append(seconds_of(_sweep()))
-                    self._times[engine] += [seconds_of(call) for call in calls]
+                    self._times[engine].append(self._turn(calls))
+
+    def _turn(self, calls: Turn) -> float:
+        wait_for_quiet()
+        self._sweeps.append(seconds_of(_sweep()))
+        time.sleep(0.002)  # our threads did the reading, and must be as asleep as any other's
+        times = [seconds_of(call) for call in calls]
+        return statistics.median(times[1:] or times)  # the first call wakes the threads
 
     @property
     def seconds(self) -> dict[str, float]:
-        return {engine: statistics.median(times) for engine, times in self._times.items()}
+        """Of each engine's best turn."""
+        return {engine: min(times) for engine, times in self._times.items()}
 
     @property
     def bytes_per_second(self) -> float:

@@ -46,7 +46,9 @@ def cells_of(times: list[dict]) -> Iterator[Cell]:
             peers: dict[str, float] = {}
             for other in entries:
                 peer, their_format = other["engine"].split()[:2]
-                if peer != library and their_format in (name, "dense"):
+                # A quantized peer is matched only with the engine that treats `x` as it does.
+                is_like = their_format == name and variant == ["fp8"] * (peer == "_scaled_mm")
+                if peer != library and (is_like or their_format == "dense"):
                     peers[peer] = min(other["seconds"], peers.get(peer, 1e9))
             reading = n * k * entry["bits"] / 8 / entry["bandwidth"]
             floor = reading if m == 1 else max(reading, m * n * k / entry["peak"])

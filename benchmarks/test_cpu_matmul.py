@@ -112,7 +112,7 @@ def race(benchmark, record, shape, x, activations, turns, products_per_call=None
 
     benchmark.group = "CPU, {} x, N = {}, K = {}, M = {}".format(activations, *shape, len(x))
     peak = ceilings.multiplying(activations)
-    contest = Race({**turns, "peak": [peak]})
+    contest = Race({**turns, "peak": [peak] * 2})
     benchmark.pedantic(contest.run, (3,))
     times = contest.seconds
     facts = {"shape": shape, "m": len(x), "activations": activations}

@@ -19,7 +19,7 @@ from .addressing import Product, Segment, addressing, banded
 from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer
 from .kernel import Kernel
 from .portable import device, follower, registers
-from .slabs import CHUNK, TILE, WARP, Geometry
+from .slabs import CHUNK, TILE, WARP, Geometry, Slabs
 from .streaming import PARTS, matrix_row, part_multiplier, weight_fetcher
 from .tiles import X_PITCH, Blocked, Variant
 
@@ -48,6 +48,21 @@ def _x_fetcher(shape: Blocked) -> Callable[..., None]:
     return fetch
 
 
+def _weight_prefetcher(geometry: Geometry, tiles: int) -> Callable[..., None]:
+    """Loads are only a slab ahead, too little for memory, so each lane asks for one line sooner."""
+    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
+
+    @device
+    def prefetch(weights: Slabs, chunk: int, first: int, lane: int) -> None:
+        slab, at = i32(2 * chunk + (lane >> 4)), i32(128 * (lane & 15))
+        codes = weights.codes + i64(u32(slab * weights.tiles + first)) * code_bytes
+        headers = weights.headers + i64(u32(chunk * weights.tiles + first)) * header_bytes
+        op.prefetch_if(codes + at, (slab < weights.slabs) & (at < tiles * code_bytes))
+        op.prefetch_if(headers + at, (slab < weights.slabs) & (at < tiles * header_bytes))
+
+    return prefetch
+
+
 def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: Blocked) -> Kernel:
     halves, (tokens, tiles, warps, resident) = op.halves_of(variant.dtype), shape
     rows, octets, stage_bytes = addressing(variant.mode, tokens), tokens // OCTET, tokens * X_PITCH
@@ -59,6 +74,7 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
     )
     (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
     fetch_x, wait_for_x, follow = _x_fetcher(shape), op.copies_waiter(0), follower(capability)
+    prefetch = _weight_prefetcher(Geometry.of(scheme), tiles)
     no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
     no_lines, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
     _, segments, segment_at, source_of, _, _ = rows
@@ -94,6 +110,8 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
             for part in unroll(PARTS):
                 if part == 1:  # the tensor cores have work to hide it
                     fetch_x(shared + (chunk + 1 & 1) * stage_bytes, sources, job.k, chunk + 1)
+                if part == PARTS - 1:
+                    prefetch(job.weights, i32(chunk + 2), first_tile, lane)
                 if part == PARTS // 2:
                     fetch_first(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
                     cuda.syncwarp()

@@ -43,8 +43,8 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
         each = jobs * shape.rows * 0.0027 * (1 + 0.03 * _scale_reads(scheme))
     else:
         assert isinstance(shape, Blocked)
-        issuing = jobs * shape.rows * (6.5e-5 * shape.tokens + 0.003)
-        each = max(issuing, 0.9 * ceil_div(jobs, shape.resident))
+        issuing = jobs * shape.rows * (6e-5 * shape.tokens + 0.0027)
+        each = max(issuing, (0.6 + 0.009 * shape.tokens) * ceil_div(jobs, shape.resident))
     return max(reading, chunks * each) + 1.9
 
 

@@ -19,10 +19,11 @@ from .instructions import (
     load_four,
     load_shared_four,
     load_two,
+    store_half_if,
     store_shared_four,
     store_word_if,
 )
-from .portable import device, fma, ops_for, registers, store
+from .portable import device, fma, ops_for, registers
 from .slabs import TILE, WARP
 from .tiles import Variant
 
@@ -107,17 +108,18 @@ def sums_writer(
         job: Product, segment: Segment, place: tuple, octet: int, sums: Floats
     ) -> None:
         first, column, terms = place
-        has_left, has_right = 0 <= column < job.n, -1 <= column < job.n - 1
+        # No branches: NVVM would copy the rest of an unrolled epilogue into each.
+        has_left, has_right = (
+            (column >= 0) & (column < job.n),
+            (column >= -1) & (column < job.n - 1),
+        )
         for token in unroll(2):
             row = target_of(job, segment, first + OCTET * octet + token)
             target, pair = job.out + 2 * (row * job.out_pitch + column), rounded(sums, token, terms)
-            if row >= 0 and has_left and has_right and target & 3 == 0:
-                store(pair, target)
-            elif row >= 0:
-                if has_left:
-                    store(np.uint16(pair), target)
-                if has_right:
-                    store(np.uint16(pair >> 16), target + 2)
+            is_whole = has_left & has_right & (target & 3 == 0)
+            store_word_if(target, pair, (row >= 0) & is_whole)
+            store_half_if(target, pair, (row >= 0) & has_left & ~is_whole)
+            store_half_if(target + 2, pair >> 16, (row >= 0) & has_right & ~is_whole)
 
     if variant.mode == "dense":
         return Writer(prepare_dense, write_dense)

@@ -37,7 +37,7 @@ MANY_ROWS = (
 )  # fmt: skip
 BYTE_ROWS = (128, 2, 0, 1), (256, 2, 0, 1)
 # For mma.sync: (tokens, tiles, warps, resident).
-BLOCKED = (32, 1, 4, 4), (64, 1, 4, 3), (64, 2, 4, 3), (96, 2, 4, 2), (128, 2, 4, 2), (64, 4, 4, 2)
+BLOCKED = (64, 2, 4, 3), (128, 2, 4, 2)
 
 # For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
 PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
