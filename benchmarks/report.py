@@ -32,6 +32,7 @@ class Cell(NamedTuple):
     seconds: float
     peers: dict[str, float]
     ceiling_share: float
+    declined: bool  # whether `x` could have been rounded, and was not
 
 
 def cells_of(times: list[dict]) -> Iterator[Cell]:
@@ -53,7 +54,16 @@ def cells_of(times: list[dict]) -> Iterator[Cell]:
             reading = n * k * entry["bits"] / 8 / entry["bandwidth"]
             floor = reading if m == 1 else max(reading, m * n * k / entry["peak"])
             engine, seconds = " ".join([name, *variant]), entry["seconds"]
-            yield Cell(engine, activations, (n, k), m, seconds, peers, floor / seconds)
+            yield Cell(
+                engine,
+                activations,
+                (n, k),
+                m,
+                seconds,
+                peers,
+                floor / seconds,
+                entry.get("declined", False),
+            )
 
 
 Curves = dict[str, dict[int, list[float]]]  # by engine, then by M, a number for each shape
@@ -133,6 +143,14 @@ def page(results: dict, folder: Path) -> Path:
             for title, curves in shares.items()
         ),
     ]
+    if offered := {cell.engine for cell in cells if cell.declined}:
+        cases = [cell for cell in cells if cell.engine in offered]
+        taken = curves_of(cases, lambda cell: not cell.declined)
+        parts += [
+            "## Where `x` was rounded",
+            "`activations=` is a permission. In the other cases, the 16-bit kernel was planned.",
+            table(taken, lambda cases: f"{sum(cases)} of {len(cases)}"),
+        ]
     path = folder / f"{name}.md"
     path.write_text("\n\n".join(parts) + "\n")
     return path

@@ -100,7 +100,7 @@ def activations_for(m, shape):
     return np.random.default_rng(1).standard_normal((m, shape[1]), np.float32)
 
 
-def race(benchmark, record, shape, x, activations, turns, products_per_call=None):
+def race(benchmark, record, shape, x, activations, turns, products_per_call=1):
     exact = np.einsum("mk,nk->mn", x[-4:], sample(shape[1]))
     for engine, calls in turns.items():
         format = engine.split()[1]
@@ -118,7 +118,7 @@ def race(benchmark, record, shape, x, activations, turns, products_per_call=None
     facts = {"shape": shape, "m": len(x), "activations": activations}
     facts |= {"bandwidth": contest.bytes_per_second, "peak": peak.amount / times.pop("peak")}
     for engine, seconds in times.items():
-        record(benchmark.group, engine, seconds / (products_per_call or {}).get(engine, 1), **facts)
+        record(benchmark.group, engine, seconds / products_per_call, **facts)
 
 
 @every_m
@@ -139,11 +139,13 @@ def test_against_ggml(benchmark, record, shape, name, m):
 @every_m
 def test_against_onnxruntime(benchmark, record, shape, m):
     x, count, peer = activations_for(m, shape), copies(shape, m), "onnxruntime int4"
+    calls = ours("int4", shape, x, "int8")
+    # The peer runs all its copies in one call, so ours are timed as one too.
     turns = {
-        "tilequant int4": ours("int4", shape, x, "int8"),
+        "tilequant int4": [lambda: [call() for call in calls][-1]],
         peer: onnxruntime(shape[0], x, count),
     }
-    race(benchmark, record, shape, x, "int8", turns, {peer: count})
+    race(benchmark, record, shape, x, "int8", turns, count)
 
 
 @every_m

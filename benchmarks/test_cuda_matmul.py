@@ -22,7 +22,6 @@ ROUNDED = (
     "int4 int8",
     "int4 fp8",
     "mxfp4 fp8",
-    "q4_0 int8",
     "int8 int8",
     "fp8_e4m3 fp8",
     "fp8_block fp8",
@@ -170,11 +169,13 @@ def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, m, engine):
     seconds = timed(benchmark, LIBRARIES[library](x, n, k, name, *variant), x, n, k)
     facts = {"shape": shape, "m": m, "activations": dtype}
     if library == "tilequant":
-        facts["bits"], facts["bandwidth"] = (
-            FORMATS[name].bits_per_weight,
-            cuda_ceilings.read_bandwidth(),
-        )
-        facts["peak"] = cuda_ceilings.multiply_adds_per_second(variant in (["int8"], ["fp8"]))
+        facts["bits"] = FORMATS[name].bits_per_weight
+        facts["bandwidth"] = cuda_ceilings.read_bandwidth()
+        rounds = variant in (["int8"], ["fp8"])
+        if rounds:  # the dispatcher rounds only where that pays
+            plan = tq.explain(x, quantized(name, n, k)[0].T, activations=variant[0])
+            facts["declined"], rounds = plan.activations == dtype, plan.activations != dtype
+        facts["peak"] = cuda_ceilings.multiply_adds_per_second(rounds)
     record(benchmark.group, engine, seconds, **facts)
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
-from safetensors import safe_open
 
 import tilequant as tq
 
@@ -27,10 +26,7 @@ PATHS = {
 
 def linear_layers(path: str) -> Iterator[np.ndarray]:
     """Each is (N, K). The embedding is among them, since it is also the output layer."""
-    with safe_open(path, "numpy") as file:
-        for name in file.keys():  # noqa: SIM118
-            if len(file.get_slice(name).get_shape()) == 2:
-                yield file.get_tensor(name)
+    return (weights for weights in tq.load(path).values() if weights.ndim == 2)
 
 
 def relative_error(ours: np.ndarray, exact: np.ndarray) -> float:

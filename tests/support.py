@@ -13,6 +13,7 @@ import tilequant as tq
 import tilequant_kernels
 from tilequant import Format
 
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
 BF16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 INT8_TOLERANCE = 1.2e-2
@@ -45,6 +46,8 @@ UNSIGNED = {
     "u5-codebook": Format("u5", 32, "f32", codebook=np.sinh(np.linspace(2, -2, 32))),
     "u6-zero-two-levels": Format("u6", 32, "ue4m3", zero_point=True, tensor_scale=True),
     "u7-zero": Format("u7", 64, "ue8m0", zero_point=True),
+    "u4-offset": Format("u4", 64, "bf16", offset=True),
+    "u3-offset-tile": Format("u3", (2, 32), "f32", offset=True),
     "u8-zero": Format("u8", 128, "f16", zero_point=True),
 }
 CUSTOM = {**SYMMETRIC, **UNSIGNED}
@@ -140,12 +143,15 @@ def threads(count):
 
 
 def start_python(code, *, first_on_path=(), **environment):
-    """A new interpreter that imports the packages under test. None unsets a variable."""
+    """A new interpreter, for text or a script, that imports the packages under test.
+
+    None unsets a variable.
+    """
     roots = [Path(package.__file__).parents[1] for package in (tq, tilequant_kernels)]
     path = os.pathsep.join(map(str, [*first_on_path, *roots]))
     merged = {**os.environ, "PYTHONPATH": path, **environment}
     return subprocess.Popen(
-        [sys.executable, "-c", code],
+        [sys.executable, *["-c"] * isinstance(code, str), code],
         env={name: str(value) for name, value in merged.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

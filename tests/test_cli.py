@@ -1,8 +1,12 @@
+import json
+
+import numpy as np
 import pytest
 
 import tilequant as tq
-from tilequant import bench
+from support import BF16, CHECKPOINTS, assert_same, contents, quantized, relative_error, weights
 from tilequant.cli import main
+from tilequant.commands import timing
 
 
 def test_info_names_the_processor_and_the_formats(capsys):
@@ -13,7 +17,7 @@ def test_info_names_the_processor_and_the_formats(capsys):
 
 
 def test_bench_gives_size_error_and_speed_after_showing_progress(capsys, monkeypatch):
-    monkeypatch.setattr(bench, "SECONDS", 0)
+    monkeypatch.setattr(timing, "SECONDS", 0)
     assert main(["bench", "--formats", "Q4_0", "--shape", "512", "1024"]) == 0
     printed, progress = capsys.readouterr()
     assert "compiling" in progress
@@ -35,3 +39,119 @@ def test_bad_options_get_one_plain_line(capsys, arguments, message):
     assert main(["bench", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+HOSTILE = "[bold red]x[/] \x1b]0;title\x07\x9b2J\n$a_$.weight"
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {
+        "wide.weight": weights(40, 256).astype(BF16),
+        "narrow.weight": weights(8, 96),
+        "odd.weight": weights(8, 40),
+        "packed.weight": quantized("q8_0", 700, 256),
+        "norm.weight": weights(256),
+        "blk.0.ffn_gate_inp.weight": weights(4, 256),
+        HOSTILE: weights(2, 256),
+    }
+    metadata = {"general.architecture": "mine", "tokens": ["t"] * 99, HOSTILE: [HOSTILE]}
+    tq.save(tmp_path / "in.gguf", tensors, metadata=metadata | {"nan": float("nan")})
+    return str(tmp_path / "in.gguf")
+
+
+def json_from(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+
+def is_plain(text):
+    return text.replace("\n", "").isprintable()
+
+
+def test_inspect(capsys, model):
+    found = json_from(capsys, "inspect", model)
+    packed = {"format": "q8_0", "shape": [700, 256], "bits_per_weight": 8.5}
+    assert packed.items() <= found["tensors"][3].items()
+    assert found["total"]["nbytes"] == sum(tensor.nbytes for tensor in tq.load(model).values())
+    assert found["tensors"][-1]["name"] == HOSTILE
+    assert main(["inspect", model]) == 0
+    printed = capsys.readouterr().out
+    assert is_plain(printed) and "[bold red]x[/] \\x1b]0;" in printed
+    assert "packed.weight q8_0 700 x 256 8.50 185.9 KiB" in " ".join(printed.split())
+
+
+def test_quantize_falls_back_and_keeps_the_rest(capsys, model):
+    before = tq.load(model)
+    found = json_from(capsys, "quantize", model, model, "--format", "Q4_K", "--exclude", "[[]bold*")
+    formats = [tensor["format"] for tensor in found["tensors"]]
+    assert formats == ["q4_k", "q5_0", "float32", "q4_k", "float32", "float32", "float32"]
+    assert list(found["notes"]) == ["narrow.weight", "odd.weight"]
+    after = tq.load(model)
+    for name, format in zip(before, formats, strict=True):
+        values = np.asarray(before[name])
+        assert_same(after[name], values if format == "float32" else tq.quantize(values, format))
+    assert (after.metadata["tokens"], after.metadata["general.file_type"]) == (["t"] * 99, 14)
+
+
+@pytest.mark.parametrize(("source", "format"), [("gptq-v1-4bit", "nvfp4"), ("fp8-tiles", "int4")])
+def test_quantize_reads_a_models_folder(capsys, tmp_path, source, format):
+    folder, target = CHECKPOINTS / "vectors" / source, tmp_path / "out.safetensors"
+    assert main(["quantize", str(folder), str(target), "--format", format, "--include", "l*"]) == 0
+    assert format in capsys.readouterr().out
+    expected = tq.quantize(tq.load(folder)["layer.weight"].dequantize(), format)
+    assert contents(tq.load(target)["layer.weight"]) == contents(expected)
+
+
+def test_compare(capsys, model, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(timing, "SECONDS", 0)
+    options = "--formats", "q4_0", "q8_0", "--include", "wide*"
+    found = json_from(capsys, "compare", model, *options, "--plot", tmp_path / "a.png")
+    values = tq.load(model)["wide.weight"]
+    for result in found["formats"]:
+        w = tq.quantize(values, result["format"])
+        assert result["error"] == pytest.approx(relative_error(w, values), 1e-4)
+        assert (result["nbytes"], min(result["speed"].values()) > 0) == (w.nbytes, True)
+    assert (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
+    assert main(["compare", model, "--formats", "q4_0"]) == 0
+    assert "q4_0" in capsys.readouterr().out
+
+
+def test_json_from_the_other_commands(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "SECONDS", 0)
+    assert json_from(capsys, "info")["formats"] == list(tq.FORMATS)
+    found = json_from(capsys, "bench", "--formats", "q4_0", "--shape", 32, 32)
+    assert [result["x"] for result in found["results"]] == ["float32", "float32", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "missing\x1b[2J.gguf"], "missing\\x1b[2J.gguf: No such file"),
+        (["quantize", "in.gguf", "out.gguf", "--format", "int4"], "GGUF has no type for int4"),
+        (["quantize", "in.gguf", "out.bin", "--format", "q4_0"], "must end in"),
+        (["quantize", "in.gguf", "out.gguf", "--format", "q4_0", "--exclude", "wid"], "'wid'"),
+        (["quantize", "in.gguf", "out.gguf", "--format", "q4_0", "--exclude", "*"], "no matrix"),
+        (
+            ["quantize", "nan.gguf", "out.gguf", "--format", "q4_0"],
+            "'bad': quantize: x[0, 0] is nan",
+        ),
+        (["compare", "in.gguf", "--plot", "no/a.png"], "folder that exists"),
+        (["compare", "in.gguf", "--method", "best"], "no method"),
+    ],
+)
+def test_failures_get_one_plain_line(capsys, monkeypatch, tmp_path, model, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    tq.save("nan.gguf", {"bad": np.full((1, 32), np.nan)})
+    assert main(arguments) == 1
+    printed, complaint = capsys.readouterr()
+    assert (printed, complaint.count("\n"), is_plain(complaint)) == ("", 1, True)
+    assert message in complaint
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.gguf", "nan.gguf"]
+
+
+def test_a_usage_error_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["quantize", "in.gguf"])
+    assert capsys.readouterr().err.count("\n") == 1

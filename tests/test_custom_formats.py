@@ -125,9 +125,12 @@ def test_unsigned_codes_are_the_nearest_and_mean_what_the_parts_say(name):
     x[0], x[1] = abs(x[0]) + 1, -abs(x[1]) - 1
     w = tq.quantize(x, format)
     codes, scales, zeros, g = w.parts()
+    scales, *offsets = scales if format.offset else [scales]
     step = spread(scales.astype(np.float32) * (g or 1), format, x.shape)[..., None]
-    if format.zero_point:
-        counts = np.arange(1 << int(format.value[1]), dtype=np.float32)
+    counts = np.arange(1 << int(format.value[1]), dtype=np.float32)
+    if format.offset:
+        choices = counts * step + spread(np.float32(offsets[0]), format, x.shape)[..., None]
+    elif format.zero_point:
         choices = (counts - spread(zeros, format, x.shape)[..., None]) * step
     else:
         choices = np.float32(format.codebook) * step
@@ -221,7 +224,8 @@ def test_from_parts_refuses(format, codes, scales, options, error, message):
         (("q4s", "column", "f16"), {}, "not a block"),
         (("q4s", (2, 2, 32), "f16"), {}, "not a block"),
         (("q4s", 24, "f16"), {}, "multiple of 16"),
-        (("u4", 32, "f16"), {}, "zero_point=True or a codebook"),
+        (("u4", 32, "f16"), {}, "offset=True or a codebook"),
+        (("u4", 32, "ue8m0"), {"offset": True}, "an offset needs"),
         (("e2m1", 32, "f16"), {"zero_point": True}, "integer codes"),
         (("u1", 32, "f16"), {"zero_point": True, "codebook": [0, 1]}, "Choose one"),
         (("u2", 32, "f16"), {"codebook": [0, 1, 2]}, "codebook of 4"),

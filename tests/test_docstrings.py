@@ -1,7 +1,7 @@
 """The examples in the docstrings."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 
 import numpy as np
@@ -10,17 +10,19 @@ import pytest
 import tilequant as tq
 
 # These run a command, or need an optional library, as soon as they are imported.
-NOT_IMPORTED = ("__main__", "gpu_sources", "torch")
+NOT_IMPORTED = ["tilequant.__main__", "tilequant.gpu_sources"]
+NAMES = {"np": np, "tq": tq, "Q4S": tq.layout.Q4S}
+if importlib.util.find_spec("torch"):
+    NAMES["torch"] = importlib.import_module("torch")
 MODULES = [
     "tilequant",
     *(
-        f"tilequant.{m.name}"
-        for m in pkgutil.iter_modules(tq.__path__)
-        if m.name not in NOT_IMPORTED
+        module.name
+        for module in pkgutil.walk_packages(tq.__path__, "tilequant.")
+        if module.name not in NOT_IMPORTED and ("torch" in NAMES or "torch" not in module.name)
     ),
     "tilequant_kernels.layout.packing",
 ]
-NAMES = {"np": np, "tq": tq, "Q4S": tq.layout.Q4S}
 EXAMPLES = [
     found
     for name in MODULES
@@ -30,8 +32,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-def test_example(example):
-    report = []
+def test_example(example, tmp_path):
+    report, example.globs["folder"] = [], tmp_path
     failed, _ = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
     assert not failed, "".join(report)
 

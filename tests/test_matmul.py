@@ -50,9 +50,9 @@ def test_weights_on_the_left(w, shape):
 
 @both_roundings
 def test_more_than_65535_rows(w, activations):
-    x = gaussian(12, K)
-    y = tq.matmul(np.tile(x, (5500, 1)), w.T, activations=activations)
-    assert_same(y, np.tile(tq.matmul(x, w.T, activations=activations), (5500, 1)))
+    x = gaussian(120, K)  # enough rows to take the same kernel alone
+    y = tq.matmul(np.tile(x, (550, 1)), w.T, activations=activations)
+    assert_same(y, np.tile(tq.matmul(x, w.T, activations=activations), (550, 1)))
 
 
 def test_a_tensor_of_more_than_two_billion_values():

@@ -11,6 +11,7 @@ from tilequant_kernels.plan import Plan
 from . import layout
 from .convolution import conv
 from .encoding import quantize
+from .files import Checkpoint, load, save
 from .format import Format
 from .grouping import grouped_matmul, routed_matmul
 from .hardware import devices, get_num_threads, set_num_threads
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FORMATS",
+    "Checkpoint",
     "Format",
     "Plan",
     "QuantizedTensor",
@@ -38,9 +40,11 @@ __all__ = [
     "get_num_threads",
     "grouped_matmul",
     "layout",
+    "load",
     "matmul",
     "quantize",
     "resample",
     "routed_matmul",
+    "save",
     "set_num_threads",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 from tilequant_kernels.layout.numbers import F32, as_dtype
 
 FLOAT32 = F32.dtype
-_FLOATS = {"float64", "float32", "float16", "bfloat16"}
+FLOAT_NAMES = {"float64", "float32", "float16", "bfloat16"}
 
 
 def is_torch(x: Any) -> bool:
@@ -16,9 +16,9 @@ def is_torch(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def is_plain_cuda_tensor(x: Any) -> bool:
+def is_plain_tensor(x: Any) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or type(x) is not torch.Tensor or not x.is_cuda:
+    if torch is None or type(x) is not torch.Tensor:
         return False
     return x.layout is torch.strided and not (x.requires_grad or x.is_neg())
 
@@ -72,7 +72,7 @@ def as_floats(op: str, what: str, x: Any) -> np.ndarray:
 
 
 def require_float(op: str, what: str, dtype: str) -> None:
-    if dtype not in _FLOATS:
+    if dtype not in FLOAT_NAMES:
         raise not_floats(op, what, dtype)
 
 
@@ -103,10 +103,10 @@ def as_result_dtype(op: str, dtype: Any) -> np.dtype:
     """A dtype that values can be decoded to, from NumPy's or torch's name for it."""
     name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
     try:
-        chosen = as_dtype(name if name in _FLOATS else dtype)
+        chosen = as_dtype(name if name in FLOAT_NAMES else dtype)
     except TypeError:
         chosen = np.dtype(object)
-    if chosen.name not in _FLOATS or not chosen.isnative:
+    if chosen.name not in FLOAT_NAMES or not chosen.isnative:
         raise TypeError(
             f"{op}: cannot decode to {dtype!r}. Use float32, float16, bfloat16 or float64."
         )

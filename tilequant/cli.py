@@ -1,43 +1,111 @@
-"""The `tilequant` command."""
+"""The `tilequant` command: its options, and how it ends."""
 
 import argparse
+import io
+import os
+import sys
+import warnings
 from collections.abc import Sequence
-
-from rich.console import Console
+from pathlib import Path
+from typing import Any, NoReturn
 
 from . import __version__
+from .commands import bench, compare, info, inspect, quantize
+from .commands.output import printable
+from .commands.weights import Choice
+from .hardware import set_num_threads
+
+_SOURCE = "a GGUF or safetensors file, or a model's folder"
+_COMPARED = "q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "nvfp4", "mxfp4"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}. See {self.prog} --help.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tilequant", description="Block-quantized tensors.")
+    parser = _Parser("tilequant", description="Block-quantized tensors.")
     parser.add_argument("--version", action="version", version=f"tilequant {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the devices, and how each decodes the small floats")
-    bench = commands.add_parser("bench", help="compare a few formats with NumPy, on the CPU")
-    bench.add_argument(
-        "--formats", nargs="+", default=["q4_0", "mxfp4", "q8_0"], metavar="NAME", help="to measure"
-    )
-    bench.add_argument("--shape", nargs=2, type=int, default=[4096, 4096], metavar=("N", "K"))
-    bench.add_argument("--threads", type=int, help="for our kernels; NumPy keeps its own")
+
+    def command(name: str, purpose: str, computes: bool = False) -> Any:
+        made = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        made.add_argument("--json", action="store_true", help="print the result as JSON")
+        if computes:
+            made.add_argument("--threads", type=int, help="for our kernels; NumPy keeps its own")
+        return made.add_argument
+
+    def add_encoding_options(option: Any) -> None:
+        option(
+            "--method", help="how scales are chosen, such as search; by default, the owner's way"
+        )
+        patterns = {"action": "extend", "nargs": "+", "default": [], "metavar": "PATTERN"}
+        option("--include", **patterns, help="only these matrices, such as '*.mlp.*'")
+        option("--exclude", **patterns, help="not these")
+
+    command("info", "show the devices, and how each decodes the small floats")
+    option = command("bench", "time a few formats on random weights", computes=True)
+    option("--formats", nargs="+", default=["q4_0", "mxfp4", "q8_0"], metavar="NAME")
+    option("--shape", nargs=2, type=int, default=[4096, 4096], metavar=("N", "K"))
+
+    option = command("inspect", "list a checkpoint's tensors, formats and bits per weight")
+    option("file", help=_SOURCE)
+
+    option = command("compare", "measure each format on a checkpoint's weights", computes=True)
+    option("file", help=_SOURCE)
+    option("--formats", nargs="+", default=_COMPARED, metavar="NAME", help=" ".join(_COMPARED))
+    option("--activations", choices=["int8"], help="round x in the timed products")
+    option("--plot", nargs="?", const="compare.png", type=Path, metavar="PICTURE", help="%(const)s")
+    add_encoding_options(option)
+
+    option = command("quantize", "write a checkpoint in another format", computes=True)
+    option("source", metavar="IN", help=_SOURCE)
+    option("target", metavar="OUT", help="a .gguf or .safetensors file, which may be IN")
+    option("--format", required=True, metavar="NAME", help="`tilequant info` lists them")
+    add_encoding_options(option)
     return parser
 
 
+def _run(given: argparse.Namespace) -> None:
+    if getattr(given, "threads", None) is not None:
+        set_num_threads(given.threads)
+    match given.command:
+        case "info":
+            info.show_info(given.json)
+        case "bench":
+            bench.show_bench(given.formats, tuple(given.shape), given.json)
+        case "inspect":
+            inspect.show_tensors(given.file, given.json)
+        case "compare":
+            choice = Choice(given.include, given.exclude)
+            options = given.method, given.activations, choice, given.plot, given.json
+            compare.show_comparison(given.file, given.formats, *options)
+        case "quantize":
+            files, choice = (given.source, given.target), Choice(given.include, given.exclude)
+            quantize.quantize_file(*files, given.format, given.method, choice, given.json)
+    sys.stdout.flush()
+
+
+def _complain(problem: object, *_: object) -> None:
+    if isinstance(problem, OSError) and problem.filename:
+        problem = f"{problem.filename}: {problem.strerror}."
+    print(printable(f"tilequant: {problem}"), file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    # Without markup, text from the user or the system is printed as it is.
-    console = Console(markup=False, highlight=False, emoji=False)
-    errors = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
+    given = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     try:
-        if options.command == "info":
-            from .info import show_info
-
-            show_info(console)
-        else:
-            from .bench import show_bench
-
-            show_bench(console, errors, options.formats, tuple(options.shape), options.threads)
-    except (ValueError, MemoryError) as error:
-        errors.print(f"tilequant: {error}")
+        with warnings.catch_warnings():
+            warnings.showwarning = _complain  # type: ignore[assignment]
+            _run(given)
+    except BrokenPipeError:  # as when piped to `head`. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError) as error:
+        _complain(error if str(error) else "out of memory")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -49,9 +49,8 @@ def plan(
         may_round = options.activations == "int8" and not matrix.hazards.overflows(_INT8_SUM)
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
     is_finite = not matrix.hazards.non_finite
-    rounding = cast(
-        Rounding | None, options.activations if is_finite else None
-    )  # bytes hold no NaN
+    fits_bytes = is_finite and not matrix.hazards.extreme
+    rounding = cast(Rounding | None, options.activations if fits_bytes else None)
     return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, rounding)
 
 

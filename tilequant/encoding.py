@@ -14,7 +14,7 @@ from . import arrays, hardware
 from .facts import BlockQuantFact, fact_for
 from .format import Format
 from .presets import as_format
-from .sources import source_of
+from .sources import HostSource, source_of
 from .tensor import QuantizedTensor
 
 _NEAR_OVERFLOW = 2.0**126  # only values above this can round to infinity
@@ -38,8 +38,18 @@ def quantize(
     if isinstance(x, QuantizedTensor):
         raise TypeError(f"quantize: x is already in {x.format}. To round again, dequantize it.")
     format = as_format("quantize", format)
-    recipe = _recipe(format, method, importance is not None)
+    recipe = recipe_for(format, method, importance is not None)
     source = source_of(x, needs_host=bool(recipe.efforts) or recipes.is_nested(format.scheme))
+    return _encoded(source, format, recipe, importance)
+
+
+def quantize_source(source: HostSource, format: Format, method: str | None) -> QuantizedTensor:
+    return _encoded(source, format, recipe_for(format, method), None)
+
+
+def _encoded(
+    source: HostSource, format: Format, recipe: Recipe, importance: Any
+) -> QuantizedTensor:
     fact = fact_for("quantize", format, source.shape)
     weights = None if importance is None else _weights(importance, fact.k)
     sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
@@ -59,7 +69,7 @@ def quantize(
     return tensor
 
 
-def _recipe(format: Format, method: Any, has_importance: bool) -> Recipe:
+def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Recipe:
     methods = [None, "up", *MX_RULES * recipes.has_power_scales(format.scheme), "search"]
     if not isinstance(method, str | None) or method not in methods:
         raise ValueError(

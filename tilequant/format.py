@@ -20,6 +20,7 @@ from tilequant_kernels.layout.numbers import (
     SCALE_FORMATS,
     UE4M3,
     VALUE_FORMATS,
+    WIDE_FLOATS,
     FloatFormat,
 )
 from tilequant_kernels.layout.packing import ceil_div
@@ -49,6 +50,7 @@ class Format:
     scale         "f32", "f16", "bf16", "ue4m3" or "ue8m0"
     tensor_scale  adds a float32 scale over the whole tensor
     zero_point    codes are unsigned, and each block subtracts a zero point from them
+    offset        codes are unsigned, and each block adds a float of the scale's type, as in MLX
     codebook      codes are positions in these `2 ** bits` numbers
 
     >>> Format("q4s", 64, "bf16").bits_per_weight
@@ -60,6 +62,7 @@ class Format:
     scale: str
     tensor_scale: bool
     zero_point: bool
+    offset: bool
     codebook: tuple[float, ...] | None
     name: str = field(compare=False)
     scheme: Scheme = field(hash=False)  # what kernels see
@@ -74,15 +77,21 @@ class Format:
         *,
         tensor_scale: bool = False,
         zero_point: bool = False,
+        offset: bool = False,
         codebook: ArrayLike | None = None,
     ) -> None:
         value, scale = _choose("value", value, _VALUES), _choose("scale", scale, _SCALES)
         shape, codes = _block(block), _VALUES[value]
-        _require_flags(tensor_scale=tensor_scale, zero_point=zero_point)
-        _require_mode(value, zero_point, codebook is not None)
+        options = {"tensor_scale": tensor_scale, "zero_point": zero_point, "offset": offset}
+        _require_flags(**options)
+        _require_mode(value, zero_point, offset, codebook is not None)
+        if offset and (tensor_scale or _SCALES[scale] not in WIDE_FLOATS):
+            raise ValueError(
+                "Format: an offset needs 'f16', 'bf16' or 'f32' scales, and no tensor scale."
+            )
         if tensor_scale:
             _require_two_levels(shape, _SCALES[scale])
-        if zero_point or codebook is not None:
+        if zero_point or offset or codebook is not None:
             value, codes = f"u{codes.bits}", Index(codes.bits)
         levels = None if codebook is None else _levels(codebook, codes.bits)
 
@@ -92,9 +101,9 @@ class Format:
         grids = (
             Grid("scale", Field.of_scale(_SCALES[scale]), columns),
             *[Grid("zero", codes, columns)] * bool(zero_point),
+            *[Grid("offset", Field.of_scale(_SCALES[scale]), columns)] * bool(offset),
             *[Grid("scale", Field.of_scale(F32), None)] * bool(tensor_scale),
         )
-        options = {"tensor_scale": tensor_scale, "zero_point": zero_point}
         shown = [repr(value), repr(shape), repr(scale)]
         shown += [f"{option}=True" for option, chosen in options.items() if chosen]
         shown += ["codebook=..."] * (levels is not None)
@@ -104,6 +113,7 @@ class Format:
             scale=scale,
             tensor_scale=bool(tensor_scale),
             zero_point=bool(zero_point),
+            offset=bool(offset),
             codebook=levels,
             name=f"Format({', '.join(shown)})",
             scheme=Scheme(codes, grids, codebook=levels),
@@ -149,7 +159,7 @@ class Format:
         rows, columns = prod(shape[:-1]), shape[-1]
         if self.layout:
             return rows * (columns // self.layout.values) * self.layout.nbytes
-        block_bits = self.scheme.grids[0].field.bits + self.zero_point * self.scheme.field.bits
+        block_bits = sum(grid.field.bits for grid in self.scheme.grids) - 32 * self.tensor_scale
         scales = ceil_div(prod(self.grid_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
         return rows * ceil_div(columns * self.scheme.field.bits, 8) + scales
 
@@ -204,17 +214,19 @@ def _require_flags(**flags: object) -> None:
             )
 
 
-def _require_mode(value: str, has_zero_point: bool, has_codebook: bool) -> None:
-    if has_zero_point and has_codebook:
-        raise ValueError("Format: got both a zero point and a codebook. Choose one.")
-    if value[0] == "u" and not (has_zero_point or has_codebook):
+def _require_mode(value: str, has_zero_point: bool, has_offset: bool, has_codebook: bool) -> None:
+    modes = {"a zero point": has_zero_point, "an offset": has_offset, "a codebook": has_codebook}
+    chosen = [mode for mode, is_chosen in modes.items() if is_chosen]
+    if len(chosen) > 1:
+        raise ValueError(f"Format: got both {chosen[0]} and {chosen[1]}. Choose one.")
+    if value[0] == "u" and not chosen:
         raise ValueError(
             f"Format: unsigned {value!r} codes have no negative values. "
-            "Add zero_point=True or a codebook, or use a signed value type."
+            "Add zero_point=True, offset=True or a codebook, or use a signed value type."
         )
-    if value[0] == "e" and has_zero_point:
+    if value[0] == "e" and (has_zero_point or has_offset):
         raise ValueError(
-            f"Format: a zero point needs integer codes, but got {value!r}. Use one of u1 to u8."
+            f"Format: {chosen[0]} needs integer codes, but got {value!r}. Use one of u1 to u8."
         )
 
 

@@ -18,6 +18,8 @@ from .tensor import QuantizedTensor, assemble
 def select(tensor: QuantizedTensor, key: Any) -> QuantizedTensor:
     """`tensor[key]`, by NumPy's rules."""
     fact, (key, cut) = tensor.fact, _split_key(tensor, key)
+    if range(fact.k)[cut] != range(fact.k):
+        tensor._require_runs("A slice of the packed axis")
     columns = _whole_blocks(fact, cut)
 
     # Let NumPy index the rows' numbers. The axis that follows the blocked one's length is it.
@@ -45,7 +47,9 @@ def select(tensor: QuantizedTensor, key: Any) -> QuantizedTensor:
         )
 
     format = regrouped(fact.format, shape, fact.format.grid_rows(fact.shape, rows))
-    return assemble(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes))
+    return assemble(
+        BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order
+    )
 
 
 def _split_key(tensor: QuantizedTensor, key: Any) -> tuple[tuple, slice]:
@@ -119,6 +123,7 @@ def regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Fo
         format.scale,
         tensor_scale=format.tensor_scale,
         zero_point=format.zero_point,
+        offset=format.offset,
         codebook=format.codebook,
     )
 
@@ -137,6 +142,10 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     stored_axis = _joined_axis(pieces, axis)
     first, shape = pieces[0], list(pieces[0].fact.shape)
     shape[stored_axis] = sum(piece.fact.shape[stored_axis] for piece in pieces)
+    for piece in pieces:
+        if stored_axis == first.ndim - 1 or not np.array_equal(piece._order, first._order):  # type: ignore[arg-type]
+            piece._require_runs("concatenate")
+            first._require_runs("concatenate")
     if stored_axis == first.ndim - 1:
         fact = BlockQuantFact(first.format, shape)
         return assemble(fact, first.device, lambda rows: _side_by_side(pieces, rows), first._axes)
@@ -160,7 +169,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
         return Band(codes, tuple(grids))
 
     format = regrouped(first.format, tuple(shape), cells * len(pieces) + owners)
-    return assemble(BlockQuantFact(format, shape), first.device, band_of, first._axes)
+    return assemble(BlockQuantFact(format, shape), first.device, band_of, first._axes, first._order)
 
 
 def _joined_axis(pieces: list[QuantizedTensor], axis: int) -> int:

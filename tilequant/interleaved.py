@@ -1,7 +1,7 @@
 """Tensors to and from the interleaved block bytes of GGML and tract."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tilequant_kernels.layout.blocks import BlockLayout
 from tilequant_kernels.storage import Band, bands
 
 from . import arrays
-from .facts import fact_for
+from .facts import BlockQuantFact, fact_for
 from .format import Format
 from .presets import as_format
 from .tensor import QuantizedTensor, assemble
@@ -23,9 +23,14 @@ def frombuffer(data: Any, format: str | Format, shape: Sequence[int]) -> Quantiz
     >>> tq.frombuffer(bytes.fromhex("003c" + "9a" * 16), "q4_0", (32,)).dequantize()[[0, 16]]
     array([2., 1.], dtype=float32)
     """
-    layout = layout_of("frombuffer", as_format("frombuffer", format), instead="from_parts")
+    layout_of("frombuffer", as_format("frombuffer", format), instead="from_parts")
     fact, raw = fact_for("frombuffer", format, shape), as_bytes("frombuffer", data)
     fact.require_nbytes("frombuffer", raw.size)
+    return assemble(fact, "cpu", block_reader(fact, raw))
+
+
+def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> Callable[[slice], Band]:
+    layout = cast(BlockLayout, fact.format.layout)
     rows = raw.reshape(fact.m, fact.format.nbytes((fact.k,)))
     dtypes = np.dtype(np.uint8), *(grid.dtype for grid in fact.format.scheme.grids)
 
@@ -33,14 +38,18 @@ def frombuffer(data: Any, format: str | Format, shape: Sequence[int]) -> Quantiz
         codes, *grids = layout.split(rows[chosen], dtypes)
         return Band(codes, tuple(grids))
 
-    return assemble(fact, "cpu", band_of)
+    return band_of
+
+
+def blocks_of(format: Format, band: Band) -> np.ndarray:
+    return cast(BlockLayout, format.layout).join((band.codes, *band.grids))
 
 
 def to_bytes(tensor: QuantizedTensor) -> bytes:
-    layout = layout_of("tobytes", tensor.format, instead="parts()")
+    layout_of("tobytes", tensor.format, instead="parts()")
     tensor._require_stored_order("tobytes")
     pieces = map(tensor._read, bands(tensor.fact.m, tensor.fact.k))
-    return b"".join(layout.join((band.codes, *band.grids)).tobytes() for band in pieces)
+    return b"".join(blocks_of(tensor.format, band).tobytes() for band in pieces)
 
 
 def layout_of(op: str, format: Format, instead: str) -> BlockLayout:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilequant_kernels import threads
 from tilequant_kernels.cuda.views import View
+from tilequant_kernels.ordering import ReorderedProduct
 from tilequant_kernels.problem import Problem
 from tilequant_kernels.storage import Storage
 
@@ -146,7 +147,11 @@ def launcher(
     key = problem, dtype, options, threads.count
     if (ready := matrix.products.get(key)) is None:
         device, typed = hardware.present(op, matrix.device), problem._replace(dtype=dtype.name)
+        if problem.cuts_depth and not problem.across:
+            w._require_runs(op)
         ready = matrix.bind(dispatch.plan(op, device, w.format, matrix, typed, options))
+        if order := w._holder.order:
+            ready = ReorderedProduct(ready, order, problem.across)
         keep(matrix, key, ready)
     return ready
 

@@ -1,5 +1,7 @@
 """Tensors to and from their parts: unpacked codes, and grids of scales."""
 
+import operator
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ class Parts(NamedTuple):
     """The arguments of `from_parts`, which `from_parts(format, **parts._asdict())` takes back.
 
     codes         the tensor's shape. int8 for signed integers; otherwise uint8, a float's bits
-    scales        one for each block, in the scale's own dtype. A GGML format with several kinds
+    scales        one for each block, in the scale's own dtype. A format with several kinds
                   has a tuple: its scales from fine to coarse, then any offsets likewise, or sums
     zeros         uint8, one for each block, if the format has zero points
     tensor_scale  a float32, if the format has one; shape (..., 1) if joined rows differ in it
@@ -52,23 +54,45 @@ def from_parts(
     given = arrays.as_numpy("from_parts", "codes", codes)
     fact = fact_for("from_parts", format, given.shape)
     format, flat = fact.format, given.reshape(fact.m, fact.k)
-    named = _named_grids(format, scales, zeros, tensor_scale)
-    grids = [_checked_grid(fact, position, *pair) for position, pair in enumerate(named)]
+
+    def codes_of(rows: slice) -> np.ndarray:
+        stored = _as_codes("codes", format.scheme.field, 0, flat[rows])
+        if format.layout and stored.max(initial=0) > format.layout.largest_code:
+            raise ValueError(f"from_parts: {format} has only codes 0 to 2, but got {stored.max()}.")
+        return stored
+
+    grids = _listed_grids(format, scales, zeros, tensor_scale)
+    return assemble(fact, "cpu", band_reader(fact, codes_of, grids))
+
+
+def band_reader(
+    fact: BlockQuantFact, codes_of: Callable[[slice], np.ndarray], given: Sequence[Any]
+) -> Callable[[slice], Band]:
+    """From the unsigned codes of flat rows, and the numbers of each of the scheme's grids."""
+    format = fact.format
+    grids = [_checked_grid(fact, position, numbers) for position, numbers in enumerate(given)]
 
     def band_of(rows: slice) -> Band:
         indices = np.arange(rows.start, rows.stop)
         cells = [format.grid_rows(fact.shape, indices)] * len(grids)
         if format.tensor_scale:
             cells[-1] = indices % len(grids[-1])
-        stored = _as_codes("codes", format.scheme.field, 0, flat[rows])
-        if format.layout and stored.max(initial=0) > format.layout.largest_code:
-            raise ValueError(f"from_parts: {format} has only codes 0 to 2, but got {stored.max()}.")
-        return Band(stored, tuple(grid[cell] for grid, cell in zip(grids, cells, strict=True)))
+        return Band(codes_of(rows), tuple(map(operator.getitem, grids, cells)))
 
-    return assemble(fact, "cpu", band_of)
+    return band_of
 
 
-def _named_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> list[tuple]:
+def _has_tuple_of_scales(format: Format) -> bool:
+    return len(format.scheme.grids) - format.zero_point - format.tensor_scale > 1
+
+
+def _grid_name(format: Format, position: int) -> str:
+    if _has_tuple_of_scales(format):
+        return f"scales[{position}]"
+    return ["scales", *["zeros"] * format.zero_point, "tensor_scale"][position]
+
+
+def _listed_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> Sequence[Any]:
     optional = {
         "zeros": (format.zero_point, zeros),
         "tensor_scale": (format.tensor_scale, tensor_scale),
@@ -77,18 +101,17 @@ def _named_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> 
         if is_needed != (array is not None):
             advice = f"needs {name}=" if is_needed else f"has no use for {name}. Leave it out"
             raise ValueError(f"from_parts: {format} {advice}.")
-    count = len(format.scheme.grids)
-    if format.layout and count > 1:
-        if not isinstance(scales, tuple) or len(scales) != count:
+    if _has_tuple_of_scales(format):
+        if not isinstance(scales, tuple) or len(scales) != len(format.scheme.grids):
             roles = ", ".join(f"{grid.role} per {grid.block}" for grid in format.scheme.grids)
             raise ValueError(f"from_parts: for {format}, scales is a tuple of arrays: {roles}.")
-        return [(f"scales[{position}]", array) for position, array in enumerate(scales)]
-    present = [(name, array) for name, (is_needed, array) in optional.items() if is_needed]
-    return [("scales", scales), *present]
+        return scales
+    return [scales, *(array for is_needed, array in optional.values() if is_needed)]
 
 
-def _checked_grid(fact: BlockQuantFact, position: int, name: str, given: Any) -> np.ndarray:
+def _checked_grid(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray:
     """The grid's codes, as [grid rows, width]."""
+    name = _grid_name(fact.format, position)
     grid, array = fact.format.scheme.grids[position], arrays.as_numpy("from_parts", name, given)
     shape = fact.format.grid_shape(fact.shape, position)
     if name == "tensor_scale":
@@ -131,7 +154,7 @@ def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray
     if not np.can_cast(array.dtype, float):
         raise TypeError(f"from_parts: {name} must be real numbers, but holds {array.dtype}.")
     with np.errstate(over="ignore", invalid="ignore"):
-        stored = array.astype(number.dtype)
+        stored = array.astype(number.dtype, copy=False)
         if array.dtype != number.dtype:
             # Python's floats are wider than any kernel's, so they first round to float32.
             wanted = array.astype(np.float32)
@@ -184,7 +207,7 @@ def to_parts(tensor: QuantizedTensor) -> Parts:
     grids = [gathered(*pair) for pair in enumerate(format.scheme.grids[:count])]
     return Parts(
         as_numbers(format.scheme.field, 0, codes).reshape(fact.shape),
-        tuple(grids) if format.layout and count > 1 else grids[0],
+        tuple(grids) if _has_tuple_of_scales(format) else grids[0],
         grids[1] if format.zero_point else None,
         _tensor_scale(fact, by_row[-1]) if format.tensor_scale else None,
     )

@@ -5,16 +5,20 @@ A tensor returns to its GPU if that is present, and otherwise stays on the CPU.
 Version 1 is `restore(1, format, shape, axes, device, data)`. `format` is a name, or the arguments
 of `Format`. `data` is an interleaved format's bytes. For any other it is the codes as one stream
 of bits for each row, lowest first, followed by the rest of `Parts`, with scales as their bits.
+A tensor whose columns are sorted into blocks has their order as one more argument.
 """
 
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.layout.packing import ceil_div
+from tilequant_kernels.folding import Holder
+from tilequant_kernels.ordering import ColumnOrder
 
+from . import bitstreams
 from .format import Format
-from .hardware import devices
+from .hardware import devices, host
 from .interleaved import frombuffer
 from .parts import as_numbers, from_parts
 from .presets import FORMATS, as_format
@@ -31,24 +35,29 @@ def flatten(tensor: QuantizedTensor) -> tuple[Any, ...]:
         data = stored.tobytes()
     else:
         codes, scales, zeros, tensor_scale = stored.parts()
-        stream = _to_stream(codes.view(np.uint8), format.scheme.field.bits)
-        data = stream, scales.view(format.scheme.grids[0].dtype), zeros, tensor_scale
-    return VERSION, describe(format), fact.shape, tensor._axes, tensor.device, data
+        bits = format.scheme.field.bits
+        stream = bitstreams.pack(codes.view(np.uint8) & (1 << bits) - 1, bits)
+        data = stream, np.asarray(scales).view(format.scheme.grids[0].dtype), zeros, tensor_scale
+    order = () if tensor._order is None else (tensor._order,)
+    return VERSION, describe(format), fact.shape, tensor._axes, tensor.device, data, *order
 
 
 def restore(version: int, *contents: Any) -> QuantizedTensor:
     if version != VERSION:
         raise ValueError(f"This pickle is version {version}, not {VERSION}. Upgrade tilequant.")
-    description, shape, axes, device, data = contents
+    description, shape, axes, device, data, *order = contents
     format = restore_format(description)
     if format.layout:
         stored = frombuffer(data, format, shape)
     else:
         (stream, scales, zeros, tensor_scale), field = data, format.scheme.field
-        codes = as_numbers(field, 0, _from_stream(stream, field.bits, shape[-1]))
+        rows = stream.reshape(*shape[:-1], prod(stream.shape[len(shape) - 1 :]))
+        codes = as_numbers(field, 0, bitstreams.unpack(rows, field.bits, shape[-1]))
         scales = as_numbers(format.scheme.grids[0].field, 0, scales)
+        scales = tuple(scales) if format.offset else scales
         stored = from_parts(format, codes, scales, zeros=zeros, tensor_scale=tensor_scale)
-    tensor = QuantizedTensor(stored.fact, stored._storage, axes)
+    holder = Holder(stored._storage, *(ColumnOrder(columns, host()) for columns in order))
+    tensor = QuantizedTensor(stored.fact, holder, axes)
     is_present = device != "cpu" and any(device == found.name for found in devices())
     return tensor.to(device) if is_present else tensor
 
@@ -56,7 +65,7 @@ def restore(version: int, *contents: Any) -> QuantizedTensor:
 def describe(format: Format) -> str | dict[str, Any]:
     if FORMATS.get(format.name) == format:
         return format.name
-    options = "value", "block", "scale", "tensor_scale", "zero_point", "codebook"
+    options = "value", "block", "scale", "tensor_scale", "zero_point", "offset", "codebook"
     return {option: getattr(format, option) for option in options}
 
 
@@ -64,23 +73,3 @@ def restore_format(description: str | dict[str, Any]) -> Format:
     if isinstance(description, str):
         return as_format("unpickling", description)
     return Format(**description)
-
-
-def _to_stream(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Eight codes fill `bits` bytes of a 64-bit word."""
-    *leading, columns = codes.shape
-    words = np.zeros((*leading, ceil_div(columns, 8)), "<u8")
-    for slot in range(8):
-        part = codes[..., slot::8] & (1 << bits) - 1
-        words[..., : part.shape[-1]] |= part.astype("<u8") << slot * bits
-    return np.ascontiguousarray(words[..., None].view(np.uint8)[..., :bits])
-
-
-def _from_stream(stream: np.ndarray, bits: int, columns: int) -> np.ndarray:
-    widened = np.zeros((*stream.shape[:-1], 8), np.uint8)
-    widened[..., :bits] = stream
-    words = widened.view("<u8")[..., 0]
-    codes = np.empty((*words.shape[:-1], 8 * words.shape[-1]), np.uint8)
-    for slot in range(8):
-        codes[..., slot::8] = words >> slot * bits & (1 << bits) - 1
-    return codes[..., :columns]

@@ -258,6 +258,21 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
 )
 
 
+# Where rows are not whole blocks: the 32-wide types that llama.cpp puts in their place.
+_NARROWER = {
+    "q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0",
+    "iq4_xs": "iq4_nl", "tq1_0": "q4_0", "tq2_0": "q4_0", "ggml_nvfp4": "ggml_mxfp4",
+}  # fmt: skip
+
+
+def fitting(format: Format, columns: int) -> Format | None:
+    """`format` or else its 32-wide fallback, if either takes rows of `columns`."""
+    choices = format, FORMATS.get(_NARROWER.get(format.name, ""), format)
+    return next(
+        (one for one in choices if not one.layout or columns % one.layout.values == 0), None
+    )
+
+
 def as_format(op: str, format: str | Format) -> Format:
     """The format that a public call was given, by name or as itself."""
     if isinstance(format, Format):

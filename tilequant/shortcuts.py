@@ -24,8 +24,9 @@ Shortcut = Callable[[Any], Any]
 def signature(x: Any, w: QuantizedTensor, options: Options) -> tuple | None:
     if type(x) is np.ndarray:
         return x.shape, x.strides, x.dtype, w._axes, options, threads.count
-    if arrays.is_plain_cuda_tensor(x):
-        return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15, w._axes, options
+    if arrays.is_plain_tensor(x):
+        place = (x.get_device(), x.data_ptr() & 15) if x.is_cuda else (x.is_cpu, -threads.count)
+        return x.shape, x.stride(), x.dtype, place, w._axes, options
     return None
 
 
@@ -46,6 +47,9 @@ def shortcut(
             host.from_host(array, None, out)
             return out
 
+        if arrays.is_torch(x.given):
+            from_numpy = sys.modules["torch"].from_numpy
+            return lambda tensor: from_numpy(on_host(tensor.numpy()))
         return on_host
 
     product = launching.launcher("matmul", w, problem, arrays.result_dtype(dtype), options)

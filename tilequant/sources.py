@@ -20,11 +20,13 @@ class HostSource:
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
 
+    def is_ready(self) -> bool:
+        return self.dtype == arrays.FLOAT32 and self.array.flags.c_contiguous
+
     def bands(self) -> Iterator[slice]:
         """Each band costs some Python, so they are larger when they need no conversion."""
-        is_ready = self.dtype == arrays.FLOAT32 and self.array.flags.c_contiguous
         rows, columns = prod(self.shape[:-1]), self.shape[-1]
-        return bands(rows, columns, count=5 if is_ready and columns % RUN == 0 else 32)
+        return bands(rows, columns, count=5 if self.is_ready() and columns % RUN == 0 else 32)
 
     def values(self, rows: slice) -> np.ndarray:
         """Flat rows, in the array's own dtype."""

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 import tilequant
 from tilequant_kernels.folding import Holder
+from tilequant_kernels.ordering import ColumnOrder
 from tilequant_kernels.storage import Band, Storage, bands
 
 from . import arrays, hardware
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class QuantizedTensor:
     """An immutable array of narrow codes and their scales, which multiplies while packed.
 
-    `quantize`, `frombuffer` and `from_parts` make one. Weights are (N, K), with blocks along K.
+    `quantize`, `load`, `frombuffer` and `from_parts` make one. Weights are (N, K), blocked along K.
 
     >>> w = tq.quantize(np.ones((4, 64)), "q8_0")
     >>> w
@@ -93,6 +94,11 @@ class QuantizedTensor:
         return self._holder.storage
 
     @property
+    def _order(self) -> np.ndarray | None:
+        """If the columns were sorted into their blocks, the true place of each."""
+        return None if self._holder.order is None else self._holder.order.columns
+
+    @property
     def _blocked_axis(self) -> int:
         return self._axes.index(len(self._axes) - 1)
 
@@ -105,6 +111,9 @@ class QuantizedTensor:
         array([[ 6. , -1.5,  0. ]], dtype=float32)
         """
         chosen = arrays.as_result_dtype("dequantize", dtype)
+        if order := self._holder.order:
+            stored = self._storage.dequantize(self._fact.shape, tuple(range(self.ndim)), chosen)
+            return order.restored(stored, self._axes)
         return self._storage.dequantize(self._fact.shape, self._axes, chosen)
 
     def to(self, device: Any) -> QuantizedTensor:
@@ -117,7 +126,7 @@ class QuantizedTensor:
         name = hardware.present("to", device).name
         if name == self.device:
             return self
-        return assemble(self._fact, name, self._read, self._axes)
+        return assemble(self._fact, name, self._read, self._axes, self._order)
 
     def tobytes(self) -> bytes:
         """The interleaved blocks of a GGML or tract format, row after row.
@@ -142,7 +151,15 @@ class QuantizedTensor:
     def _read(self, rows: slice) -> Band:
         return self._storage.read(np.arange(rows.start, rows.stop))
 
+    def _require_runs(self, op: str) -> None:
+        if self._holder.order:
+            raise ValueError(
+                f"{op}: this tensor's blocks are scattered over its columns, as GPTQ's desc_act "
+                "leaves them, and this needs each to be a run. Dequantize it first."
+            )
+
     def _require_stored_order(self, op: str) -> None:
+        self._require_runs(op)
         if self._axes != tuple(range(self.ndim)):
             raise ValueError(
                 f"{op}: this is a transposed view, of shape {self.shape}, and blocks must run "
@@ -173,8 +190,14 @@ class QuantizedTensor:
     ) -> Any:
         """Without this, `x @ w` first makes torch word an error, which outlasts the product."""
         if function.__name__ not in ("matmul", "__matmul__"):
-            return NotImplemented
-        return tilequant.matmul(*operands, **options or {})
+            raise TypeError(
+                f"torch's {function.__name__} cannot work on packed weights. Use x @ w.T, a layer "
+                "of tilequant.torch, or dequantize()."
+            )
+        if not options:
+            return tilequant.matmul(*operands)
+        named = (options[name] for name in ("input", "other") if name in options)
+        return tilequant.matmul(*operands, *named, out=options.get("out"))
 
     def __getitem__(self, key: Any) -> QuantizedTensor:
         from .indexing import select
@@ -217,10 +240,12 @@ def assemble(
     device: str,
     band_of: Callable[[slice], Band],
     axes: tuple[int, ...] | None = None,
+    order: np.ndarray | None = None,
 ) -> QuantizedTensor:
     """A tensor whose flat rows come from `band_of`, a few at a time."""
     storage = hardware.allocate(device, fact)
     for rows in bands(fact.m, fact.k):
         storage.write(rows.start, band_of(rows))
     storage.finish()
-    return QuantizedTensor(fact, storage, axes or tuple(range(len(fact.shape))))
+    columns = None if order is None else ColumnOrder(order, hardware.present("to", device))
+    return QuantizedTensor(fact, Holder(storage, columns), axes or tuple(range(len(fact.shape))))

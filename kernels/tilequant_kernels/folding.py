@@ -12,6 +12,7 @@ import numpy as np
 
 from .layout.packing import round_up
 from .layout.scheme import Scheme
+from .ordering import ColumnOrder
 from .plan import Plan
 from .storage import Band, Storage, bands
 from .strands import STRAND
@@ -78,8 +79,8 @@ class Holder:
 
     _refolding = threading.Lock()
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
+        self.storage, self.order = storage, order
         self._retired: dict[int, Storage] = {}
 
     def matrix(self, taps: int = 1) -> Storage:

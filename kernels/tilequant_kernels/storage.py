@@ -65,6 +65,7 @@ class Hazards(NamedTuple):
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
     largest_scale: float = _TAME_SCALE  # on the CPU: times a lift or an int8 sum, it may overflow
     non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
+    extreme: bool = False  # on a GPU: too large or small for a chunk's scale to bring to 8 bits
 
     def including(self, scheme: Scheme, band: Band) -> Hazards:
         nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
@@ -109,6 +110,13 @@ class Storage(ABC):
     @abstractmethod
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         """The values, as an array on this device: given `shape`, then transposed to `axes`."""
+
+    def pick(self, rows: Any, out: Any, stream: int = 0) -> None:
+        """Decode the int64 `rows` into `out`: contiguous arrays, or on a GPU dense views.
+
+        On the CPU `out` is float32 and the rows must exist. On a GPU, others give NaN.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def bind(self, plan: Plan) -> Any:

@@ -16,7 +16,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def large_kernels_for_small_tests(request, monkeypatch):
     """Test matrices are so small that the few-rows kernel would win at any M, and hide the rest."""
-    if request.node.get_closest_marker("gpu"):
+    if request.node.get_closest_marker("gpu") and "as_planned" not in request.node.name:
         modelled = planning.microseconds
 
         def biased(device, scheme, problem, tiling):

@@ -16,6 +16,8 @@ CUSTOM = {
     "u3 book": tq.Format("u3", 64, "f16", codebook=np.sinh(np.linspace(-9, 9, 8)) * 1e3),
     "u7 book": tq.Format("u7", 32, "f16", tensor_scale=True, codebook=np.linspace(-1, 2, 128)),
     "u1 zero": tq.Format("u1", 16, "ue4m3", zero_point=True),
+    "u4 offset": tq.Format("u4", 64, "bf16", offset=True),
+    "u5 offset row": tq.Format("u5", "row", "f32", offset=True),
     "q2s tile": tq.Format("q2s", (24, 256), "ue8m0"),
     "e4m3 tensor": tq.Format("e4m3", "tensor", "f16"),
 }

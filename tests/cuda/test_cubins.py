@@ -70,7 +70,7 @@ def test_the_8_bit_kernels_compile(name, activations, instruction):
     from tilequant_kernels.cuda.product import kernel_of
 
     device, scheme = cuda_device(90, 132), tq.FORMATS[name].scheme
-    problem, field = Problem(4096, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
+    problem, field = Problem(4096, 28672, 8192, "float16"), scheme.field.read_on(device).placed()
     plan = planning.plan_product(device, scheme, field, problem, rounding=activations)
     make, options = kernel_of(plan)
     assert instruction in compiled(make, 90, *options)
@@ -130,7 +130,12 @@ def test_the_portable_kernels_compile(name):
     from tilequant_kernels.cuda.portable import FLOAT16
 
     format = tq.FORMATS[name]
-    for make in (transfer.write_band, transfer.read_band, writers.write_factors):
+    for make in (
+        transfer.write_band,
+        transfer.read_band,
+        transfer.pick_rows,
+        writers.write_factors,
+    ):
         assert "st.global" in compiled(make, 75, format.scheme)
     assert ".local" not in compiled(transfer.read_values, 75, format.scheme, FLOAT16)
     text = compiled(encode.encode_blocks, 75, format.scheme, format.recipe, FLOAT16, False, False)

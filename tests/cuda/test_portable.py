@@ -15,6 +15,8 @@ from gpu_support import (
     same_parts,
     to_device,
 )
+from support import CHECKPOINTS
+from tilequant.gpu_arrays import Library
 
 pytestmark = pytest.mark.portable
 
@@ -162,3 +164,24 @@ def test_misplaced_and_misshapen_arrays_are_refused(weights):
         to_device(np.ones((2, 32), np.int32)) @ w.T
     with pytest.raises(ValueError, match="there is no cuda:99"):
         host.to("cuda:99")
+
+
+def test_reordered_weights(tmp_path):
+    w = tq.load(CHECKPOINTS / "vectors" / "gptq-v1-4bit")["layer.weight"][:8]
+    on_gpu, x, grad = w.to("cuda"), gaussian(2, 160), gaussian(2, 8)
+    np.testing.assert_array_equal(on_gpu.T.dequantize().copy_to_host(), w.dequantize().T)
+    assert_product(x @ on_gpu.T, x, w)
+    assert_product((to_device(x) @ on_gpu.T).copy_to_host(), x, w)
+    across = tq.matmul(to_device(grad), on_gpu, bias=to_device(x[0]))
+    assert_product(across.copy_to_host(), grad, w.T, x[0])
+    tq.save(tmp_path / "a.safetensors", {"w": on_gpu})
+    np.testing.assert_array_equal(tq.load(tmp_path)["w"], w.dequantize())
+
+
+def test_picking_rows(weights):
+    (on_host, w), rows = weights, np.array([4, -1, 0, 5])
+    arrays = to_device(rows), to_device(np.zeros((4, w.shape[1]), np.float32))
+    w._storage.pick(*(Library().view("", "", a, integers=a is arrays[0]) for a in arrays))
+    values = arrays[1].copy_to_host()
+    np.testing.assert_array_equal(values[::2], on_host.dequantize()[rows[::2]])
+    assert np.isnan(values[1::2]).all()

@@ -52,7 +52,8 @@ def on_the_grid(m, k, activations, dtype=np.float16):
 @pytest.mark.parametrize(("name", "activations"), PAIRS)
 def test_every_format_is_within_tolerance(name, activations):
     format = ALL_FORMATS[name]
-    w = tq.quantize(gaussian(139, ragged_columns(format, 14331)) * 0.05, format)
+    heavy_tails = np.random.default_rng(0).standard_t(4, (139, ragged_columns(format, 14331)))
+    w = tq.quantize(heavy_tails * 0.05, format)
     x = gaussian(70, w.shape[1], seed=1, dtype=np.float16)
     expected = x.astype(float) @ np.asarray(w, float).T
     error = np.linalg.norm(product(x, w, activations) - expected) / np.linalg.norm(expected)
@@ -94,6 +95,13 @@ def test_special_rows_stay_to_themselves(activations):
     assert not np.isfinite(y[[1, 3]]).any()
     clean[5], clean[7], clean[9] = 0, clean[7] * 2.0**-80, clean[9] * 2.0**80
     np.testing.assert_array_equal(np.delete(y, [1, 3], 0), np.delete(clean, [1, 3], 0))
+
+
+@pytest.mark.parametrize("size", [2.0**-110, 2.0**120])
+def test_weights_of_extreme_size_are_not_narrowed(size):
+    w = tq.quantize(gaussian(40, 256) * size, "mxfp4")
+    x = (gaussian(40, 256, seed=1) / 64).astype(BFLOAT16)
+    assert_product(tq.matmul(x, w.to("cuda").T, activations="fp8"), x, w)
 
 
 def test_streams_threads_and_graphs_share_no_scratch():

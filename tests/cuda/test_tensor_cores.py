@@ -38,6 +38,13 @@ def test_every_tile_shape(m):
         np.testing.assert_array_equal(x @ on_gpu.T, y)
 
 
+@pytest.mark.parametrize("m", [17, 40, 100])
+def test_small_weights_as_planned(m):
+    w, x = tq.quantize(gaussian(555, 544), "int4"), gaussian(m, 544, seed=1, dtype=np.float16)
+    assert tq.explain(x, w.to("cuda").T).kernel == "mma.sync"
+    assert_product(x @ w.to("cuda").T, x, w)
+
+
 @each_half
 @each_kernel
 @pytest.mark.parametrize("value", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "q8f", "q4f", "q2f"])

@@ -82,12 +82,14 @@ class HostMatrix(Storage):
         out = np.empty((self.rows, self.columns), dtype)
         for band in [slice(0, self.rows)] if dtype == np.float32 else bands(*out.shape):
             values = out[band] if dtype == np.float32 else np.empty(out[band].shape, np.float32)
-            rows = np.arange(band.start, band.stop)
-            self._transfer(transfer.read_values, self.scheme, rows, values)
+            self.pick(np.arange(band.start, band.stop), values)
             if dtype != np.float32:
                 with np.errstate(over="ignore", invalid="ignore"):
                     out[band] = values
         return out.reshape(shape).transpose(axes)
+
+    def pick(self, rows: np.ndarray, out: np.ndarray, stream: int = 0) -> None:
+        self._transfer(transfer.read_values, self.scheme, rows, out)
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
         return HostMatrix(scheme, rows, columns)

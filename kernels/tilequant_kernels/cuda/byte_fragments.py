@@ -5,12 +5,10 @@ order is cheapest, which `rounding.py` then gives to `x`.
 """
 
 from collections.abc import Callable
-from math import floor, frexp, log2
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..encode.recipes import has_power_scales
 from ..layout.fields import Field, Quant
 from ..layout.numbers import E5M2
 from ..layout.scheme import Scheme
@@ -41,8 +39,7 @@ class ByteWeights(NamedTuple):
 def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Rounding) -> ByteWeights:
     narrowing, name = narrowing_of(scheme, rounding), "s8" if rounding == "int8" else "e4m3"
     if narrowing == "values":
-        make = _values_as_int8 if rounding == "int8" else _values_as_fp8
-        return make(capability, scheme, field)
+        return _values_as_fp8(capability, scheme, field)
     scale_of = header_terms(scheme, ops_for(capability)).scale
     prepare = device(lambda header: ((scale_of((header, 0, 0)), scale_of((header, 0, 1))), 0))
     if narrowing == "codes":
@@ -104,41 +101,3 @@ def _values_as_fp8(capability: int, scheme: Scheme, field: Field) -> ByteWeights
         return to_e4m3(a, c), to_e4m3(b, d)
 
     return ByteWeights(prepare, rows, unit, "e4m3")
-
-
-def _values_as_int8(capability: int, scheme: Scheme, field: Field) -> ByteWeights:
-    """The float16 fragments, boosted until the chunk's bound fills a byte."""
-    halves, ops, normaliser_of = halves_of("float16"), ops_for(capability), device(normaliser_bits)
-    fragment_of, unit, _ = weights_along(capability, scheme, field, halves)
-    bound_of, from_bits, fma, pack = bound_finder(scheme, ops), ops.from_bits, *halves[2:4]
-    # Under scales that are powers of two, a boost that is one keeps most values whole.
-    is_fitted, half = not has_power_scales(scheme), np.float32(0.5)
-    top = 126.9 if is_fitted else 2 ** floor(log2(127 / frexp(scheme.peak_level)[0]))
-    full_boost = np.float32(top * unit / scheme.unit)
-    # Adding this leaves the nearest integer in a float16's low byte, in two's complement.
-    rounder = halves.pair(1280)
-
-    @device
-    def row_terms(header: Words, row: int) -> tuple[np.float32, np.float32, int]:
-        bound = bound_of(header, row)
-        normaliser = from_bits(normaliser_of(bound))
-        share = max(from_bits(bound) * normaliser, half)
-        boost = full_boost * inverse(share) if is_fitted else full_boost
-        return inverse(normaliser) * inverse(boost), normaliser, pack(boost, boost)
-
-    @device
-    def prepare(header: Words) -> tuple:
-        upper, lower = row_terms(header, 0), row_terms(header, 1)
-        return (upper[0], lower[0]), ((upper[1], lower[1]), (upper[2], lower[2]))
-
-    @device
-    def narrowed(near: int, far: int, boost: int) -> int:
-        return permute_bytes(fma(near, boost, rounder), fma(far, boost, rounder), 0x6240)
-
-    @device
-    def rows(strand: Words, header: Words, step: int, terms: tuple) -> tuple[int, int]:
-        normalisers, boosts = terms
-        a, b, c, d = fragment_of(strand, header, step, normalisers)
-        return narrowed(a, c, boosts[0]), narrowed(b, d, boosts[1])
-
-    return ByteWeights(prepare, rows, unit, "s8")

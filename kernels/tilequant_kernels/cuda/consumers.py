@@ -151,6 +151,19 @@ def _half_consumer(
     return consume
 
 
+@device
+def begin_turns(warp: int) -> None:
+    """Once for all of a block's jobs. Between two of them, a turn could be given twice over."""
+    if warp >> 2:
+        op.give_turn(FIRST_TURN)
+
+
+@device
+def end_turns(warp: int) -> None:
+    if not warp >> 2:
+        op.take_turn(FIRST_TURN)
+
+
 def _byte_consumer(
     stage: Stage, load: Callable[..., tuple], weights: ByteWeights, shape: ManyRows
 ) -> Callable[..., Any]:
@@ -178,8 +191,6 @@ def _byte_consumer(
     @device
     def consume(ring: Ring, chunks: int, _: int, warp: int, lane: int) -> tuple[Ring, Floats]:
         totals, turn = registers(no_totals), FIRST_TURN + (warp >> 2)
-        if turn != FIRST_TURN:
-            op.give_turn(FIRST_TURN)
         for _chunk in range(i32(chunks)):
             stage = stage_of(ring)
             op.barrier_wait(full(ring), ring.phase)
@@ -194,8 +205,6 @@ def _byte_consumer(
                         widen(sums[at]), scale, totals[part * count + at]
                     )
             ring = advanced(ring)
-        if turn == FIRST_TURN:
-            op.take_turn(FIRST_TURN)
         return ring, contents(totals, no_totals)
 
     return consume

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
+from ..casts import i64
 from ..layout.packing import ceil_div
 from ..layout.target import Device
 from .kernel import Address, Kernel
-from .portable import KINDS, load_float, store_float
+from .portable import KINDS, load, load_float, store_float
 from .runtime import runtime
 from .views import View, dense_strides
 from .workspace import Workspace
@@ -33,6 +34,7 @@ class Copy(NamedTuple):
     source: Side
     target: Side
     addend: Side  # its address may be null
+    picks: Address  # null, or for each place on the innermost axis, the source's as an int32
 
 
 def copy_elements(capability: int) -> Kernel:
@@ -42,29 +44,31 @@ def copy_elements(capability: int) -> Kernel:
             rest, here, there, extra = flat, 0, 0, 0
             for axis in range(RANK):
                 rest, index = divmod(rest, job.shape[axis])
-                here += index * job.source.strides[axis]
                 there += index * job.target.strides[axis]
                 extra += index * job.addend.strides[axis]
+                if axis == 0 and job.picks:
+                    index = i64(load(np.int32, job.picks + 4 * index))
+                here += index * job.source.strides[axis]
             value = load_float(job.source.address, here, job.source.kind)
             if job.addend.address:
                 value += load_float(job.addend.address, extra, job.addend.kind)
             store_float(value, job.target.address, there, job.target.kind)
 
-    return Kernel(kernel, Copy(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE), THREADS)
+    return Kernel(kernel, Copy(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE, 0), THREADS)
 
 
 def copy(
-    device: Device, source: View, target: View, stream: int, addend: View | None = None
+    device: Device,
+    source: View,
+    target: View,
+    stream: int,
+    addend: View | None = None,
+    picks: Address = 0,
 ) -> None:
     if len(source.shape) > RANK:
         for index in range(source.shape[0]):
-            copy(
-                device,
-                source.item(index),
-                target.item(index),
-                stream,
-                addend and addend.item(index),
-            )
+            term = addend and addend.item(index)
+            copy(device, source.item(index), target.item(index), stream, term, picks)
         return
     missing = RANK - len(source.shape)
 
@@ -78,6 +82,7 @@ def copy(
         side(source),
         side(target),
         side(addend) if addend else NOWHERE,
+        picks,
     )
     runtime.launcher(device, copy_elements)(job, ceil_div(job.size, THREADS * PER_THREAD), stream)
 

@@ -17,6 +17,26 @@ from .tiles import HOPPER_SHARED_BYTES, Blocked, FewRows, ManyRows, Patches, Til
 
 BYTES_PER_MICROSECOND = 2.7e6
 
+# mma.sync. Like all times here that belong to a loop, these are for one chunk.
+STREAM_ROW = 0.0027  # to load and decode a row of weights
+STREAM_SCALE_SHARE = 0.03  # which grows by this for each scale that it reads
+MMA_CELL = 6e-5  # for a row of weights and a token
+BLOCKED_LATENCY, BLOCKED_TOKEN_LATENCY = 0.6, 0.009  # of a block that has nothing to hide behind
+STREAM_START = 1.9
+
+# wgmma, for one team.
+TOKEN_MULTIPLY = {None: 0.0024, "int8": 0.0016, "fp8": 0.0014}
+TWO_STAGES_FACTOR = 1.08  # when the largest tile leaves no room for a third
+DECODE, DECODE_SCALE, TOKEN_ISSUE = 0.135, 0.0047, 0.0015
+DECODE_BYTES, DECODE_AND_ROUND_BYTES = 0.05, 0.18
+LATENCY, SCALE_LATENCY = 0.47, 0.01
+TOKEN_STORE, TOKEN_EXCHANGE, CLUSTER_SYNC = 0.0076, 0.0028, 3.3  # once for each job
+ROUNDING_START = 1.4
+
+# Convolutions.
+PATCH_TILE, PATCH_TILE_TOKEN, STAGE_VALUE = 0.0107, 0.00029, 1.9e-5
+PATCH_START, PATCH_LATENCY_FACTOR = 2.3, 13.6
+
 
 def crowded_rows(problem: Problem) -> int:
     """The rows that one matrix has, or that random routes would seldom exceed."""
@@ -40,12 +60,13 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
         return max(reading, summing) + rest
     jobs, chunks = ceil_div(blocks, device.processors), ceil_div(problem.k, CHUNK)
     if isinstance(shape, FewRows):
-        each = jobs * shape.rows * 0.0027 * (1 + 0.03 * _scale_reads(scheme))
+        each = jobs * shape.rows * STREAM_ROW * (1 + STREAM_SCALE_SHARE * _scale_reads(scheme))
     else:
         assert isinstance(shape, Blocked)
-        issuing = jobs * shape.rows * (6e-5 * shape.tokens + 0.0027)
-        each = max(issuing, (0.6 + 0.009 * shape.tokens) * ceil_div(jobs, shape.resident))
-    return max(reading, chunks * each) + 1.9
+        issuing = jobs * shape.rows * (MMA_CELL * shape.tokens + STREAM_ROW)
+        latency = BLOCKED_LATENCY + BLOCKED_TOKEN_LATENCY * shape.tokens
+        each = max(issuing, latency * ceil_div(jobs, shape.resident))
+    return max(reading, chunks * each) + STREAM_START
 
 
 def _scale_reads(scheme: Scheme) -> int:
@@ -61,19 +82,18 @@ def _many_rows(
     processors = max(1, device.processors * 10 // 11 if splits > 2 else device.processors)
     jobs, tokens, is_split = ceil_div(blocks * splits, processors), shape.tokens, splits > 1
     waves, reads = ceil_div(jobs, shape.resident), _scale_reads(scheme)
-    rest = waves * (tokens * shape.teams * (0.0076 + 0.0028 * is_split) + 3.3 * is_split)
+    storing = tokens * shape.teams * (TOKEN_STORE + TOKEN_EXCHANGE * is_split)
+    rest = waves * (storing + CLUSTER_SYNC * is_split)
+    multiplying = tokens * TOKEN_MULTIPLY[shape.rounding]
     if shape.rounding:
-        decoding = 0.18 if narrowing_of(scheme, shape.rounding) == "values" else 0.05
-        each = (
-            jobs
-            * shape.teams
-            * (tokens * (0.0016 if shape.rounding == "int8" else 0.0014) + decoding)
-        )
-        rest += 1.4 + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND  # rounding `x`
+        rounds = narrowing_of(scheme, shape.rounding) == "values"
+        decoding = DECODE_AND_ROUND_BYTES if rounds else DECODE_BYTES
+        each = jobs * shape.teams * (multiplying + decoding)
+        rest += ROUNDING_START + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND
     else:
-        multiplying = 0.0024 * tokens * (1.08 if shape.stages < 3 and tokens == 256 else 1)
-        issuing = max(multiplying, 0.135 + 0.0047 * reads + 0.0015 * tokens)
-        each = max(jobs * shape.teams * issuing, waves * (0.47 + 0.01 * reads))
+        multiplying *= TWO_STAGES_FACTOR if shape.stages < 3 and tokens == 256 else 1
+        issuing = max(multiplying, DECODE + DECODE_SCALE * reads + TOKEN_ISSUE * tokens)
+        each = max(jobs * shape.teams * issuing, waves * (LATENCY + SCALE_LATENCY * reads))
     return ceil_div(problem.k, CHUNK * splits) * each, rest
 
 
@@ -85,6 +105,9 @@ def _patches(device: Device, tiling: Tiling, problem: Problem) -> float:
     )
     by_registers = shape.most_warps * shape.resident // (teams * warps)
     waves = ceil_div(blocks, min(HOPPER_SHARED_BYTES // (nbytes + 1024), by_registers))
-    chunks, each = ceil_div(problem.k, CHUNK), shape.tiles * (0.0107 + 0.00029 * shape.tokens)
-    issuing = teams * chunks * each + 1.9e-5 * conv.cells(patch) * conv.padded_channels
-    return blocks * issuing + waves * (2.3 + 13.6 * each * ceil_div(chunks, warps))
+    chunks = ceil_div(problem.k, CHUNK)
+    each = shape.tiles * (PATCH_TILE + PATCH_TILE_TOKEN * shape.tokens)
+    issuing = teams * chunks * each + STAGE_VALUE * conv.cells(patch) * conv.padded_channels
+    return blocks * issuing + waves * (
+        PATCH_START + PATCH_LATENCY_FACTOR * each * ceil_div(chunks, warps)
+    )

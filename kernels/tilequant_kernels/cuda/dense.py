@@ -83,10 +83,8 @@ def values_loader(kind: int) -> Callable[..., None]:
             return
         for slot in unroll(STRAND):
             row, column = SLOTS[slot]
-            index, is_inside = (
-                corner + row * matrix.columns + column,
-                top + row < matrix.rows and left + column < matrix.columns,
-            )
+            index = corner + row * matrix.columns + column
+            is_inside = top + row < matrix.rows and left + column < matrix.columns
             values[first + slot] = (
                 load_float(matrix.address, index, kind) if is_inside else np.float32(0)
             )

@@ -101,10 +101,8 @@ def _keys_of(values: Any, span: int, part: int, row: int) -> tuple[int, int]:
 @device
 def _keys_at(job: Job, length: int, row: int, column: int) -> Address:
     """Null outside the matrix."""
-    across, is_inside = (
-        (job.x.columns - 1) // length + 1,
-        row < job.x.rows and column < job.x.columns,
-    )
+    across = (job.x.columns - 1) // length + 1
+    is_inside = row < job.x.rows and column < job.x.columns
     return job.keys + 8 * (row * across + column // length) if is_inside else 0
 
 
@@ -220,15 +218,10 @@ def encode_blocks(
     held_code = device(
         lambda cells, at, row, column: cells[(column // span * 2 + row) * MAX_GRIDS + at]
     )
-    store_strand, store_header = (
-        strand_storer(Geometry.of(scheme)),
-        header_storer(capability, scheme, held_code),
-    )
-    no_values, no_codes, no_cells = (
-        2 * NO_VALUES,
-        (u32(0),) * 2 * STRAND,
-        (u32(0),) * (2 * CHUNK // span * MAX_GRIDS),
-    )
+    store_strand = strand_storer(Geometry.of(scheme))
+    store_header = header_storer(capability, scheme, held_code)
+    no_values, no_codes = 2 * NO_VALUES, (u32(0),) * 2 * STRAND
+    no_cells = (u32(0),) * (2 * CHUNK // span * MAX_GRIDS)
 
     @device
     def range_of(job: Job, values: Any, block: Block, place: tuple[int, int]) -> tuple[int, int]:

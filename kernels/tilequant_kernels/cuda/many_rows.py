@@ -20,7 +20,7 @@ from ..layout.scheme import Scheme
 from ..unroll import unroll
 from . import instructions as op
 from .addressing import Product, Segment, addressing
-from .consumers import consumer
+from .consumers import begin_turns, consumer, end_turns
 from .epilogue import NO_SUMS, OCTET, Floats, Writer, added, sums_writer, token_scaler
 from .kernel import Kernel
 from .portable import device, registers
@@ -101,6 +101,8 @@ def multiply_many_rows(
             take_registers()
         # What lane zero has is known to be uniform, which loops around a wgmma must be.
         number, jobs = u32(cuda.blockIdx.x), op.lane_zero_has(count(job))
+        if is_rounded:
+            begin_turns(warp)
         while number < jobs:
             segment, first_output, first, limit = locate(job, number)
             number = u32(number + cuda.gridDim.x)
@@ -111,6 +113,8 @@ def multiply_many_rows(
             if is_rounded:
                 scale_tokens(job, segment.position + 2 * (lane & 3), totals)
             finish(job, segment, totals, 2 * (lane & 3), output, ring.base + 16 * thread)
+        if is_rounded:
+            end_turns(warp)
 
     return Kernel(
         kernel, rows.example, shape.threads, shape.shared_bytes(geometry), shape.resident, True

@@ -86,7 +86,10 @@ class DeviceMatrix(Storage):
             sum_up = runtime.launcher(self.gpu, write_factors, self.scheme)
             sum_up(Survey(self.slabs, self._survey), ceil_div(self.rows, WARP))
             runtime.download(self._survey, survey)  # it waits for the writes
-        self.hazards = Hazards(int(survey[0]) == NAN_CODES, non_finite=bool(survey[0]))
+        is_extreme = not 2.0**-64 < survey.view(np.float32)[1] < 2.0**64  # the largest weight
+        self.hazards = Hazards(
+            int(survey[0]) == NAN_CODES, non_finite=bool(survey[0]), extreme=is_extreme
+        )
         self._normaliser = normaliser_bits(int(survey[1]))
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
@@ -115,6 +118,12 @@ class DeviceMatrix(Storage):
             runtime.launcher(self.gpu, transfer.read_values, self.scheme, KINDS[dtype])(job, blocks)
             runtime.synchronize()  # whichever stream reads it next, it is complete
         return out
+
+    def pick(self, rows: View, out: View, stream: int = 0) -> None:
+        job = transfer.Picking(self.slabs, rows.size, rows.address, out.address, KINDS[out.dtype])
+        blocks = ceil_div(rows.size * self.slabs.slabs * QUAD, WARP)
+        with runtime.using(self.device):
+            runtime.launcher(self.gpu, transfer.pick_rows, self.scheme)(job, blocks, stream)
 
     def bind(self, plan: Plan) -> DeviceProduct:
         if conv := plan.problem.convolution:

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from ..encode.recipes import has_power_scales
-from ..layout.fields import Fp8, Quant
-from ..layout.numbers import E4M3, E5M2, UE8M0
+from ..layout.fields import Quant
+from ..layout.numbers import E4M3, E5M2
 from ..layout.scheme import Scheme
 from .slabs import CHUNK
 
@@ -19,9 +19,10 @@ def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
 
     codes   a chunk has one scale, and moving bits makes the bytes
     levels  a chunk has one scale, and each level converts exactly
-    values  finer scales are multiplied in, and the result is rounded under one for the chunk
+    values  finer scales are multiplied in, and the result is rounded to FP8
 
-    None if that rounding could pass the error that `activations=` allows.
+    None if that could pass the error that `activations=` allows. Rounding to int8 would, since
+    one outlier coarsens its whole chunk.
     """
     field, block, is_small = scheme.field, scheme.grids[0].block, scheme.field.bits <= 4
     if scheme.span(CHUNK) == CHUNK and not scheme.is_affine:
@@ -32,12 +33,7 @@ def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
             return "codes"
         if rounding == "fp8" and np.array_equal(scheme.levels.astype(E4M3.dtype), scheme.levels):
             return "levels"
-    if block is None or block > CHUNK:  # a chunk's values would fill too little of the range
+    if rounding == "int8" or block is None or block > CHUNK:
         return None
-    if rounding == "fp8":
-        is_exact = has_power_scales(scheme) and not scheme.has_integer_codes
-        return "values" if is_small or is_exact else None
-    if has_power_scales(scheme):
-        return "values" if is_small else None
-    is_snug = scheme.with_role("scale")[0].field != Fp8(UE8M0)  # or half the range goes unused
-    return "values" if is_snug and (is_small or scheme.has_integer_codes) else None
+    is_exact = has_power_scales(scheme) and not scheme.has_integer_codes
+    return "values" if is_small or is_exact else None

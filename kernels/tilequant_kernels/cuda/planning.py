@@ -30,14 +30,20 @@ LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
 MOST_SPLITS = 4
 # The shapes that won somewhere in benchmarks/sweep_tiles.py.
-# For wgmma, with halves and with bytes: (tokens, teams, lag, resident).
 MANY_ROWS = (
-    (32, 1, 2, 3), (32, 2, 2, 2), (64, 1, 2, 2), (64, 2, 2, 1),
-    (80, 2, 2, 2), (128, 2, 2, 1), (256, 2, 2, 1),
-)  # fmt: skip
-BYTE_ROWS = (128, 2, 0, 1), (256, 2, 0, 1)
-# For mma.sync: (tokens, tiles, warps, resident).
-BLOCKED = (64, 2, 4, 3), (128, 2, 4, 2)
+    ManyRows(tokens=32, teams=1, resident=3),
+    ManyRows(tokens=32, teams=2, resident=2),
+    ManyRows(tokens=64, teams=1, resident=2),
+    ManyRows(tokens=64, teams=2),
+    ManyRows(tokens=80, teams=2, resident=2),
+    ManyRows(tokens=128, teams=2),
+    ManyRows(tokens=256, teams=2),
+)
+BYTE_ROWS = ManyRows(tokens=128, teams=2, lag=0), ManyRows(tokens=256, teams=2, lag=0)
+BLOCKED = (
+    Blocked(tokens=64, tiles=2, warps=4, resident=3),
+    Blocked(tokens=128, tiles=2, warps=4, resident=2),
+)
 
 # For convolutions: (tokens, tiles, resident), and (teams, warps to a team).
 PATCHES = (32, 2, 2), (64, 2, 1), (32, 4, 1)
@@ -100,7 +106,7 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
 def streaming_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
     yield Tiling(_few_rows(device, scheme, problem))
     if crowded_rows(problem) > 16:
-        yield from (Tiling(Blocked(*shape)) for shape in BLOCKED)
+        yield from map(Tiling, BLOCKED)
 
 
 def patch_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterator[Tiling]:
@@ -125,9 +131,9 @@ def many_rows_tilings(
 ) -> Iterator[Tiling]:
     geometry, has_factors = Geometry.of(scheme), problem.across and bool(scheme.outer)
     most_splits = 1 if problem.listing else max(1, min(MOST_SPLITS, problem.k // (2 * CHUNK)))
-    outlines = [ManyRows(*sizes, 0, has_factors) for sizes in MANY_ROWS]
+    outlines = [shape._replace(has_factors=has_factors) for shape in MANY_ROWS]
     if rounding and not (problem.listing or problem.across) and narrowing_of(scheme, rounding):
-        outlines += [ManyRows(*sizes, 0, rounding=rounding) for sizes in BYTE_ROWS]
+        outlines += [shape._replace(rounding=rounding) for shape in BYTE_ROWS]
     for outline in outlines:
         if problem.across and outline.teams != 2:  # two teams take a chunk's two slabs
             continue

@@ -1,7 +1,6 @@
 """The launch of a product on a GPU: staging for awkward arrays, then the planned kernels."""
 
 from collections.abc import Callable
-from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -15,20 +14,13 @@ from . import listing
 from .addressing import SEGMENT_BYTES, Listed, Product
 from .copying import copy
 from .kernel import Maker
+from .plain import multiply_plain
 from .portable import KINDS
 from .runtime import runtime
 from .slabs import CHUNK, TILE, WARP, Slabs
 from .tiles import Blocked, FewRows, ManyRows, Mode, Patches, Plain, Variant
 from .views import View, dense_strides
 from .workspace import Workspace
-
-_MODULES = {
-    Plain: "plain",
-    FewRows: "few_rows",
-    Blocked: "blocked",
-    ManyRows: "many_rows",
-    Patches: "patches",
-}
 
 
 def mode_of(plan: Plan) -> Mode:
@@ -39,12 +31,24 @@ def mode_of(plan: Plan) -> Mode:
 
 
 def kernel_of(plan: Plan) -> tuple[Maker, tuple]:
-    """The maker of a plan's kernel, and its options. The simulator can import only the plain."""
+    """The maker of a plan's kernel, and its options."""
     problem, shape = plan.problem, plan.tuning.shape
-    name = _MODULES[type(shape)]
-    make = getattr(import_module(f"{__package__}.{name}"), f"multiply_{name}")
-    dtype = "any" if name == "plain" else problem.dtype
+    make, dtype = _maker(shape), "any" if isinstance(shape, Plain) else problem.dtype
     return make, (plan.scheme, Variant(plan.field, dtype, mode_of(plan), problem.across), shape)
+
+
+def _maker(shape: tuple) -> Maker:
+    if isinstance(shape, Plain):
+        return multiply_plain
+    from . import blocked, few_rows, many_rows, patches  # which the simulator cannot import
+
+    makers: dict[type, Maker] = {
+        FewRows: few_rows.multiply_few_rows,
+        Blocked: blocked.multiply_blocked,
+        ManyRows: many_rows.multiply_many_rows,
+        Patches: patches.multiply_patches,
+    }
+    return makers[type(shape)]
 
 
 class DeviceProduct:
@@ -187,7 +191,7 @@ class RoundedProduct(DeviceProduct):
             )
 
     def in_place(self, x: View, out: View) -> None:
-        """It always needs scratch."""
+        return None  # it always needs scratch
 
     def _run(self, job: Product, space: Workspace, table: Any) -> None:
         pitch = round_up(job.k, CHUNK)

@@ -87,9 +87,9 @@ class ManyRows(NamedTuple):
 
     tokens: int
     teams: int
-    lag: int
-    resident: int
-    stages: int
+    lag: int = 2
+    resident: int = 1
+    stages: int = 0  # the planner gives it as many as fit
     has_factors: bool = False  # whether a stage holds its rows' outer scales
     rounding: Rounding | None = None
 

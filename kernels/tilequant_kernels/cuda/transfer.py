@@ -25,6 +25,7 @@ from .portable import (
     ops_for,
     registers,
     store,
+    store_float,
     store_unsigned,
 )
 from .readers import NO_VALUES, code_reader, header_reader, strand_decoder, strand_loader, word_of
@@ -179,3 +180,35 @@ def read_values(capability: int, scheme: Scheme, kind: int) -> Kernel:
             store_values(values, job.out, slab, tile, lane)
 
     return Kernel(kernel, Decoding(NO_SLABS, NO_DENSE), WARP * WARPS)
+
+
+class Picking(NamedTuple):
+    """`height` int64 `rows`, to be decoded into dense rows of floats of a `kind`."""
+
+    weights: Slabs
+    height: int
+    rows: Address
+    out: Address
+    kind: int
+
+
+def pick_rows(capability: int, scheme: Scheme) -> Kernel:
+    """Four threads for each slab of each row. A row that the matrix lacks gives NaN."""
+    decode = strand_decoder(scheme, scheme.field, ops_for(capability))
+
+    def kernel(job: Picking) -> None:
+        weights, thread = job.weights, cuda.blockIdx.x * WARP + cuda.threadIdx.x
+        index, slab = divmod(thread // QUAD, weights.slabs)
+        if index >= job.height:
+            return
+        wanted = load(np.int64, job.rows + 8 * index)
+        row = wanted if 0 <= wanted < weights.rows else 0
+        lane, values = row % TILE // 2 * QUAD + thread % QUAD, registers(NO_VALUES)
+        decode(weights, slab, row // TILE, lane, values)
+        for slot in range(STRAND):
+            column = slab * SLAB + int(LANE_CELLS[lane, 1] + SLOT_CELLS[slot, 1])
+            if SLOT_CELLS[slot, 0] == row % 2 and column < weights.columns:
+                value = values[slot] if 0 <= wanted < weights.rows else np.float32(np.nan)
+                store_float(value, job.out, index * weights.columns + column, job.kind)
+
+    return Kernel(kernel, Picking(NO_SLABS, 0, 0, 0, 0), WARP)

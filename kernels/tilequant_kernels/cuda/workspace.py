@@ -18,6 +18,10 @@ class Workspace:
     ) -> None:
         self.stream, self._allocate = stream, allocate
 
+    def sibling(self) -> "Workspace":
+        """For scratch that must outlast this one's."""
+        return Workspace(self.stream, self._allocate)
+
     def __enter__(self) -> None:
         self._owners: list[Any] = []
 

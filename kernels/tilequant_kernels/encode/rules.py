@@ -24,7 +24,6 @@ Rule = Callable[[Cursor, Float, Float, Float], Choice]
 
 ZERO, ONE = Float(0), Float(1)
 HALF_LIMIT = Float(65520)  # from here on, float16 rounds to infinity
-_SIGN_OF_HALF = 0x8000
 
 
 class BlockAccess(NamedTuple):
@@ -91,9 +90,10 @@ class Rules:
     def _up_with_offset(self) -> Rule:
         put, put_offset, steps = self.put, self.access.put(1), Float(Reach.of(self.scheme).width)
         decode, nearest, up, largest, _ = self.coder
+        sign = 1 << self.scheme.grids[1].field.bits - 1
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
-            offset = up(-low) | _SIGN_OF_HALF if low < 0 else nearest(abs(low))
+            offset = up(-low) | sign if low < 0 else nearest(abs(low))
             if decode(offset) > low and low > 0:
                 offset -= 1
             wanted = abs(high - decode(offset)) / steps

@@ -1,0 +1,195 @@
+"""`save`: our safetensors layout, streaming, and never losing the old file."""
+
+import json
+import pickle
+import signal
+import sys
+import weakref
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors import deserialize
+from safetensors.numpy import load_file, save_file
+
+import tilequant as tq
+from support import (
+    CHECKPOINTS,
+    EVERY_FORMAT,
+    STRIDES,
+    assert_same,
+    columns_for,
+    contents,
+    gaussian,
+    quantized,
+    run_python,
+    start_python,
+)
+
+each_container = pytest.mark.parametrize("file", ["a.gguf", "a.safetensors"])
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_every_format_round_trips(tmp_path, name):
+    shapes = (2, 5, 75), (75,), (0, 75), (3, 0), (300, 1000)
+    tensors = {str(at): quantized(name, *at[:-1], columns_for(name, at[-1])) for at in shapes}
+    tq.save(path := tmp_path / "a.safetensors", {**tensors, "view": tensors["(2, 5, 75)"].mT})
+    assert len(deserialize(path.read_bytes())) >= 12  # its own library accepts it
+    model = tq.load(path)
+    for key, w in tensors.items():
+        assert (model[key].fact, contents(model[key])) == (w.fact, contents(w))
+    assert_same(model["view"].dequantize(), tensors["(2, 5, 75)"].dequantize().mT)
+    assert path.stat().st_size < 1.06 * sum(w.nbytes for w in model.values()) + 5000
+
+
+def test_the_layout_is_as_documented(tmp_path):
+    format = tq.Format("u3", 16, "f16", zero_point=True)
+    w = tq.from_parts(format, [[1, 2, 7]], [[0.5]], zeros=[[4]])
+    tq.save(tmp_path / "a.safetensors", {"w": w})
+    arrays = load_file(tmp_path / "a.safetensors")
+    assert arrays["w"].tolist() == [[0b11_010_001, 0b1]]
+    assert (arrays["w.scales"].tolist(), arrays["w.zeros"].tolist()) == ([[0.5]], [[4]])
+    described = json.loads(arrays["w.tilequant"].tobytes())
+    assert (described["version"], described["shape"]) == (1, [1, 3])
+
+    later = json.dumps(described | {"version": 2}).encode()
+    save_file(arrays | {"w.tilequant": np.frombuffer(later, np.uint8)}, tmp_path / "b.safetensors")
+    with pytest.raises(ValueError, match=r"version 2, not 1\. Upgrade"):
+        tq.load(tmp_path / "b.safetensors")["w"]
+
+
+CODES, SCALES = np.arange(2 * 32).reshape(2, 32), np.float32([[0.5], [2]])
+E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# Users hold such files, so this one is never written again.
+VERSION_1 = {
+    "interleaved": ("q4_0", (CODES % 16 - 8) * SCALES),
+    "signed-transposed": ("int4", ((CODES % 16 - 8) * SCALES).T),
+    "two-levels": ("nvfp4", E2M1[CODES % 16] * SCALES * [[3], [5]]),
+    "powers": ("mxfp4", E2M1[CODES % 16] * SCALES),
+    "zero-point": ("u3-zero", (CODES % 8 - [[1], [5]]) * SCALES),
+    "offset": ("u4-offset", CODES % 16 * SCALES + [[-1], [3]]),
+    "codebook": ("u1-codebook", (CODES % 2 * 2 - 1) * SCALES),
+    "tile": ("fp8_block", CODES % 8 * 2.0**-9 * 4),
+    "reordered": ("int4", np.roll((CODES % 16 - 8) * SCALES, 3, 1)),
+}
+
+
+def test_version_1_still_opens():
+    model = tq.load(CHECKPOINTS / "version-1.safetensors")
+    assert model.keys() == VERSION_1.keys()
+    assert model.metadata == {"text": "é", "numbers": [1, 2.5]}
+    for key, (name, values) in VERSION_1.items():
+        assert model[key].format == EVERY_FORMAT[name]
+        assert_same(model[key].dequantize(), values)
+
+
+def test_plain_arrays_of_every_type_stay_aligned(tmp_path):
+    small = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
+    arrays = {str(at): np.ones(3, t) for at, t in enumerate([*"?bBhHiIqQefdF", *small])}
+    tq.save(tmp_path / "a.safetensors", arrays)
+    for name, array in tq.load(tmp_path / "a.safetensors").items():
+        assert (array.dtype, array.flags.aligned) == (arrays[name].dtype, True)
+        assert array.tobytes() == arrays[name].tobytes()
+
+
+@each_container
+def test_strides_and_byte_order(tmp_path, file, monkeypatch):
+    monkeypatch.setattr("tilequant.files.containers._CHUNK_VALUES", 5)
+    arrays = {name: view(gaussian(7, 12)) for name, view in STRIDES.items()}
+    tq.save(tmp_path / file, arrays)
+    for name, array in tq.load(tmp_path / file).items():
+        assert_same(array, arrays[name])
+
+
+class Lazy(Mapping):
+    """Makes each tensor when asked, and checks that the earlier ones are gone."""
+
+    def __init__(self):
+        self.alive = weakref.WeakSet()
+
+    def __getitem__(self, name):
+        assert not self.alive
+        self.alive.add(w := quantized("q4_0", 4, 32, seed=int(name)))
+        return w
+
+    def __iter__(self):
+        return iter("123")
+
+    def __len__(self):
+        return 3
+
+
+@each_container
+def test_a_lazy_mapping_is_held_one_tensor_at_a_time(tmp_path, file):
+    tq.save(tmp_path / file, Lazy())
+    assert contents(tq.load(tmp_path / file)["2"]) == contents(quantized("q4_0", 4, 32, seed=2))
+
+
+@each_container
+def test_saving_over_the_file_being_read(tmp_path, file):
+    w, path = quantized("q8_0", 9, 64), tmp_path / file
+    tq.save(path, {"w": w, "a": gaussian(9)}, metadata={"n": 1})
+    path.chmod(0o640)
+    model = tq.load(path)
+    tq.save(path, {"first": gaussian(999), **model}, metadata=model.metadata)
+    for opened in model, tq.load(path), pickle.loads(pickle.dumps(model)):
+        assert (contents(opened["w"]), opened.metadata) == (contents(w), {"n": 1})
+        assert_same(opened["a"], gaussian(9))
+    assert (path.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o640, [path])
+
+
+INTERRUPTED = """
+import os, resource, signal, numpy as np, tilequant as tq
+model = tq.load({path!r})
+signal.signal(signal.SIGXFSZ, signal.{handling})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+try:
+    tq.save({path!r}, {{**model, "large": np.ones(100_000)}})
+except OSError as error:
+    print(error.filename, model["a"].sum())
+"""
+
+
+@each_container
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_full_disk_or_a_kill_leaves_the_old_file(tmp_path, file):
+    tq.save(path := tmp_path / file, {"a": np.ones(3)})
+    before = path.read_bytes()
+    assert run_python(INTERRUPTED.format(path=str(path), handling="SIG_IGN")) == f"{path} 3.0"
+    assert list(tmp_path.iterdir()) == [path]
+    killed = start_python(INTERRUPTED.format(path=str(path), handling="SIG_DFL"))
+    killed.communicate()
+    assert (killed.returncode, path.read_bytes()) == (-signal.SIGXFSZ, before)
+    assert list(tq.load(tmp_path)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("file", "make", "error", "message"),
+    [
+        ("a.bin", dict, ValueError, "must end in"),
+        ("no/a.gguf", dict, FileNotFoundError, r"no/a\.gguf"),
+        ("a.gguf", list, TypeError, "must be a mapping"),
+        ("a.gguf", lambda: {1: np.ones(1)}, TypeError, "must be text"),
+        ("a.safetensors", lambda: {"a": "text"}, ValueError, "'a': safetensors has no type"),
+        ("a.safetensors", lambda: {"__metadata__": np.ones(1)}, ValueError, "is taken"),
+        ("a.safetensors", lambda: {"a.tilequant": np.ones(1)}, ValueError, "would be read as"),
+        (
+            "a.safetensors",
+            lambda: {"w": quantized("int4", 32), "w.scales": np.ones(1)},
+            ValueError,
+            "is taken",
+        ),
+        (
+            "a.safetensors",
+            lambda: {"w": quantized("q4_0", 32), "w.order": np.ones(1)},
+            ValueError,
+            "is taken",
+        ),
+    ],
+)
+def test_refusals_write_nothing(tmp_path, file, make, error, message):
+    with pytest.raises(error, match=message):
+        tq.save(tmp_path / file, make())
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,1 @@
+"""What each `tilequant` command does. `cli.py` has their options."""

@@ -1,0 +1,174 @@
+"""`tilequant compare`: the error, size and speed of each format on a checkpoint's own weights."""
+
+import contextlib
+import importlib.util
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..encoding import quantize, recipe_for
+from ..files import load
+from ..files.entries import Entry, blaming, quoted
+from ..format import Format
+from ..hardware import host
+from ..presets import as_format, fitting
+from ..product import matmul
+from .output import print_json, print_table, printable, progress, size_text
+from .timing import copies, rest_after_blas, seconds
+from .weights import Choice, source_of, stored_shape
+
+SAMPLES, SAMPLE_VALUES = 12, 1 << 22  # tensors, and the values taken from the top of each
+ROWS = 1, 64
+
+
+def _samples(weights: dict[str, Entry]) -> dict[str, np.ndarray]:
+    """Evenly spaced tensors, in float32."""
+    names, samples = list(weights), {}
+    for at in np.linspace(0, len(names) - 1, min(SAMPLES, len(names))).astype(int):
+        source = source_of(weights[names[at]])
+        rows = min(prod(source.shape[:-1]), max(1, SAMPLE_VALUES // source.shape[-1]))
+        samples[names[at]] = arrays.as_float32(source.values(slice(0, rows)))
+    return samples
+
+
+def _error(samples: dict[str, np.ndarray], format: Format, method: str | None) -> float:
+    misses = energy = 0.0
+    for name, values in samples.items():
+        energy += np.square(values, dtype=float).sum()
+        if chosen := fitting(format, values.shape[1]):
+            with blaming(f"tensor {quoted(name)}"):
+                decoded = quantize(values, chosen, method=method).dequantize()
+            misses += np.square(decoded - values, dtype=float).sum()
+    return float(np.sqrt(misses / energy)) if energy else 0.0
+
+
+def _nbytes(entry: Entry, format: Format) -> int:
+    chosen = fitting(format, stored_shape(entry)[-1])
+    return chosen.nbytes(stored_shape(entry)) if chosen else entry.nbytes
+
+
+def _times(multiply: Callable[..., Any], ring: list[Any]) -> list[float]:
+    random, weights = np.random.default_rng(0), itertools.cycle(ring)
+    inputs = (random.standard_normal((m, len(ring[0])), np.float32) for m in ROWS)
+    return [seconds(partial(multiply, x), weights) for x in inputs]
+
+
+def _measure(
+    weights: dict[str, Entry], formats: list[Format], method: str | None, activations: str | None
+) -> dict[str, Any]:
+    samples, values = _samples(weights), sum(prod(entry.shape) for entry in weights.values())
+    timed, results = max(samples.values(), key=np.size), []
+    with progress(1 + len(formats)) as begin:
+        begin("timing NumPy")
+        baselines = _times(np.matmul, [timed.copy().T for _ in copies(timed.nbytes)])
+        rest_after_blas()
+        for format in formats:
+            begin(f"measuring {format}")
+            error, speeds = _error(samples, format, method), {}
+            if chosen := fitting(format, timed.shape[1]):
+                w = quantize(timed, chosen)
+                ring = [w[:].T for _ in copies(w.nbytes)]
+                times = _times(partial(matmul, activations=activations), ring)
+                speeds = dict(
+                    zip(map(str, ROWS), np.divide(baselines, times).tolist(), strict=True)
+                )
+            nbytes = sum(_nbytes(entry, format) for entry in weights.values())
+            misfits = sum(fitting(format, stored_shape(w)[-1]) != format for w in weights.values())
+            facts = {"error": error, "nbytes": nbytes, "bits_per_weight": 8 * nbytes / values}
+            results.append({"format": format.name, **facts, "misfits": misfits, "speed": speeds})
+    return {
+        "tensors": len(weights),
+        "sampled": list(samples),
+        "timed_shape": timed.shape,
+        "formats": results,
+    }
+
+
+def _require_plottable(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib, which the plot extra installs.")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise ValueError(f"--plot needs a .png, .svg or .pdf in a folder that exists: {path}")
+
+
+def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((11, 4.5), layout="constrained")
+    figure.suptitle(printable(title), parse_math=False)
+    errors, speeds = figure.subplots(1, 2)
+    errors.set(xlabel="bits per weight", ylabel="relative error, %")
+    for result in results:
+        point = result["bits_per_weight"], 100 * result["error"]
+        errors.plot(*point, "o", color="C0")
+        errors.annotate(result["format"], point, (4, 4), textcoords="offset points")
+    errors.set_ylim(0, max(110 * result["error"] for result in results) or 1)
+    bars = np.arange(len(results))
+    for at, m in enumerate(ROWS):
+        lengths = [result["speed"].get(str(m), 0) for result in results]
+        speeds.barh(bars + 0.4 * at, lengths, 0.4, label=f"M = {m}")
+    speeds.set_yticks(bars + 0.2, [result["format"] for result in results])
+    speeds.set_xlabel("speed, as a multiple of NumPy's in float32")
+    speeds.invert_yaxis()
+    speeds.legend()
+    figure.savefig(path)
+
+
+def show_comparison(
+    path: str,
+    names: Sequence[str],
+    method: str | None,
+    activations: str | None,
+    choice: Choice,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    formats = [as_format("compare", name) for name in names]
+    for format in formats:
+        recipe_for(format, method)
+    if plot:
+        _require_plottable(plot)
+    model, weights = load(path), {}
+    choice.require_matches(list(model))
+    for name, make in model._makers.items():
+        with contextlib.suppress(ValueError):  # `inspect` says why; the others can be measured
+            if choice.takes(name, entry := make()):
+                weights[name] = entry
+    if not weights:
+        raise ValueError(f"{model.path}: no matrix of weights is chosen.")
+
+    found = _measure(weights, formats, method, activations)
+    if as_json:
+        print_json({"path": str(model.path), **found})
+    else:
+        _print(found, activations)
+    if plot:
+        _plot(found["formats"], model.path.name, plot)
+
+
+def _print(found: dict[str, Any], activations: str | None) -> None:
+    rows = [
+        (
+            result["format"],
+            f"{result['bits_per_weight']:.2f}",
+            size_text(result["nbytes"]),
+            f"{result['error']:.2%}",
+            *(f"{result['speed'][str(m)]:.1f}x" if result["speed"] else "" for m in ROWS),
+            result["misfits"] or "",
+        )
+        for result in found["formats"]
+    ]
+    print_table(("format", "bits", "size", "error", *(f"M = {m}" for m in ROWS), "misfits"), rows)
+    print(
+        f"\nSizes are of all {found['tensors']} matrices, and errors of {len(found['sampled'])}, "
+        "against their present values.\n"
+        f"Speeds are multiples of NumPy's, for shape {found['timed_shape']} and "
+        f"{activations or 'float32'} x, on {host().processors} threads.\n"
+        "Misfits have rows that are not whole blocks. They take a 32-wide format, or are left."
+    )

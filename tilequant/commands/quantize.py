@@ -1,0 +1,104 @@
+"""`tilequant quantize`: writes a checkpoint again in another format, a tensor at a time."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tilequant_kernels.storage import Band
+
+from ..encoding import quantize_source, recipe_for
+from ..facts import BlockQuantFact
+from ..files import Checkpoint, load, save
+from ..files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
+from ..format import Format
+from ..presets import as_format, fitting
+from .inspect import described, print_formats, summary
+from .output import print_json, printable, progress, size_text
+from .weights import Choice, source_of, stored_shape
+
+# llama.cpp's `general.file_type` for a file that is mostly of one format.
+_FILE_TYPES = {
+    "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q2_k": 10, "q3_k": 11, "q4_k": 14,
+    "q5_k": 16, "q6_k": 18, "iq4_nl": 25, "iq4_xs": 30, "tq1_0": 36, "tq2_0": 37,
+}  # fmt: skip
+
+
+def _requantized(
+    entry: Entry, format: Format, method: str | None, announce: Callable[[], None]
+) -> Packed:
+    """It is encoded when its first band is asked for, and freed with the entry."""
+
+    @functools.cache
+    def encoded() -> Packed:
+        announce()
+        return Packed.of(quantize_source(source_of(entry), format, method))
+
+    def band_of(rows: slice) -> Band:
+        return encoded().band_of(rows)
+
+    axes = entry.axes if isinstance(entry, Packed) else None
+    return Packed(BlockQuantFact(format, stored_shape(entry)), band_of, axes)
+
+
+def _plan(model: Checkpoint, format: Format, choice: Choice) -> tuple[dict[str, Format], dict]:
+    """The new format of each tensor that gets one, and a note for each that was not as asked."""
+    formats, notes, is_any_chosen = {}, {}, False
+    for name, make in model._makers.items():
+        with blaming(f"{model.path}: tensor {quoted(name)}"):
+            entry = make()
+        if isinstance(entry, Opaque):
+            notes[name] = f"left as {entry.type}, which tilequant does not read"
+        if not choice.takes(name, entry):
+            continue
+        is_any_chosen, columns = True, stored_shape(entry)[-1]
+        chosen = fitting(format, columns)
+        if chosen != format:
+            outcome = f"{chosen} instead" if chosen else f"left as {type_name(entry)}"
+            notes[name] = f"{outcome}: rows of {columns} are not whole {format} blocks"
+        if chosen and type_name(entry) != chosen.name:  # rounding again could only lose
+            formats[name] = chosen
+    if not is_any_chosen:
+        raise ValueError(f"{model.path}: no matrix of weights is chosen, so nothing was written.")
+    return formats, notes
+
+
+def _metadata(model: Checkpoint, format: Format, target: str) -> dict[str, Any]:
+    metadata = {key: value for key, value in model.metadata.items() if key != "general.file_type"}
+    if Path(target).suffix.lower() == ".gguf":
+        metadata["general.quantization_version"] = 2
+        if format.name in _FILE_TYPES:
+            metadata["general.file_type"] = _FILE_TYPES[format.name]
+    return metadata
+
+
+def quantize_file(
+    source: str, target: str, name: str, method: str | None, choice: Choice, as_json: bool
+) -> None:
+    format = as_format("quantize", name)
+    recipe_for(format, method)
+    model = load(source)
+    choice.require_matches(list(model))
+    formats, notes = _plan(model, format, choice)
+    before = {name: described(model, name) for name in model}
+
+    with progress(sum(before[name]["values"] for name in formats)) as begin:
+
+        def make(name: str) -> Entry:
+            announce = functools.partial(begin, name, before[name]["values"])
+            return _requantized(model._makers[name](), formats[name], method, announce)
+
+        makers: dict[str, Maker] = {name: functools.partial(make, name) for name in formats}
+        converted = Checkpoint(Path(target), model._makers | makers, {}, {})
+        save(target, converted, metadata=_metadata(model, format, target))
+
+    found = summary([described(converted, name) for name in converted])
+    old_nbytes = sum(tensor["nbytes"] for tensor in before.values())
+    if as_json:
+        print_json({"path": target, "source_nbytes": old_nbytes, **found, "notes": notes})
+        return
+    for note in dict.fromkeys(notes.values()):
+        first, *others = (name for name in notes if notes[name] == note)
+        print(printable(f"{first}{f' and {len(others)} more' * bool(others)}: {note}"))
+    print_formats(found)
+    print(printable(f"Wrote {target}. Its tensors took {size_text(old_nbytes)} before."))

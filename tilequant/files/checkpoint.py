@@ -1,0 +1,129 @@
+"""`load`, and the mapping that it returns."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..tensor import QuantizedTensor
+from . import containers, folders, gguf_file, gguf_tensors, safetensors_file
+from .containers import Contents
+from .entries import Entry, Maker, Opaque, Packed, blaming, quoted
+from .recognition import recognise
+
+
+class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
+    """What `load` returns: tensors by name, each read from the file when it is asked for.
+
+    Plain arrays are read-only views of the mapped file. A quantized tensor is copied into the
+    kernels' layout, and is kept only for as long as you keep it.
+
+    metadata  the file's own: GGUF's keys, or safetensors' `__metadata__`
+    config    the config.json beside a safetensors file, if there is one
+
+    >>> tq.save(folder / "tiny.gguf", {"norm": np.ones(2)}, metadata={"general.name": "Tiny"})
+    >>> model = tq.load(folder / "tiny.gguf")
+    >>> list(model), model.metadata
+    (['norm'], {'general.name': 'Tiny'})
+    """
+
+    def __init__(
+        self, path: Path, makers: dict[str, Maker], metadata: dict[str, Any], config: dict[str, Any]
+    ) -> None:
+        self.path, self.metadata, self.config = path, metadata, config
+        self._makers = makers
+        self._in_use: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def __getitem__(self, name: str) -> QuantizedTensor | np.ndarray:
+        if (tensor := self._in_use.get(name)) is None:
+            make = self._makers[name]
+            with blaming(f"{self.path}: tensor {quoted(name)}"):
+                if isinstance(entry := make(), Opaque):
+                    raise entry.refusal()
+                tensor = self._in_use[name] = entry.tensor() if isinstance(entry, Packed) else entry
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
+
+
+def load(path: str | os.PathLike[str]) -> Checkpoint:
+    """Map a GGUF or safetensors file, or a model's folder, as name -> QuantizedTensor or ndarray.
+
+    Only headers are read. A quantized layer appears once, as `<layer>.weight` of shape (N, K),
+    with its codes and scales unchanged. A tensor that cannot be read raises when it is asked for.
+
+    >>> tq.save(folder / "w.safetensors", {"w": tq.quantize(np.ones((4, 64)), "nf4")})
+    >>> tq.load(folder / "w.safetensors")["w"]
+    QuantizedTensor(nf4, shape=(4, 64), 4.5 bits per weight, device='cpu')
+    """
+    given = Path(path).absolute()
+    first = folders.model_in(given) if given.is_dir() else given
+    places = folders.indexed(first) if first.name.endswith(".index.json") else None
+    shards = folders.siblings(first) if places is None else sorted(set(places.values()))
+    if len(shards) > 1 or places:
+        folders.require_present(shards, given)
+    opened = {shard: _open(shard) for shard in shards}
+    is_gguf, (entries, metadata) = all(kind for kind, _ in opened.values()), _joined(opened)
+    for name, shard in (places or {}).items():
+        if name not in opened[shard][1].entries:
+            raise ValueError(f"{shard}: it lacks {quoted(name)}, which {first.name} puts there.")
+
+    if is_gguf:
+        _require_whole_split({shard: contents for shard, (_, contents) in opened.items()})
+        gguf_tensors.join_tensor_scales(entries)
+        metadata = {key: metadata[key] for key in metadata if key not in gguf_file.SPLIT_KEYS}
+        makers: dict[str, Maker] = {name: partial(entries.__getitem__, name) for name in entries}
+        return Checkpoint(given, makers, metadata, {})
+    config, settings = folders.configs_in(first.parent)
+    with blaming(given):
+        return Checkpoint(given, recognise(entries, settings), metadata, config)
+
+
+def _open(path: Path) -> tuple[bool, Contents]:
+    """Whether it is GGUF, and what it holds."""
+    with blaming(path):
+        data = containers.mapped(path)
+        is_gguf = data[:4] == gguf_file.MAGIC
+        return is_gguf, (gguf_file if is_gguf else safetensors_file).read(data)
+
+
+def _joined(opened: dict[Path, tuple[bool, Contents]]) -> Contents:
+    entries: dict[str, Entry] = {}
+    metadata: dict[str, Any] = {}
+    for shard, (_, contents) in opened.items():
+        if repeated := [name for name in contents.entries if name in entries]:
+            raise ValueError(f"{shard}: tensor {quoted(repeated[0])} is in an earlier part too.")
+        entries |= contents.entries
+        metadata = contents.metadata | metadata
+    return Contents(entries, metadata)
+
+
+def _require_whole_split(parts: dict[Path, Contents]) -> None:
+    """Each part of a split GGUF knows its number, and the counts of parts and of tensors."""
+    total = sum(len(contents.entries) for contents in parts.values())
+    for number, (path, (_, metadata)) in enumerate(parts.items()):
+        claimed = [metadata.get(key) for key in gguf_file.SPLIT_KEYS]
+        # llama.cpp's merged files keep a count of 0.
+        if (claimed[1] or len(parts) > 1) and claimed != [number, len(parts), total]:
+            raise ValueError(
+                f"{path}: its split.no, split.count and split.tensors.count are {quoted(claimed)}, "
+                f"but it was found as part {number + 1} of {len(parts)}, with {total} tensors. "
+                "Keep all parts together, with names that end in -00001-of-0000N.gguf."
+            )

@@ -1,0 +1,108 @@
+"""What GGUF and safetensors share: a header, and then each tensor's bytes."""
+
+import itertools
+import json
+import mmap
+from collections.abc import Iterable, Iterator
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .entries import Entry, quoted
+
+LONGEST_HEADER = 100_000_000  # bytes, as in the safetensors library; also for JSON files
+MOST_TENSORS = 1 << 18  # in one file
+MOST_AXES = 32
+_LONGEST_EMPTY = 1 << 24  # an empty tensor's other axes take no room, yet are looped over
+_CHUNK_VALUES = 1 << 22
+
+_IMPOSTORS = {
+    (b"version https://git-lfs",): "is a git-lfs pointer, not the data. Run `git lfs pull`.",
+    (b"PK\x03\x04", b"\x80\x02\x8a"): (
+        "is a zip archive or a PyTorch pickle, which is never unpickled. Use safetensors."
+    ),
+    (b"<!doctype", b"<!DOCTYPE", b"<html"): "is a web page. Download the file itself.",
+}
+
+
+class Contents(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, Any]
+
+
+def mapped(path: Path) -> mmap.mmap:
+    if not path.is_file():
+        path.stat()  # which explains a missing one
+        raise ValueError("it is not a regular file.")
+    with path.open("rb") as file:
+        start = file.read(32)
+        if not start:
+            raise ValueError("it is empty.")
+        for signatures, verdict in _IMPOSTORS.items():
+            if start.startswith(signatures):
+                raise ValueError(f"it {verdict}")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def require_within(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"it has {count} {what}, past the limit of {limit}.")
+
+
+def checked_shape(name: str, sizes: Any) -> tuple[int, ...]:
+    if not isinstance(sizes, list | tuple) or not all(type(n) is int and n >= 0 for n in sizes):
+        raise ValueError(f"tensor {quoted(name)} has {quoted(sizes)} for a shape.")
+    require_within(f"axes in tensor {quoted(name)}", len(sizes), MOST_AXES)
+    if not all(sizes):
+        count = prod(filter(None, sizes))
+        require_within(f"rows in empty tensor {quoted(name)}", count, _LONGEST_EMPTY)
+    return tuple(sizes)
+
+
+def span(data: mmap.mmap, name: str, start: int, nbytes: int) -> np.ndarray:
+    if start + nbytes > len(data):
+        raise ValueError(
+            f"it is truncated: tensor {quoted(name)} ends at byte {start + nbytes}, but the file "
+            f"has {len(data)}."
+        )
+    return np.frombuffer(data, np.uint8, nbytes, start)
+
+
+def require_apart(spans: Iterable[tuple[int, int, str]]) -> None:
+    """Each is a tensor's start, end and name."""
+    held = sorted(found for found in spans if found[1] > found[0])
+    for (_, end, name), (start, _, following) in itertools.pairwise(held):
+        if start < end:
+            raise ValueError(f"tensors {quoted(name)} and {quoted(following)} overlap.")
+
+
+def json_object(text: bytes | str, what: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{what} is not a JSON object.")
+    return found
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"{quoted(key)} has two values.")
+    return found
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The array's bytes in C order, little-endian, without copying it whole."""
+    if array.size <= _CHUNK_VALUES:
+        little = array if array.dtype.byteorder != ">" else array.astype(array.dtype.name)
+        yield np.ascontiguousarray(little).reshape(-1).view(np.uint8)
+    elif len(array) == 1:
+        yield from chunks(array[0])
+    else:
+        yield from chunks(array[: len(array) // 2])
+        yield from chunks(array[len(array) // 2 :])

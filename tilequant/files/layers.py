@@ -1,0 +1,109 @@
+"""A quantized layer that is stored as several arrays, and what the readers of such layers share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.layout.packing import ceil_div
+
+from .. import bitstreams
+from ..facts import BlockQuantFact
+from ..format import Block, Format
+from ..parts import band_reader
+from ..presets import FORMATS
+from .entries import Entry, Opaque, Packed, quoted
+
+Shape = tuple[int, ...]
+CodeReader = Callable[[slice], np.ndarray]  # flat rows to unsigned codes, one to a byte
+FLOATS = "float16", "bfloat16", "float32"
+E8M0 = "uint8", "float8_e8m0fnu"
+
+
+class Layer(NamedTuple):
+    """The arrays whose names begin with `prefix`, and the folder's quantization `settings`."""
+
+    entries: Mapping[str, Entry]
+    prefix: str
+    settings: Mapping[str, Any]
+
+    @property
+    def method(self) -> str:
+        return str(self.settings.get("quant_method", "")).lower()
+
+    def has(self, suffix: str, *dtypes: str) -> bool:
+        found = self.entries.get(self.prefix + suffix)
+        is_typed = isinstance(found, np.ndarray) and found.dtype.name in dtypes
+        return is_typed or (found is not None and not dtypes)
+
+    def array(self, suffix: str, *dtypes: str, shape: Shape | None = None, rank: int = 0) -> Any:
+        """It must have one of any `dtypes`, any `shape` given, and at least `rank` axes."""
+        name, found = quoted(self.prefix + suffix), self.entries.get(self.prefix + suffix)
+        if found is None:
+            raise ValueError(f"its part {name} is missing.")
+        if isinstance(found, Opaque):
+            raise found.refusal()
+        assert isinstance(found, np.ndarray)
+        if not self.has(suffix, *dtypes):
+            raise ValueError(f"{name} holds {found.dtype}, but must hold {' or '.join(dtypes)}.")
+        if len(found.shape) < rank or shape not in (None, found.shape):
+            wanted = f"{rank} axes or more" if shape is None else f"shape {shape}"
+            raise ValueError(f"{name} has shape {found.shape}, but must have {wanted}.")
+        return found
+
+
+def count(settings: Mapping[str, Any], *keys: str) -> int:
+    """The first of these settings that is present."""
+    value = next((settings[key] for key in keys if key in settings), None)
+    if type(value) is not int:
+        raise ValueError(f"the config's {keys[0]} is {quoted(value)}, not a whole number.")
+    return value
+
+
+def scale_name(scales: np.ndarray) -> str:
+    return "ue8m0" if scales.dtype.name in E8M0 else scales.dtype.name
+
+
+def blocked(shape: Shape, scales: np.ndarray, tiles: Iterable[Any]) -> tuple[Block, np.ndarray]:
+    """The block that these scales belong to, and the scales in the shape of its grid.
+
+    An edge block may be short, so shapes alone cannot tell. `tiles` are the config's candidates.
+    """
+    *stack, rows, columns = shape
+    fitting = {
+        (tile[0], tile[1])
+        for tile in tiles
+        if isinstance(tile, list | tuple) and [type(n) is int and n > 0 for n in tile] == [True] * 2
+        if scales.shape == (*stack, ceil_div(rows, tile[0]), ceil_div(columns, tile[1]))
+    }
+    if len(fitting) == 1:
+        return fitting.pop(), scales
+    padded = scales.reshape(scales.shape + (1,) * (len(shape) - scales.ndim))
+    if scales.size == 1:
+        return "tensor", scales.reshape((1,) * len(shape))
+    if padded.shape in ((*stack, rows, 1), (*stack, 1, 1)):
+        return "row", np.broadcast_to(padded, (*stack, rows, 1))
+    raise ValueError(
+        f"scales of shape {scales.shape} fit no one block size in the config, for shape {shape}."
+    )
+
+
+def stream_reader(words: np.ndarray, bits: int, columns: int) -> CodeReader:
+    """For rows that are each a stream of bits, lowest first."""
+    lines = words.reshape(int(np.prod(words.shape[:-1])), words.shape[-1])
+    if 8 * lines.itemsize * lines.shape[1] < bits * columns:
+        raise ValueError(
+            f"{words.dtype} of shape {words.shape} cannot hold rows of {columns} codes."
+        )
+    return lambda rows: bitstreams.unpack(lines[rows], bits, columns)
+
+
+def packed_from(
+    format: Format, shape: Shape, codes: np.ndarray | CodeReader, *grids: np.ndarray
+) -> Packed:
+    """`codes` may be the words of `stream_reader`. `grids` are in the scheme's order."""
+    format = next((named for named in FORMATS.values() if named == format), format)
+    if isinstance(codes, np.ndarray):
+        codes = stream_reader(codes, format.scheme.field.bits, shape[-1])
+    fact = BlockQuantFact(format, shape)
+    return Packed(fact, band_reader(fact, codes, grids))

@@ -1,0 +1,129 @@
+"""Our own layout of a quantized tensor as named arrays, for safetensors and torch's state dicts.
+
+docs/checkpoints.md specifies it. A change to it needs a new `VERSION`, and the old ones must
+still open: tests/checkpoints/ keeps a file of each.
+"""
+
+import json
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.layout.packing import ceil_div
+
+from .. import bitstreams
+from ..facts import BlockQuantFact
+from ..format import Format
+from ..interleaved import block_reader, blocks_of
+from ..pickling import describe, restore_format
+from .containers import checked_shape, json_object
+from .entries import Packed, quoted
+from .layers import Layer, packed_from
+
+VERSION = 1
+DESCRIPTION = ".tilequant"
+_GRIDS = {"scale": ".scales", "zero": ".zeros", "offset": ".offsets"}
+_TENSOR_SCALE, _ORDER = ".tensor_scale", ".order"
+SUFFIXES: tuple[str, ...] = "", DESCRIPTION, *_GRIDS.values(), _TENSOR_SCALE, _ORDER
+_BYTE = np.dtype(np.uint8)
+
+
+class Part(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @staticmethod
+    def of(dtype: np.dtype, shape: tuple[int, ...]) -> "Part":
+        return Part(dtype.name, shape, prod(shape) * dtype.itemsize)
+
+
+def _codes_shape(fact: BlockQuantFact) -> tuple[int, ...]:
+    format = fact.format
+    bits = fact.k * format.scheme.field.bits
+    return *fact.shape[:-1], format.nbytes((fact.k,)) if format.layout else ceil_div(bits, 8)
+
+
+def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    """The dtype and shape of each grid that is stored apart, by its suffix."""
+    format, grids = fact.format, {}
+    for position, grid in enumerate(format.scheme.grids * (not format.layout)):
+        dtype = grid.field.scale_format.dtype if grid.field.bits > 8 else _BYTE
+        if position and grid.role == "scale":  # one for each row, since joined rows can differ
+            grids[_TENSOR_SCALE] = dtype, (*fact.shape[:-1], 1)
+        else:
+            grids[_GRIDS[grid.role]] = dtype, format.grid_shape(fact.shape, position)
+    return grids
+
+
+def _small_arrays(entry: Packed) -> dict[str, np.ndarray]:
+    fields = {"version": VERSION, "format": describe(entry.fact.format), "shape": entry.fact.shape}
+    text = json.dumps(fields | ({"axes": entry.axes} if entry.axes else {}))
+    arrays = {DESCRIPTION: np.frombuffer(text.encode(), np.uint8)}
+    return arrays if entry.order is None else arrays | {_ORDER: entry.order.astype(np.int32)}
+
+
+def parts_of(name: str, entry: Packed) -> dict[str, Part]:
+    small = {suffix: (array.dtype, array.shape) for suffix, array in _small_arrays(entry).items()}
+    layouts = {"": (_BYTE, _codes_shape(entry.fact)), **_grids(entry.fact), **small}
+    return {name + suffix: Part.of(*layout) for suffix, layout in layouts.items()}
+
+
+def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:
+    """The contents of `parts_of`, some rows at a time."""
+    (fact, format), grids, written = (entry.fact, entry.fact.format), _grids(entry.fact), -1
+    for suffix, array in _small_arrays(entry).items():
+        yield name + suffix, array
+    for rows, band in entry.bands():
+        if format.layout:
+            yield name, blocks_of(format, band)
+            continue
+        yield name, bitstreams.pack(band.codes, format.scheme.field.bits)
+        cells = format.grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+        is_new, written = np.diff(cells, prepend=written) != 0, cells[-1]
+        for (suffix, (dtype, _)), grid in zip(grids.items(), band.grids, strict=True):
+            yield name + suffix, (grid if suffix == _TENSOR_SCALE else grid[is_new]).view(dtype)
+    if not fact.m and format.block == "tensor":  # no row has brought its one scale
+        for suffix, (dtype, shape) in grids.items():
+            yield name + suffix, np.zeros(shape, dtype)
+
+
+def arrays_of(name: str, entry: Packed) -> dict[str, np.ndarray]:
+    parts = parts_of(name, entry)
+    pieces = {name: [np.empty(0, part.type)] for name, part in parts.items()}
+    for owner, piece in pieces_of(name, entry):
+        pieces[owner].append(piece.reshape(-1))
+    return {name: np.concatenate(pieces[name]).reshape(part.shape) for name, part in parts.items()}
+
+
+def read(layer: Layer) -> Packed:
+    fact, axes = _described(json_object(layer.array(DESCRIPTION, "uint8").tobytes(), DESCRIPTION))
+    codes, order = layer.array("", "uint8", shape=_codes_shape(fact)), None
+    if layer.has(_ORDER):
+        order = layer.array(_ORDER, "int32", shape=(fact.k,))
+        if (np.sort(order) != np.arange(fact.k)).any():
+            raise ValueError(f"its {_ORDER} does not name each column once.")
+    if fact.format.layout:
+        return Packed(fact, block_reader(fact, codes), axes, order)
+    grids = [
+        layer.array(suffix, dtype.name, shape=shape)
+        for suffix, (dtype, shape) in _grids(fact).items()
+    ]
+    return packed_from(fact.format, fact.shape, codes, *grids)._replace(axes=axes, order=order)
+
+
+def _described(fields: dict[str, Any]) -> tuple[BlockQuantFact, tuple[int, ...] | None]:
+    if (version := fields.get("version")) != VERSION:
+        raise ValueError(
+            f"its layout is version {quoted(version)}, not {VERSION}. Upgrade tilequant."
+        )
+    shape, axes = checked_shape(DESCRIPTION, fields.get("shape")), fields.get("axes")
+    try:
+        format: Format = restore_format(fields["format"])
+    except (KeyError, TypeError):
+        raise ValueError(f"{quoted(fields.get('format'))} is not a format.") from None
+    if axes is not None and sorted(checked_shape("axes", axes)) != list(range(len(shape))):
+        raise ValueError(f"{quoted(axes)} is not an order of its {len(shape)} axes.")
+    return BlockQuantFact(format, shape), tuple(axes) if axes else None

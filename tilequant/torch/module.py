@@ -1,0 +1,121 @@
+"""What the layers share: weights that follow `.to()`, copies and state dicts."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import arrays
+from ..files import native
+from ..files.entries import Packed, entry_of
+from ..files.layers import Layer
+from ..tensor import QuantizedTensor
+from . import ops
+
+# Each tensor's copies by device, so that layers with tied weights stay tied when they move.
+_COPIES: weakref.WeakKeyDictionary[QuantizedTensor, Any] = weakref.WeakKeyDictionary()
+
+
+def _moved(w: QuantizedTensor, device: torch.device) -> QuantizedTensor:
+    copies = _COPIES.setdefault(w, weakref.WeakValueDictionary())
+    if (copy := copies.get(device)) is None:
+        copy = copies[device] = w.to(device)
+    return copy
+
+
+def _as_tensor(array: Any) -> Tensor:
+    if arrays.is_torch(array):
+        return array
+    return arrays.in_kind(torch.empty(0), np.array(arrays.as_floats("bias", "bias", array)))
+
+
+class QuantizedModule(nn.Module):
+    """`weight` is a `QuantizedTensor` with the given `axes`, and `bias` is a parameter or None."""
+
+    axes: tuple[str, ...]
+
+    def __init__(
+        self, weight: QuantizedTensor, bias: Any, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.register_buffer("_key", torch.empty(0, dtype=dtype), persistent=False)
+        self.weight = weight
+        if bias is not None:
+            bias = _as_tensor(bias).to(weight.device)
+            if bias.shape != weight.shape[:1]:
+                raise ValueError(
+                    f"{type(self).__name__}: weights of shape {weight.shape} need a bias of shape "
+                    f"{weight.shape[:1]}, but got {tuple(bias.shape)}."
+                )
+        is_ready = bias is None or isinstance(bias, nn.Parameter)
+        self.register_parameter("bias", bias if is_ready else nn.Parameter(bias.detach()))
+
+    @property
+    def weight(self) -> QuantizedTensor:
+        return self._weight
+
+    @weight.setter
+    def weight(self, w: QuantizedTensor) -> None:
+        self._require_fitting(w)
+        with torch.inference_mode(False):  # or autograd could never save it
+            self._key: Tensor = torch.zeros(1, dtype=self._key.dtype, device=w.device)
+        self._hold(w)
+
+    def _require_fitting(self, w: Any) -> None:
+        name, held = type(self).__name__, vars(self).get("_weight")
+        if not isinstance(w, QuantizedTensor):
+            raise TypeError(
+                f"{name}: weight must be a QuantizedTensor, but got {type(w).__name__}. "
+                "Use tq.quantize, or quantize_ on a model."
+            )
+        if w.ndim != len(self.axes) or (held is not None and held.shape != w.shape):
+            wanted = f"({', '.join(self.axes)})" if held is None else held.shape
+            raise ValueError(f"{name}: weight must have shape {wanted}, but has {w.shape}.")
+
+    def _hold(self, w: QuantizedTensor) -> None:
+        self._weight, self._shape = w, w.shape
+        ops.attach(self._key, w)
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        moved = _moved(self._weight, convert(self._key).device)
+        super()._apply(convert, recurse)
+        self._hold(moved)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weight = _moved(self._weight, self._key.device)  # `map_location` moves only the key
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        for name, array in native.arrays_of(f"{prefix}weight", Packed.of(self._weight)).items():
+            destination[name] = arrays.in_kind(self._key, array)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: dict, prefix: str, metadata: Any, strict: bool, *faults: list[str]
+    ) -> None:
+        name, (missing, _, errors) = f"{prefix}weight", faults
+        parts = {name + end: state[name + end] for end in native.SUFFIXES if name + end in state}
+        others = {key: value for key, value in state.items() if key not in parts}
+        super()._load_from_state_dict(others, prefix, metadata, strict, *faults)
+        if not parts:
+            missing.append(name)
+            return
+        try:
+            self.weight = _stored_weights(name, parts).to(self._weight.device)
+        except ValueError as error:
+            errors.append(f"{name}: {error}")
+
+    def extra_repr(self) -> str:
+        return f"{self._weight.format}, shape={self._shape}, bias={self.bias is not None}"
+
+
+def _stored_weights(name: str, parts: dict[str, Any]) -> QuantizedTensor:
+    if isinstance(whole := parts.get(name), QuantizedTensor):
+        return whole
+    if name + native.DESCRIPTION not in parts:
+        raise ValueError("it is not quantized. Load float weights first, and then call quantize_.")
+    return native.read(Layer({key: entry_of(parts[key]) for key in parts}, name, {})).tensor()
