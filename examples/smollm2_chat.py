@@ -31,41 +31,44 @@ def perplexity(model: torch.nn.Module, tokens: torch.Tensor) -> float:
 def generator(model: torch.nn.Module, prompt: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Make a call that generates greedily."""
     if prompt.is_cuda:
-        return graph_generator(model, prompt)
+        return GraphGenerator(model, prompt)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     mask = torch.ones_like(prompt)
     return lambda: model.generate(prompt, attention_mask=mask, **lengths)[0, -NEW_TOKENS:]
 
 
-def graph_generator(model: torch.nn.Module, prompt: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """On a GPU the host would take longer than the kernels, so each step replays a graph."""
-    cache = StaticCache(model.config, max_cache_len=prompt.shape[1] + NEW_TOKENS)
-    token, position = prompt[:, :1].clone(), torch.zeros_like(prompt[:, :1])
-    columns = torch.arange(prompt.shape[1] + NEW_TOKENS, device=prompt.device)
+class GraphGenerator:
+    """On a GPU the host would take longer than the kernels, so each step replays a graph.
 
-    def step() -> None:
-        mask = (columns <= position)[None, None]
-        output = model(token, attention_mask=mask, position_ids=position, past_key_values=cache)
-        token.copy_(output.logits.argmax(-1))
-        position.add_(1)
+    A graph holds only addresses, so this keeps alive the model and all else that it reads.
+    """
 
-    step()  # which compiles the kernels
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
+    def __init__(self, model: torch.nn.Module, prompt: torch.Tensor) -> None:
+        self.model, self.prompt, length = model, prompt, prompt.shape[1] + NEW_TOKENS
+        self.cache = StaticCache(model.config, max_cache_len=length)
+        self.token, self.position = prompt[:, :1].clone(), torch.zeros_like(prompt[:, :1])
+        self.columns, self.graph = torch.arange(length).to(prompt), torch.cuda.CUDAGraph()
+        self.step()  # which compiles the kernels
+        with torch.cuda.graph(self.graph):
+            self.step()
 
-    def generate() -> torch.Tensor:
-        cache.reset()
-        position.zero_()
-        for given in prompt[0]:
-            token.copy_(given)
-            graph.replay()
-        tokens = [token.clone()]
+    def step(self) -> None:
+        mask = (self.columns <= self.position)[None, None]
+        logits = self.model(self.token, mask, self.position, self.cache).logits
+        self.token.copy_(logits.argmax(-1))
+        self.position.add_(1)
+
+    def __call__(self) -> torch.Tensor:
+        self.cache.reset()
+        self.position.zero_()
+        for given in self.prompt[0]:
+            self.token.copy_(given)
+            self.graph.replay()
+        tokens = [self.token.clone()]
         for _ in range(NEW_TOKENS - 1):
-            graph.replay()
-            tokens.append(token.clone())
+            self.graph.replay()
+            tokens.append(self.token.clone())
         return torch.cat(tokens).ravel().cpu()
-
-    return generate
 
 
 def seconds_of(call: Callable[[], object]) -> float:

@@ -28,7 +28,7 @@ STREAM_START = 1.9
 TOKEN_MULTIPLY = {None: 0.0024, "int8": 0.0016, "fp8": 0.0014}
 TWO_STAGES_FACTOR = 1.08  # when the largest tile leaves no room for a third
 DECODE, DECODE_SCALE, TOKEN_ISSUE = 0.135, 0.0047, 0.0015
-DECODE_BYTES, DECODE_AND_ROUND_BYTES = 0.05, 0.18
+DECODE_BYTES, DECODE_SCALED_BYTES = 0.05, 0.18
 LATENCY, SCALE_LATENCY = 0.47, 0.01
 TOKEN_STORE, TOKEN_EXCHANGE, CLUSTER_SYNC = 0.0076, 0.0028, 3.3  # once for each job
 ROUNDING_START = 1.4
@@ -86,8 +86,8 @@ def _many_rows(
     rest = waves * (storing + CLUSTER_SYNC * is_split)
     multiplying = tokens * TOKEN_MULTIPLY[shape.rounding]
     if shape.rounding:
-        rounds = narrowing_of(scheme, shape.rounding) == "values"
-        decoding = DECODE_AND_ROUND_BYTES if rounds else DECODE_BYTES
+        is_scaled = narrowing_of(scheme, shape.rounding) == "values"
+        decoding = DECODE_SCALED_BYTES if is_scaled else DECODE_BYTES
         each = jobs * shape.teams * (multiplying + decoding)
         rest += ROUNDING_START + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND
     else:

@@ -19,12 +19,12 @@ def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
 
     codes   a chunk has one scale, and moving bits makes the bytes
     levels  a chunk has one scale, and each level converts exactly
-    values  finer scales are multiplied in, and the result is rounded to FP8
+    values  finer scales are powers of two, which move into each byte's exponent
 
-    None if that could pass the error that `activations=` allows. Rounding to int8 would, since
-    one outlier coarsens its whole chunk.
+    None if the weights would have to be rounded again. With outliers among them, that passes the
+    error that `activations=` allows.
     """
-    field, block, is_small = scheme.field, scheme.grids[0].block, scheme.field.bits <= 4
+    field, block = scheme.field, scheme.grids[0].block
     if scheme.span(CHUNK) == CHUNK and not scheme.is_affine:
         is_centred = scheme.has_integer_codes and scheme.excess == 1 << field.bits - 1
         if rounding == "int8" and is_centred and field.bits in (4, 8):
@@ -35,5 +35,4 @@ def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
             return "levels"
     if rounding == "int8" or block is None or block > CHUNK:
         return None
-    is_exact = has_power_scales(scheme) and not scheme.has_integer_codes
-    return "values" if is_small or is_exact else None
+    return "values" if has_power_scales(scheme) and not scheme.has_integer_codes else None
