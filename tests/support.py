@@ -142,7 +142,7 @@ def threads(count):
         tq.set_num_threads(before)
 
 
-def start_python(code, *, first_on_path=(), **environment):
+def start_python(code, *arguments, first_on_path=(), **environment):
     """A new interpreter, for text or a script, that imports the packages under test.
 
     None unsets a variable.
@@ -151,7 +151,7 @@ def start_python(code, *, first_on_path=(), **environment):
     path = os.pathsep.join(map(str, [*first_on_path, *roots]))
     merged = {**os.environ, "PYTHONPATH": path, **environment}
     return subprocess.Popen(
-        [sys.executable, *["-c"] * isinstance(code, str), code],
+        [sys.executable, *["-c"] * isinstance(code, str), code, *arguments],
         env={name: str(value) for name, value in merged.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,8 +1,9 @@
 """Imports, the cache of compiled code, forks and Python threads."""
 
+import multiprocessing
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,22 @@ def test_four_python_threads_at_once():
     for seed, results in enumerate(together):
         for got, expected in zip(results, work(seed), strict=True):
             assert_same(got, expected)
+
+
+def test_spawned_workers():
+    w, x = quantized("q4_0", 37, 96), gaussian(3, 96)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for y in pool.map(tq.matmul, [x] * 3, [w.T] * 3):
+            assert_same(y, x @ w.T)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.filterwarnings("ignore:This .*(DataLoader|multi-threaded)")
+def test_data_loader_workers(start):
+    data = pytest.importorskip("torch.utils.data")
+    w, rows = quantized("q4_0", 555, 96), gaussian(4, 19, 96)
+    with threads(3):
+        expected = [x @ w.T for x in rows]  # so that a fork leaves live workers behind
+        options = {"num_workers": 2, "multiprocessing_context": start, "batch_size": None}
+        results = list(data.DataLoader(rows, collate_fn=w.T.__rmatmul__, **options))
+    assert_same(results, expected)

@@ -7,6 +7,7 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
+from random_products import KINDS, Case
 from tilequant.dispatch import strategies
 from tilequant_kernels.cuda import planning
 from tilequant_kernels.cuda.tiles import Blocked
@@ -113,3 +114,9 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
     assert not y[routes < 0].any()
     for expert in range(3):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS)))
+def test_random_products(kind):
+    for seed in range(100):
+        Case(seed, ["int4"], "cuda", [kind]).check()
