@@ -11,8 +11,9 @@ from tilequant_kernels.cpu import pool
 from tilequant_kernels.cpu.isa import ByteLevels, Dot
 from tilequant_kernels.cpu.jit import Task, inline
 from tilequant_kernels.cpu.native import address_of, compiled, host_isa, pack_job
+from tilequant_kernels.cpu.primitives import Vec
 from tilequant_kernels.cpu.simd import byte_dot
-from tilequant_kernels.cpu.vec import Vec, add_outer, load, prefetch, splat, store, zeros
+from tilequant_kernels.cpu.vec import add_outer, load, prefetch, splat, store, zeros
 from tilequant_kernels.unroll import unroll
 
 _SOURCE = Path(__file__).read_text()  # part of the cache's key, which covers only the package

@@ -2,16 +2,18 @@
 
 import doctest
 import importlib.util
+import inspect
 import pkgutil
 
 import numpy as np
 import pytest
 
 import tilequant as tq
+from surface import PUBLIC, members
 
 # These run a command, or need an optional library, as soon as they are imported.
 NOT_IMPORTED = ["tilequant.__main__", "tilequant.gpu_sources"]
-NAMES = {"np": np, "tq": tq, "Q4S": tq.layout.Q4S}
+NAMES = {"np": np, "tq": tq, **{name: getattr(tq.layout, name) for name in tq.layout.__all__}}
 if importlib.util.find_spec("torch"):
     NAMES["torch"] = importlib.import_module("torch")
 MODULES = [
@@ -21,7 +23,7 @@ MODULES = [
         for module in pkgutil.walk_packages(tq.__path__, "tilequant.")
         if module.name not in NOT_IMPORTED and ("torch" in NAMES or "torch" not in module.name)
     ),
-    "tilequant_kernels.layout.packing",
+    *sorted({one.__module__ for one in PUBLIC.values() if "kernels" in one.__module__}),
 ]
 EXAMPLES = [
     found
@@ -38,5 +40,8 @@ def test_example(example, tmp_path):
     assert not failed, "".join(report)
 
 
-def test_the_examples_are_found():
-    assert "tilequant.encoding.quantize" in {example.name for example in EXAMPLES}
+@pytest.mark.parametrize("name", PUBLIC)
+def test_everything_public_is_described_and_shown(name):
+    one = PUBLIC[name]
+    assert f"{one.__module__}.{one.__name__}" in {example.name for example in EXAMPLES}
+    assert [key for key, member in members(one).items() if not inspect.getdoc(member)] == []

@@ -13,12 +13,13 @@ from support import gaussian, quantized
 w, x = quantized("q4_0", 5, 64), gaussian(3, 64)
 experts, filters = quantized("q4_0", 2, 5, 64), quantized("q4_0", 4, 3, 32)
 WRONG = [
-    None, ..., object(), "", "q4_0", "cuda:9", b"\0" * 180, True, -1, 0, 1, 2**31, 2**70, 1.5, np.nan,
-    (), (0,), (5, 64), (-1, 64), (2**40, 2**40), [], [[]], [[1], [2, 3]], [-2, 9], [[2**62]], {}, {"a": 1},
-    slice(None, None, -1), np.float32(1), np.ones(()), np.ones((0, 64)), np.ones((3, 0)), x, x.T, x[0],
+    None, ..., object(), "", "q4_0", "cuda:9", b"\0" * 180, slice(None, None, -1), {}, {"a": 1},
+    True, -1, 0, 1, 2**31, 2**70, 1.5, np.nan, np.float32(1),
+    (), (0,), (5, 64), (-1, 64), (2**40, 2**40), [], [[]], [[1], [2, 3]], [-2, 9], [[2**62]],
+    np.ones(()), np.ones((0, 64)), np.ones((3, 0)), np.ones((1,) * 30 + (64,)), x, x.T, x[0],
     x[:, :5], x.astype(complex), x.astype(object), x.astype("U3"), x.astype(int), np.ma.array(x),
-    np.ones((1,) * 30 + (64,)), np.broadcast_to(np.float32(1), (3, 5)), np.full((3, 1), 2**63, "u8"),
-    np.zeros(3, "i4,f4"), w, w.T, w[0], w[:0], w[:, :0], experts, experts.T, tq.FORMATS["int4"],
+    np.broadcast_to(np.float32(1), (3, 5)), np.full((3, 1), 2**63, "u8"), np.zeros(3, "i4,f4"),
+    w, w.T, w[0], w[:0], w[:, :0], experts, experts.T, tq.FORMATS["int4"],
 ]  # fmt: skip
 PRODUCT = {"bias": None, "activations": None, "decode": None, "out": None}
 CALLS = [

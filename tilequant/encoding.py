@@ -57,7 +57,7 @@ def _encoded(
     encoding, shared = _settle_shared_scales(source, fact, encoding)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
-    for rows in source.bands():
+    for rows in source.searched_bands() if encoding.recipe.efforts else source.bands():
         ranges = None if shared is None else shared[_cells(fact, rows)]
         report = source.encode(rows, encoding, ranges, storage)
         _require_held(source, rows, format, report)

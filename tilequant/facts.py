@@ -37,10 +37,12 @@ class BlockQuantFact:
 
     @property
     def k(self) -> int:
+        """The length of a row."""
         return self.shape[-1]
 
     @property
     def nbytes(self) -> int:
+        """The size of the codes and scales."""
         return self.format.nbytes(self.shape)
 
     def group_bytes(self, group: int) -> slice:
@@ -50,7 +52,7 @@ class BlockQuantFact:
         size = self.nbytes // self.num_groups
         return slice(group * size, (group + 1) * size)
 
-    def require_nbytes(self, op: str, nbytes: int) -> None:
+    def _require_nbytes(self, op: str, nbytes: int) -> None:
         if nbytes != self.nbytes:
             raise ValueError(
                 f"{op}: {self.format} of shape {self.shape} takes {self.nbytes} bytes, but got "

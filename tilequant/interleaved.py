@@ -25,7 +25,7 @@ def frombuffer(data: Any, format: str | Format, shape: Sequence[int]) -> Quantiz
     """
     layout_of("frombuffer", as_format("frombuffer", format), instead="from_parts")
     fact, raw = fact_for("frombuffer", format, shape), as_bytes("frombuffer", data)
-    fact.require_nbytes("frombuffer", raw.size)
+    fact._require_nbytes("frombuffer", raw.size)
     return assemble(fact, "cpu", block_reader(fact, raw))
 
 

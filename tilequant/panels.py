@@ -79,7 +79,7 @@ class PackedFormat:
     def unpack(self, data: Any, shape: tuple[int, ...]) -> QuantizedTensor:
         """The inverse of `pack`."""
         fact = PackedBlockQuantFact(self, shape)
-        panels = fact.panels_of("unpack", data)
+        panels = fact._panels_of("unpack", data)
 
         def band_of(band: slice) -> Band:
             panel, lane = fact.locate(np.arange(band.start, band.stop))
@@ -94,7 +94,7 @@ class PackedFormat:
     ) -> np.ndarray:
         """The values of one panel, shape (k, r). Panels are numbered through all groups."""
         fact = PackedBlockQuantFact(self, shape)
-        panels = fact.panels_of("extract_panel", data)
+        panels = fact._panels_of("extract_panel", data)
         chosen = panels[_within("extract_panel", "panel", panel, len(panels))]
         return self.unpack(chosen, (self.r, fact.k)).dequantize(dtype).T
 
@@ -163,22 +163,27 @@ class PackedBlockQuantFact:
 
     @property
     def k(self) -> int:
+        """The length of a row."""
         return self.shape[-1]
 
     @property
     def group_rows(self) -> int:
+        """The rows of one matrix."""
         return prod(self.shape[-2:-1])
 
     @property
     def panels_per_group(self) -> int:
+        """The panels of one matrix, counting a short last one."""
         return ceil_div(self.group_rows, self.packed_format.r)
 
     @property
     def nbytes(self) -> int:
+        """The size of the rows that exist."""
         return self.packed_format.format.nbytes(self.shape)
 
     @property
     def padded_nbytes(self) -> int:
+        """The size of whole panels, as `pack` writes them."""
         rows = self.panels_per_group * self.packed_format.r
         return self.packed_format.format.nbytes((*self.shape[:-2], rows, self.k))
 
@@ -188,7 +193,7 @@ class PackedBlockQuantFact:
         panel, lane = divmod(within, self.packed_format.r)
         return group * self.panels_per_group + panel, lane
 
-    def panels_of(self, op: str, data: Any) -> np.ndarray:
+    def _panels_of(self, op: str, data: Any) -> np.ndarray:
         """`data` as uint8 [panels, blocks, bytes of a chunk]."""
         raw, layout = as_bytes(op, data), layout_of(op, self.packed_format.format, "")
         if raw.size != self.padded_nbytes:
@@ -217,7 +222,7 @@ def extract_value(
     format, raw = as_format("extract_value", format), as_bytes("extract_value", data)
     layout = layout_of("extract_value", format, instead="indexing")
     values = raw.size // layout.nbytes * layout.values
-    BlockQuantFact(format, (values,)).require_nbytes("extract_value", raw.size)
+    BlockQuantFact(format, (values,))._require_nbytes("extract_value", raw.size)
     block, within = divmod(_within("extract_value", "value", offset, values), layout.values)
     held = raw[block * layout.nbytes :][: layout.nbytes]
     return frombuffer(held, format, (layout.values,)).dequantize(dtype)[within]

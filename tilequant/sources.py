@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tilequant_kernels import threads
 from tilequant_kernels.encode.job import RUN, Encoding, Report
 from tilequant_kernels.storage import Storage, bands
 
 from . import arrays
+
+_SEARCHED_VALUES = 1 << 19  # for each thread; a fifth of a second of the slowest search
 
 
 class HostSource:
@@ -27,6 +30,11 @@ class HostSource:
         """Each band costs some Python, so they are larger when they need no conversion."""
         rows, columns = prod(self.shape[:-1]), self.shape[-1]
         return bands(rows, columns, count=5 if self.is_ready() and columns % RUN == 0 else 32)
+
+    def searched_bands(self) -> Iterator[slice]:
+        """A search is up to 100 times slower, and Ctrl-C is heard only between bands."""
+        most = _SEARCHED_VALUES * min(threads.count, 8)
+        return bands(prod(self.shape[:-1]), self.shape[-1], most=most)
 
     def values(self, rows: slice) -> np.ndarray:
         """Flat rows, in the array's own dtype."""

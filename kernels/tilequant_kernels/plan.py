@@ -14,12 +14,13 @@ from .problem import Problem
 class Plan:
     """How a product runs. Print it for the table of tiles.
 
-    backend       "cpu" or "cuda"
-    isa           such as "avx2" or "sm_90"
-    decode        the strategy that reads the codes
     kernel        the loop nest
     activations   the type that the kernel multiplies the weights by
     partitioning  the tiles along M, N and K
+
+    >>> w = tq.quantize(np.ones((64, 64)), "q4_0")
+    >>> tq.explain(np.ones((1, 64)), w.T, target="avx2")
+    Plan(backend='cpu', isa='avx2', kernel='fused', decode='unsigned', activations='float32')
     """
 
     device: Device
@@ -33,14 +34,17 @@ class Plan:
 
     @property
     def backend(self) -> str:
+        """Either "cpu" or "cuda"."""
         return self.device.backend
 
     @property
     def isa(self) -> str:
+        """The instruction set, such as "avx2" or "sm_90"."""
         return self.device.isa
 
     @property
     def decode(self) -> str:
+        """The strategy that reads the codes."""
         return self.field.strategy
 
     def __str__(self) -> str:

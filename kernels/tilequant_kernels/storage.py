@@ -33,9 +33,11 @@ class Band(NamedTuple):
     grids: tuple[np.ndarray, ...]
 
 
-def bands(rows: int, columns: int, multiple: int = BAND_ROWS, count: int = 32) -> Iterator[slice]:
+def bands(
+    rows: int, columns: int, multiple: int = BAND_ROWS, count: int = 32, most: int = 1 << 22
+) -> Iterator[slice]:
     """About `count` slices of rows, which keep temporaries small and let Ctrl-C through."""
-    values = min(max(rows * columns // count, 1 << 17), 1 << 22)
+    values = min(max(rows * columns // count, 1 << 17), most)
     height = round_up(max(1, values // max(1, columns)), multiple)
     return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
 

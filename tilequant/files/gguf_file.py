@@ -84,10 +84,8 @@ def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, An
     planned = {name: _plan(name, make) for name, make in makers.items()}
     tensors = _named("tensor", [(one.name, one) for some in planned.values() for one in some])
 
-    header, offset = (
-        [MAGIC, struct.pack("<IQQ", _VERSIONS[-1], len(tensors), len(pairs)), *pairs],
-        0,
-    )
+    header = [MAGIC, struct.pack("<IQQ", _VERSIONS[-1], len(tensors), len(pairs)), *pairs]
+    offset = 0
     for name, number, shape, nbytes, _ in tensors.values():
         place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, offset)
         header += text_bytes(name), place

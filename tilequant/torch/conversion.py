@@ -41,10 +41,8 @@ def quantize_(
         raise TypeError(f"quantize_: needs a torch module, but got {type(module).__name__}.")
     if type(module) in _KINDS:
         raise ValueError("quantize_: a layer cannot replace itself. Put it in an nn.Sequential.")
-    format, patterns = (
-        as_format("quantize_", format),
-        [exclude] if isinstance(exclude, str) else [*exclude],
-    )
+    format = as_format("quantize_", format)
+    patterns = [exclude] if isinstance(exclude, str) else [*exclude]
     recipe_for(format, method)
     checked_options("quantize_", activations, None)
 

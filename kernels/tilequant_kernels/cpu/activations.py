@@ -18,8 +18,8 @@ from ..unroll import unroll
 from .isa import GROUP, Dot
 from .jit import Address, Task, inline
 from .jobs import Product, segment_at, steps_of
+from .primitives import Vec
 from .vec import (
-    Vec,
     convert,
     copy_bytes,
     fold,

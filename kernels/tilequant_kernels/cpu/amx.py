@@ -21,23 +21,8 @@ from .int8_tiles import Int8Tiles
 from .isa import Isa
 from .jit import Address, Task, inline
 from .panels import QUAD
-from .vec import (
-    I8,
-    Definition,
-    Tile,
-    Value,
-    Vec,
-    add_outer,
-    convert,
-    fma,
-    load,
-    primitive,
-    scratch,
-    side_by_side,
-    splat,
-    store,
-    zeros,
-)
+from .primitives import I8, Definition, Tile, Value, Vec, primitive
+from .vec import add_outer, convert, fma, load, scratch, side_by_side, splat, store, zeros
 
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers

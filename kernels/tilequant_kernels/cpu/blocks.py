@@ -10,7 +10,8 @@ from ..encode.job import RUN
 from ..encode.rounding import MAGNITUDE
 from ..jobs import per_grid
 from .jit import Address, inline
-from .vec import Tile, Vec, lane, largest, load, maximum, view
+from .primitives import Tile, Vec
+from .vec import lane, largest, load, maximum, view
 
 Run = Vec(float32, RUN)
 

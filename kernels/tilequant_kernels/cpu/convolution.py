@@ -11,7 +11,7 @@ from numba.types import float32, int64, uint8
 
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
-from ..strands import STRAND
+from ..strands import STRAND, Cursor
 from ..unroll import unroll
 from ..windows import NO_WINDOW, Window, window_walker
 from .float_tiles import FloatTiles
@@ -20,20 +20,10 @@ from .jit import Address, Task, inline, routine
 from .jobs import NO_PRODUCT, Product
 from .loops import finisher
 from .panels import QUAD
+from .primitives import Tile, Vec
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, TASK_ROWS
-from .vec import (
-    Tile,
-    Vec,
-    add_outer_listed,
-    copy_bytes,
-    load,
-    opaque,
-    prefetch,
-    scratch,
-    store,
-    zeros,
-)
+from .vec import add_outer_listed, copy_bytes, load, opaque, prefetch, scratch, store, zeros
 
 CELL_BYTES = 4 * STRAND
 _CELL_AND_PIXEL = CELL_BYTES + 64  # keeps every stage aligned to a cache line
@@ -48,6 +38,15 @@ class Convolving(NamedTuple):
     window: Window
     tiles: int
     tasks: int
+
+
+class _Room(NamedTuple):
+    """A task's scratch, on its stack."""
+
+    stage: Address  # the decoded weights of some taps
+    partials: Address  # the sums so far
+    rows: Address  # for each pixel, the address of its first cell
+    order: Address  # for each pixel, its row of the result
 
 
 NO_CONVOLVING = Convolving(NO_PRODUCT, NO_WINDOW, 0, 0)
@@ -108,51 +107,52 @@ def convolve(scheme: Scheme, field: Field, isa: Isa) -> Task:
             stage += tap_bytes
         return total
 
+    @inline
+    def multiply_stage(
+        job: Convolving, room: _Room, panel: Cursor, step: int, taps: Cursor
+    ) -> None:
+        """Add one step of some taps to every strip's sums for a panel: (first, which after it)."""
+        product, window, (stage, partials, rows, order) = job.product, job.window, room
+        strips, number = (window.pixels + height - 1) // height, panel[0] + panel[1]
+        segment, channels = (
+            Segment(0, window.pixels, 0, 0, 0, 0, 0, 0),
+            window.channels - step * STRAND,
+        )
+        for strip in range(strips):
+            if channels <= STRAND:
+                _prefetch_outputs(
+                    product, order + 8 * height * strip, height, number * lanes, lanes
+                )
+            sums = tile(window, stage, rows + 8 * height * strip, taps, channels)
+            partial = partials + (panel[1] * strips + strip) * height * line_bytes
+            if step or taps[0]:
+                sums += load(Sums, partial, line_bytes)
+            store(sums, partial, line_bytes)
+            if channels <= STRAND and taps[1] == window.taps:
+                finish(product, segment, order, partial, (strip * height, height), number)
+
     @routine
     def convolve_patch(
         job: Convolving, cells: Address, patch: int, first: int, panels: int
     ) -> None:
-        product, window, corner = job.product, job.window, _corner(job.window, patch)
-        stage = scratch(Stage)
-        partials = scratch(Partials)
-        rows = scratch(Rows)
-        order = scratch(Rows)
-        strips, steps = (window.pixels + height - 1) // height, product.weights.steps // window.taps
+        weights, window, corner = job.product.weights, job.window, _corner(job.window, patch)
+        room = _Room(scratch(Stage), scratch(Partials), scratch(Rows), scratch(Rows))
         for cell in range(window.cells):
             store(_input_pixel(window, corner, cell), cells + window.cells * CELL_BYTES + 8 * cell)
-        for pixel in range(strips * height):
-            store(cells + _first_cell(window, pixel) * CELL_BYTES, rows + 8 * pixel)
-            store(_output_pixel(window, corner, pixel), order + 8 * pixel)
-        segment = Segment(0, window.pixels, 0, 0, 0, 0, 0, 0)
+        for pixel in range((window.pixels + height - 1) // height * height):
+            store(cells + _first_cell(window, pixel) * CELL_BYTES, room.rows + 8 * pixel)
+            store(_output_pixel(window, corner, pixel), room.order + 8 * pixel)
 
+        steps = weights.steps // window.taps
         for step in range(steps):
             _fill_cells(job, cells, step * STRAND)
-            channels = window.channels - step * STRAND
             for start in range(0, window.taps, STAGE_TAPS):
                 stop = min(start + STAGE_TAPS, window.taps)
                 for panel in range(panels):
                     for tap in range(start, stop):
-                        target = stage + (tap - start) * tap_bytes
-                        fill_panel(product.weights, first + panel, tap * steps + step, 1, target)
-                    for strip in range(strips):
-                        if step + 1 == steps:
-                            _prefetch_outputs(
-                                product,
-                                order + 8 * height * strip,
-                                height,
-                                (first + panel) * lanes,
-                                lanes,
-                            )
-                        sums = tile(
-                            window, stage, rows + 8 * height * strip, (start, stop), channels
-                        )
-                        partial = partials + (panel * strips + strip) * height * line_bytes
-                        if step or start:
-                            sums += load(Sums, partial, line_bytes)
-                        store(sums, partial, line_bytes)
-                        if step + 1 == steps and stop == window.taps:
-                            done = strip * height, height
-                            finish(product, segment, order, partial, done, first + panel)
+                        target = room.stage + (tap - start) * tap_bytes
+                        fill_panel(weights, first + panel, tap * steps + step, 1, target)
+                    multiply_stage(job, room, (first, panel), step, (start, stop))
 
     @inline
     def task(job: Convolving, number: int) -> None:

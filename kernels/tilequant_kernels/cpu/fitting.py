@@ -19,8 +19,9 @@ from ..layout.scheme import Scheme
 from .blocks import Run, measure, run_at
 from .isa import Isa
 from .jit import inline, routine
+from .primitives import Tile, Vec
 from .simd import vector_ops
-from .vec import Tile, Vec, fold, lane, load, zeros
+from .vec import fold, lane, load, zeros
 
 Float = np.float32
 Line = tuple[Float, Float]

@@ -13,7 +13,8 @@ from .activations import Record
 from .isa import Isa
 from .jit import Address, inline, routine
 from .panels import QUAD, Panels, column_decoder, panel_terms, quad_reader, step_prefetcher
-from .vec import Tile, Vec, add_outer, fma, load, row_of, splat, store, zeros
+from .primitives import Tile, Vec
+from .vec import add_outer, fma, load, row_of, splat, store, zeros
 
 
 class FloatTiles:

@@ -18,8 +18,9 @@ from .activations import GROUP_STEPS, Record
 from .isa import ByteLevels, Dot, Isa
 from .jit import Address, inline, routine
 from .panels import QUAD, Panels, byte_decoder, panel_terms, quad_reader, step_prefetcher
+from .primitives import Tile, Vec
 from .simd import byte_dot
-from .vec import Tile, Vec, convert, filled, fma, load, splat, store, zeros
+from .vec import convert, filled, fma, load, splat, store, zeros
 
 
 class _Source(NamedTuple):

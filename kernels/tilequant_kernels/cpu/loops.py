@@ -22,10 +22,11 @@ from .isa import Heights, Isa
 from .jit import Address, Task, inline, routine
 from .jobs import Product, segment_at, steps_of
 from .panels import Panels, step_prefetcher
+from .primitives import Tile, Vec
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
 from .transfer import row_decoder
-from .vec import Tile, Vec, copy_bytes, load, scratch, store, zeros
+from .vec import copy_bytes, load, scratch, store, zeros
 
 
 class Tiles(Protocol):
@@ -93,11 +94,9 @@ def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
 
 def _fused_strip(tiles: Tiles) -> Callable[..., None]:
     """Make `multiply(job, segment, first, panel)` for the strip that begins at row `first`."""
-    lanes, strip_rows, record_bytes = (
-        tiles.isa.panel_rows,
-        tiles.heights.staged,
-        tiles.record.nbytes,
-    )
+    lanes = tiles.isa.panel_rows
+    strip_rows = tiles.heights.staged
+    record_bytes = tiles.record.nbytes
     finish, Sums = finisher(bool(tiles.scheme.outer), tiles.isa), Vec(float32, lanes, strip_rows)
     cover = _tallest_tile(tiles, tiles.heights.fused)
 

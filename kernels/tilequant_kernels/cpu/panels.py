@@ -28,8 +28,9 @@ from ..terms import Term, Terms, block_terms, level_decoder
 from ..unroll import unroll
 from .isa import ByteLevels, Isa
 from .jit import Address, inline
+from .primitives import Tile, Vec
 from .simd import byte_table, column_table, vector_ops
-from .vec import Tile, Vec, convert, load, prefetch, signed_bytes, transpose_bytes, view
+from .vec import convert, load, prefetch, signed_bytes, transpose_bytes, view
 
 QUAD = 4  # the columns that one lane holds at a time
 CACHE_LINE = 64

@@ -19,7 +19,7 @@ from numba import types
 from ..threads import MAX_THREADS
 from .jit import Address, Task, inline
 from .native import compiled, pack_job
-from .vec import I32, I64, Definition, Value, call, primitive
+from .primitives import I32, I64, Definition, Value, call, primitive
 
 # The board that threads share, in bytes. Each thread has a seat, and the caller's is the first.
 UNFINISHED, BUSY = 0, 64  # counters have a cache line each

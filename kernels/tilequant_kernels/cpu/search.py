@@ -18,7 +18,8 @@ from .blocks import measure
 from .fitting import ONE, WORST, ZERO, Float, error_meter, line_fitter
 from .isa import Isa
 from .jit import inline, routine
-from .vec import Vec, load, scratch, store
+from .primitives import Vec
+from .vec import load, scratch, store
 
 Search = Callable[[Block, Float, int], None]
 

@@ -12,25 +12,24 @@ from numba.core import cgutils
 from ..decoders import Ops
 from .isa import DotKind, Isa
 from .jit import inline
-from .vec import (
+from .primitives import (
     I8,
     I16,
     I32,
     Definition,
     Value,
     Vec,
-    above,
     bit_width,
     broadcast,
     by_column,
     call,
     fill,
-    maximum,
     primitive,
     recast,
     shuffle,
     tile_primitive,
 )
+from .vec import above, maximum
 
 _BYTE_SHUFFLES = {  # by the registers' bits
     512: "llvm.x86.avx512.pshuf.b.512",

@@ -14,26 +14,9 @@ from ..unroll import unroll
 from .isa import Isa
 from .jit import Address, Task, inline
 from .panels import NO_PANELS, QUAD, UNSIGNED, Panels, cell_locator
+from .primitives import I32, Definition, Tile, Value, Vec, fill, pointer_to, primitive, shuffle
 from .simd import vector_ops
-from .vec import (
-    I32,
-    Definition,
-    Tile,
-    Value,
-    Vec,
-    convert,
-    copy_bytes,
-    fill,
-    load,
-    pointer_to,
-    prefetch,
-    primitive,
-    row_of,
-    scratch,
-    shuffle,
-    splat,
-    store,
-)
+from .vec import convert, copy_bytes, load, prefetch, row_of, scratch, splat, store
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the shortest span of any scheme
@@ -158,11 +141,9 @@ def row_decoder(
     It calls `put(target, column, values)` for each run of 16 in those steps.
     """
     lanes, line_bytes, ops = isa.panel_rows, 4 * isa.panel_rows, vector_ops(isa)
-    span, has_outer, read_strand = (
-        scheme.span(STRAND),
-        bool(scheme.outer),
-        _strand_reader(field.bits),
-    )
+    span = scheme.span(STRAND)
+    has_outer = bool(scheme.outer)
+    read_strand = _strand_reader(field.bits)
     strand_of = _strand_finder(isa)
 
     def fetch(slot: int) -> Term:
@@ -185,10 +166,8 @@ def row_decoder(
         strand = strand_of(weights, row)
         outer = load(float32, weights.outer + 4 * row) if has_outer else np.float32(1)
         for step in range(first, limit):
-            codes, column = (
-                read_strand(strand + step * line_bytes, weights.stream_bytes),
-                step * STRAND,
-            )
+            codes = read_strand(strand + step * line_bytes, weights.stream_bytes)
+            column = step * STRAND
             left = value(row_of(codes, 0), (weights, row, column), outer)
             right = value(row_of(codes, 1), (weights, row, column + _RUN // span * span), outer)
             put(target, column, left)
@@ -216,10 +195,8 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
 
     @inline
     def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
-        columns, ahead = (
-            job.weights.columns,
-            strand + limit * line_bytes + index % ROWS_PER_TASK * 64,
-        )
+        columns = job.weights.columns
+        ahead = strand + limit * line_bytes + index % ROWS_PER_TASK * 64
         for stream in unroll(bits):  # between them, a task's rows fetch its next chunk
             prefetch(ahead + stream * job.weights.stream_bytes)
         decode(job.weights, row, first, limit, (job.plain + 4 * index * columns, columns))

@@ -83,11 +83,9 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
     def summed(job: Product, segment: Segment, first_tile: int, totals: Any) -> None:
         lane, chunks = cuda.threadIdx.x & 31, i32((segment.high + CHUNK - 1) // CHUNK)
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        queue, lines, normalisers = (
-            registers(no_queue),
-            registers(no_lines),
-            registers(no_normalisers),
-        )
+        queue = registers(no_queue)
+        lines = registers(no_lines)
+        normalisers = registers(no_normalisers)
         for tile in unroll(tiles):
             normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
         token_in_line, into_step = matrix_row(lane)

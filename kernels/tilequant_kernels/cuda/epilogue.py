@@ -109,10 +109,8 @@ def sums_writer(
     ) -> None:
         first, column, terms = place
         # No branches: NVVM would copy the rest of an unrolled epilogue into each.
-        has_left, has_right = (
-            (column >= 0) & (column < job.n),
-            (column >= -1) & (column < job.n - 1),
-        )
+        has_left = (column >= 0) & (column < job.n)
+        has_right = (column >= -1) & (column < job.n - 1)
         for token in unroll(2):
             row = target_of(job, segment, first + OCTET * octet + token)
             target, pair = job.out + 2 * (row * job.out_pitch + column), rounded(sums, token, terms)

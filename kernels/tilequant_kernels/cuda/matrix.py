@@ -16,15 +16,9 @@ from ..windows import Convolution, Window, window_at, window_tables
 from . import transfer
 from .dense import WARPS, Dense
 from .kernel import Allocation
+from .listed_products import FewRoutesProduct, ListedProduct
 from .portable import KINDS
-from .product import (
-    DeviceConvolution,
-    DeviceProduct,
-    FewRoutesProduct,
-    ListedProduct,
-    RoundedProduct,
-    mode_of,
-)
+from .product import DeviceConvolution, DeviceProduct, RoundedProduct, mode_of
 from .runtime import runtime
 from .slabs import QUAD, SLAB, SLACK_TILES, TILE, WARP, Geometry, Slabs, normaliser_bits
 from .transfer import DeviceBand, Transfer

@@ -72,9 +72,8 @@ def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Pla
             cuda.syncthreads()
 
         for at in unroll(down * SIDE_BY_SIDE):
-            x_stage[group * down + at // SIDE_BY_SIDE, line + at % SIDE_BY_SIDE * lines] = totals[
-                at
-            ]
+            token, offset = group * down + at // SIDE_BY_SIDE, line + at % SIDE_BY_SIDE * lines
+            x_stage[token, offset] = totals[at]
         cuda.syncthreads()
         for cell in range(thread, tokens * SLAB, threads):
             token, offset = divmod(cell, SLAB)

@@ -10,8 +10,7 @@ from ..jobs import flatten
 from ..layout.packing import ceil_div, round_up
 from ..plan import Plan
 from ..problem import Problem
-from . import listing
-from .addressing import SEGMENT_BYTES, Listed, Product
+from .addressing import Product
 from .copying import copy
 from .kernel import Maker
 from .plain import multiply_plain
@@ -140,8 +139,8 @@ class DeviceProduct:
         mirrors = Workspace()
         with self._context, mirrors:
             result = View.dense(mirrors.take(out.nbytes), out.shape, out.dtype)
-            copied = None if bias is None else _uploaded(bias, mirrors)
-            self(_uploaded(x, mirrors), copied, result, Workspace(), table)
+            copied = None if bias is None else uploaded(bias, mirrors)
+            self(uploaded(x, mirrors), copied, result, Workspace(), table)
             runtime.download(result.address, out)
 
     def _pitch(self, view: View, width: int, piece: int) -> int | None:
@@ -172,7 +171,7 @@ class DeviceProduct:
         self._launch(job, self._blocks, stream, cluster=self._tiling.splits, tensor_map=described)
 
 
-def _uploaded(array: np.ndarray, space: Workspace) -> View:
+def uploaded(array: np.ndarray, space: Workspace) -> View:
     view = View.dense(space.take(array.nbytes), array.shape, array.dtype)
     runtime.upload(array, view.address, space.stream)
     return view
@@ -213,77 +212,3 @@ class DeviceConvolution(DeviceProduct):
         _, warps, _, teams, nbytes = self._tiling
         extents = {"threads": WARP * warps * teams, "shared_bytes": nbytes} if nbytes else {}
         self._launch(job, self._blocks, space.stream, **extents)
-
-
-class FewRoutesProduct(DeviceProduct):
-    def _most_segments(self, problem: Problem) -> int:
-        return problem.m
-
-    def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        view = _uploaded(table, space) if isinstance(table, np.ndarray) else table
-        rows, slots = self._problem.listing, view.shape[1]
-        assert rows is not None
-        sharing = 1 if rows.x_strides[1] else slots
-        routes = listing.FewRoutes(
-            _table(view), view.strides[1], slots, sharing, self._problem.matrices
-        )
-        self._launch(job._replace(rows=routes), self._blocks, space.stream)
-
-
-def _table(view: View) -> listing.Table:
-    return listing.Table(view.address, view.dtype.itemsize, view.dtype.kind == "i", view.strides[0])
-
-
-class ListedProduct(DeviceProduct):
-    """Sorts the rows, gathers them if the copy engine is to read them, and multiplies."""
-
-    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan) -> None:
-        super().__init__(slabs, normaliser, plan)
-        problem, tokens = plan.problem, plan.tuning.shape.tokens
-        if problem.m >= 1 << 31:
-            raise ValueError(
-                f"A GPU lists under 2**31 rows at once, but got {problem.m}. Split them."
-            )
-        threads = 64 if problem.m <= 128 and problem.matrices <= 62 else 1024
-        with self._context:
-            self._sort = runtime.launcher(plan.device, listing.list_rows, tokens, threads)
-            if self._is_mapped:
-                from .gathering import gather_rows
-
-                self._gather = runtime.launcher(plan.device, gather_rows, tokens)
-
-    def _most_segments(self, problem: Problem) -> int:
-        """Each matrix that has rows, and each of the two kinds of none, may end a segment early."""
-        used = min(problem.m, problem.matrices + 2)
-        return used + (problem.m - used) // self._tiling.shape.tokens
-
-    def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        sizes = [8, self._segments * SEGMENT_BYTES, 8 * job.m, 8 * job.m]
-        start = space.take(sum(sizes))
-        listed = Listed._make(start + sum(sizes[:at]) for at in range(len(sizes)))
-        table = _uploaded(table, space) if isinstance(table, np.ndarray) else table
-        self._sort(self._sorting(listed, table), 1, space.stream)
-        job = job._replace(rows=listed)
-        if not self._is_mapped:
-            self._launch(job, self._blocks, space.stream)
-            return
-        from .gathering import WARPS, Gathering
-
-        groups = self._problem.matrices if self._problem.cuts_depth else 1
-        rows, pitch = job.m // groups, round_up(job.k, CHUNK) + CHUNK * groups
-        packed = space.take(2 * rows * pitch)
-        blocks = self._segments * self._tiling.shape.tokens // WARPS
-        self._gather(Gathering(job, packed, pitch), blocks, space.stream)
-        self._run_mapped(job, packed, (rows, pitch), pitch, space.stream)
-
-    def _sorting(self, listed: Listed, view: View | None) -> listing.Sorting:
-        m, n, k, _, across, matrices, rows, _ = self._problem
-        assert rows is not None
-        table, w_strides = listing.Table(), rows.w_strides
-        if view is not None:
-            table = _table(view)
-            w_strides = view.strides if rows.kind == "routes" else w_strides
-        unused = (0,) * (listing.RANK - len(rows.shape))
-        axes = [(*values[::-1], *unused) for values in (rows.shape, rows.x_strides, w_strides)]
-        sizes = listing.KINDS[rows.kind], m, n, k, matrices, int(across), len(rows.shape)
-        return listing.Sorting._make([table, listed, *sizes, *axes])

@@ -85,10 +85,8 @@ def _grid_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tupl
 
 def write_band(capability: int, scheme: Scheme) -> Kernel:
     """One block for each slab of each of the band's tiles."""
-    (blocks, sizes, _, _), (special, severity) = (
-        _grid_tables(scheme),
-        _SPECIALS.get(scheme.field, (0, 0)),
-    )
+    blocks, sizes, _, _ = _grid_tables(scheme)
+    special, severity = _SPECIALS.get(scheme.field, (0, 0))
 
     @device
     def grid_code(source: Cursor, position: int, row: int, column: int) -> int:
@@ -166,10 +164,8 @@ class Decoding(NamedTuple):
 
 def read_values(capability: int, scheme: Scheme, kind: int) -> Kernel:
     """One warp for each slab of each tile. It uses the field's complete decoder."""
-    decode, store_values = (
-        strand_decoder(scheme, scheme.field, ops_for(capability)),
-        values_storer(kind),
-    )
+    decode = strand_decoder(scheme, scheme.field, ops_for(capability))
+    store_values = values_storer(kind)
 
     def kernel(job: Decoding) -> None:
         warp, lane = divmod(cuda.threadIdx.x, WARP)

@@ -37,11 +37,9 @@ def _word_storer(count: int, lanes: int) -> Callable[..., None]:
 def strand_storer(geometry: Geometry) -> Callable[..., None]:
     """Make `store_strand(codes, first, weights, slab, tile, lane)`, for 32 codes by slot."""
     bits, lane_bits, code_bytes = geometry.bits, geometry.lane_bits, geometry.code_bytes
-    store_words, per_group, blank = (
-        _word_storer(bits, WARP),
-        32 // lane_bits,
-        (np.uint32(0),) * bits,
-    )
+    store_words = _word_storer(bits, WARP)
+    per_group = 32 // lane_bits
+    blank = (np.uint32(0),) * bits
 
     @device
     def group(source: tuple, index: int) -> int:

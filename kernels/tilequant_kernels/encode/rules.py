@@ -15,7 +15,7 @@ from ..decoders import Ops
 from ..layout.numbers import FloatFormat
 from ..layout.scheme import Scheme
 from ..strands import Cursor
-from .recipes import MX_RULES, Reach, Recipe, wanted_scale_terms
+from .recipes import MX_RULES, Reach, Recipe, has_tensor_scale, wanted_scale_terms
 from .rounding import ROUNDER, scale_coder
 
 Float = np.float32
@@ -44,7 +44,7 @@ class Rules:
         self.scheme, self.recipe, self.access, self.ops = scheme, recipe, access, ops
         self.coder, self.put = scale_coder(scheme.grids[0].field, ops), access.put(0)
         self.length = scheme.grids[0].block or 0
-        self.has_tensor_scale = len(scheme.with_role("scale")) > 1
+        self.has_tensor_scale = has_tensor_scale(scheme)
 
     def make(self, sums_halves: bool) -> Rule:
         """`sums_halves` says that the input was float16, in which a stored sum accumulates."""

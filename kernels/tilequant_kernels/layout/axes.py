@@ -24,27 +24,44 @@ _NAMES = {
 
 
 def batch_axis(index: int) -> Axis:
-    """The label of a batch dimension, outermost first."""
+    """The label of a batch dimension, outermost first.
+
+    >>> batch_axis(0) == GROUP
+    True
+    """
     if not 0 <= index < KB - GROUP:
         raise ValueError(f"Batch axes are numbered 0 to {KB - GROUP - 1}, but got {index}.")
     return GROUP + index
 
 
 def blocked(axis: Axis) -> tuple[Axis, Axis]:
-    """The (block, inner) pair that M, N or K splits into."""
+    """The (block, inner) pair that M, N or K splits into.
+
+    >>> blocked(K) == (KB, KI)
+    True
+    """
     if axis not in _BLOCKED:
         raise ValueError(f"Only M, N and K split into blocks, but got {shown(axis)}.")
     return _BLOCKED[axis]
 
 
 def axis_name(axis: Axis) -> str:
+    """The name of a label. Batch axes have none.
+
+    >>> axis_name(KB)
+    'KB'
+    """
     if axis not in _NAMES:
         raise ValueError(f"Axis {axis} has no name. Named axes are {', '.join(_NAMES.values())}.")
     return _NAMES[axis]
 
 
 def labels(space: Space) -> list[tuple[Axis, str]]:
-    """The named axes of `space`, in their conventional order."""
+    """The named axes of `space`, in their conventional order.
+
+    >>> labels(Space((K, 64), (GROUP, 2), (M, 8)))
+    [(0, 'M'), (2, 'K')]
+    """
     return [(axis, name) for axis, name in _NAMES.items() if axis in space]
 
 
@@ -54,7 +71,11 @@ def shown(axis: Axis) -> str:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """An extent that is known only at launch. Its size never affects equality."""
+    """An extent that is known only at launch. Its size never affects equality.
+
+    >>> Dynamic(8) == Dynamic(9), Space((M, Dynamic(8))).size(M)
+    (True, 8)
+    """
 
     size: int | None = field(default=None, compare=False)
 
@@ -66,7 +87,11 @@ Extent = int | Dynamic
 
 
 class Space(Mapping[Axis, Extent]):
-    """An ordered mapping from distinct axes to extents: `Space((M, 500), (K, Dynamic()))`."""
+    """An ordered mapping from distinct axes to extents.
+
+    >>> Space((M, 500), (K, 1)).merge(Space((K, Dynamic()), (N, 8)))
+    Space(M=500, K=?, N=8)
+    """
 
     def __init__(self, *extents: tuple[Axis, Extent]) -> None:
         self._extents = dict(extents)
@@ -120,7 +145,11 @@ class Space(Mapping[Axis, Extent]):
 
 @dataclass(frozen=True)
 class Cut:
-    """One level of a partitioning. Axes absent from `tile` stay whole."""
+    """One level of a partitioning. Axes absent from `tile` stay whole.
+
+    >>> Cut("task", "spread", Space((M, 128))).tile
+    Space(M=128)
+    """
 
     name: str
     mode: Literal["loop", "spread"]
@@ -129,7 +158,12 @@ class Cut:
 
 @dataclass(frozen=True)
 class Partitioning:
-    """A space cut into nested tiles, outermost cut first. Partial tiles count."""
+    """A space cut into nested tiles, outermost cut first. Partial tiles count.
+
+    >>> tasks = Cut("task", "spread", Space((M, 128)))
+    >>> Partitioning(Space((M, 500), (K, 4096)), (tasks,)).workers
+    4
+    """
 
     space: Space
     cuts: tuple[Cut, ...]

@@ -32,6 +32,7 @@ class Compaction:
 
     @staticmethod
     def of(projection: Projection, vector_size: int, tile: Mapping[Axis, Any]) -> Compaction:
+        """For a tile with these extents, read in vectors of `vector_size`."""
         for axis in projection.axes:
             if not isinstance(tile.get(axis), Integral) or tile[axis] < 1:
                 raise ValueError(f"The tile needs a static extent of 1 or more for {shown(axis)}.")

@@ -35,10 +35,16 @@ def _require(field: str, format: object, allowed: Sequence[NumberFormat]) -> Non
 
 
 class Field:
-    """A slot of `bits` bits. Values fill a word from its lowest bits and never straddle two."""
+    """A slot of `bits` bits. Values fill a word from its lowest bits and never straddle two.
+
+    >>> field = Field.of_scale(F16)
+    >>> field, field.per_word
+    (Float(format=F16), 2)
+    """
 
     @property
     def bits(self) -> int:
+        """The slot's width."""
         raise NotImplementedError
 
     @property
@@ -48,6 +54,7 @@ class Field:
 
     @property
     def per_word(self) -> int:
+        """The values that one 32-bit word holds."""
         return 32 // self.bits
 
     @property
@@ -57,6 +64,7 @@ class Field:
 
     @property
     def holds_e2m1(self) -> bool:
+        """Whether the codes are FP4, by any strategy."""
         return isinstance(self, Quant | Placed | ConvertedE2M1) and self.format == E2M1
 
     @property
@@ -100,7 +108,11 @@ class Field:
 
 @dataclass(frozen=True)
 class Quant(Field):
-    """A quantized value, read by its format's complete decoder."""
+    """A quantized value, read by its format's complete decoder.
+
+    >>> Quant(E2M1).strategy, Quant(E4M3).strategy
+    ('reinterpreted', 'byte')
+    """
 
     format: NumberFormat
 
@@ -120,7 +132,11 @@ class Quant(Field):
 
 @dataclass(frozen=True)
 class Index(Field):
-    """An unsigned code: a position in a codebook, or a level counted from a zero point."""
+    """An unsigned code: a position in a codebook, or a level counted from a zero point.
+
+    >>> Index(3).per_word
+    10
+    """
 
     width: int
     strategy = "unsigned"
@@ -136,7 +152,11 @@ class Index(Field):
 
 @dataclass(frozen=True)
 class ConvertedE2M1(Field):
-    """E2M1 codes that the hardware converts in pairs."""
+    """E2M1 codes that the hardware converts in pairs.
+
+    >>> Quant(E2M1).read_on(Device(converts_e2m1_pairs=True))
+    ConvertedE2M1()
+    """
 
     format = E2M1
     bits = 4
@@ -149,6 +169,9 @@ class Placed(Field):
 
     A `lifted` read multiplies that power back in. An unlifted read leaves it to the consumer,
     which folds `lift` into a scale once per block.
+
+    >>> Placed(E2M1).lift, Placed(E2M1, lifted=False).lift
+    (1, 16384)
     """
 
     format: FloatFormat
@@ -174,7 +197,11 @@ class Placed(Field):
 
 @dataclass(frozen=True)
 class Fp8(Field):
-    """An 8-bit float that no device may read by placement, so special values always survive."""
+    """An 8-bit float that no device may read by placement, so special values always survive.
+
+    >>> Packing(Fp8(UE8M0)).unpack([0x807F], 2).tolist()
+    [1.0, 2.0]
+    """
 
     format: FloatFormat
     bits = 8
@@ -186,7 +213,11 @@ class Fp8(Field):
 
 @dataclass(frozen=True)
 class Float(Field):
-    """A 16- or 32-bit float, viewed in place."""
+    """A 16- or 32-bit float, viewed in place.
+
+    >>> Packing(Float(F16)).unpack([0xC0003C00]).tolist()
+    [1.0, -2.0]
+    """
 
     format: FloatFormat
     strategy = "bits"

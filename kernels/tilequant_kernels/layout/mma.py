@@ -15,13 +15,18 @@ _ROLES = ("a", "b", "accumulator")
 
 
 class Matrix(NamedTuple):
-    """One operand: A is m by k, B is k by n and the accumulator is m by n."""
+    """One operand: A is m by k, B is k by n and the accumulator is m by n.
+
+    >>> Matrix((16, 8), "bfloat16").bits
+    16
+    """
 
     shape: tuple[int, int]
     dtype: DTypeLike
 
     @property
     def bits(self) -> int:
+        """The width of one element."""
         return 8 * as_dtype(self.dtype).itemsize
 
 
@@ -35,6 +40,9 @@ class MmaProperties:
 
     `contiguous` gives the length of the vectors that a lane holds. It compares by identity,
     and stays out of the repr, the hash and `to_dict`.
+
+    >>> NVIDIA.positions("b", Matrix((16, 8), np.float16))[5].tolist()
+    [[2, 1], [3, 1], [10, 1], [11, 1]]
     """
 
     register_bits: int = 32
@@ -44,9 +52,11 @@ class MmaProperties:
     contiguous: Callable[[Role, Matrix], int] = field(default=_pairs, repr=False, hash=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """The plain fields, by name."""
         return {part.name: getattr(self, part.name) for part in fields(self) if part.repr}
 
     def elements_per_lane(self, role: Role, matrix: Matrix) -> int:
+        """How many of an operand's elements each lane holds."""
         rows, columns = matrix.shape
         return rows * columns * self.copies[_ROLES.index(role)] // self.plane_size
 

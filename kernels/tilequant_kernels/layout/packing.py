@@ -41,6 +41,7 @@ class Packing:
 
     @staticmethod
     def plain(dtype: DTypeLike) -> Packing:
+        """One value to each element of `dtype`."""
         return Packing(None, as_dtype(dtype))
 
     @property
@@ -50,10 +51,12 @@ class Packing:
 
     @property
     def lift(self) -> int:
+        """What `unpack` leaves for its caller to multiply by."""
         return self.field.lift if self.field else 1
 
     @property
     def value_format(self) -> NumberFormat:
+        """The format that quantizing into this storage targets."""
         if self.field:
             return self.field.value_format
         if str(self.dtype) not in _PLAIN_VALUES:
@@ -62,6 +65,7 @@ class Packing:
 
     @property
     def scale_format(self) -> FloatFormat:
+        """The format of the scales that this storage holds."""
         if self.field:
             return self.field.scale_format
         if str(self.dtype) not in _PLAIN_SCALES:
@@ -78,9 +82,11 @@ class Packing:
         return elements * self.factor
 
     def read_on(self, device: Device) -> Packing:
+        """The packing that reads the same bits best on `device`."""
         return Packing(self.field.read_on(device)) if self.field else self
 
     def placed(self) -> Packing:
+        """This packing with the lift left to the consumer, if it has one."""
         return Packing(self.field.placed()) if self.field else self
 
     def pack(self, values: ArrayLike) -> np.ndarray:

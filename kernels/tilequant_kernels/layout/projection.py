@@ -18,7 +18,11 @@ def _require_count(what: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class DynamicScale:
-    """A coefficient that arrives at launch, and is at most `max`."""
+    """A coefficient that arrives at launch, and is at most `max`.
+
+    >>> print(AxisMap.of((M, DynamicScale(4))))
+    (<=4)*M
+    """
 
     max: int
 
@@ -31,7 +35,11 @@ class DynamicScale:
 
 @dataclass(frozen=True)
 class DynamicOffset:
-    """An offset that arrives at launch."""
+    """An offset that arrives at launch.
+
+    >>> print(AxisMap.of(M).shifted(DynamicOffset()))
+    M + ?
+    """
 
     def __str__(self) -> str:
         return "?"
@@ -39,7 +47,11 @@ class DynamicOffset:
 
 @dataclass(frozen=True)
 class DynamicDivisor:
-    """A divisor that arrives at launch, and is at least `min`."""
+    """A divisor that arrives at launch, and is at least `min`.
+
+    >>> print(AxisMap.of(M).divided(DynamicDivisor(2)))
+    (M) // (>=2)
+    """
 
     min: int
 
@@ -90,11 +102,13 @@ class AxisMap:
         return AxisMap(tuple(term if isinstance(term, tuple) else (term, 1) for term in terms))
 
     def shifted(self, offset: int | DynamicOffset) -> AxisMap:
+        """This map with an offset, such as a convolution's negated padding."""
         if self.offset != 0 or self.divisor != 1:
             raise ValueError(f"A map is shifted at most once, before it is divided: {self}.")
         return replace(self, offset=offset, is_partition=False)
 
     def divided(self, divisor: int | DynamicDivisor) -> AxisMap:
+        """This map with a divisor, cancelled if it can be."""
         if self.divisor != 1:
             raise ValueError(f"A map is divided at most once: {self}.")
         return replace(self, divisor=divisor, is_partition=False).reduced()
@@ -124,18 +138,22 @@ class AxisMap:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
+        """The axes of the terms, in order."""
         return tuple(axis for axis, _ in self.terms)
 
     @property
     def divisor_bound(self) -> int:
+        """The least that the divisor can be."""
         return self.divisor.min if isinstance(self.divisor, DynamicDivisor) else self.divisor
 
     @property
     def is_rational(self) -> bool:
+        """Whether a divisor remains."""
         return self.divisor != 1
 
     @property
     def is_identity(self) -> bool:
+        """Whether the index is one axis's coordinate."""
         is_plain = self.offset == 0 and self.divisor == 1
         return is_plain and [scale for _, scale in self.terms] == [1]
 
@@ -153,6 +171,7 @@ class AxisMap:
         return sum([self.offset, *products])
 
     def index(self, coordinates: Mapping[Axis, Any], residue: int = 0) -> Any:
+        """The buffer's index for these coordinates. A stage gives its `residue`."""
         return (self.numerator(coordinates) + residue) // self.divisor
 
     def __str__(self) -> str:
@@ -170,6 +189,10 @@ class Projection:
 
     Dynamic values arrive in two arrays. The unsigned one has each dimension's scales and then its
     divisor. The signed one has the offsets.
+
+    >>> blocks = AxisMap.of((KB, 32), KI).partition({KI: 32})
+    >>> print(Projection((N, KB, KI), (AxisMap.of(N), blocks)).scales_per(KB))
+    (N, KB) -> [N, KB]
     """
 
     axes: tuple[Axis, ...]
@@ -213,12 +236,15 @@ class Projection:
         return [at for at, map in enumerate(self.maps) if isinstance(map.offset, DynamicOffset)]
 
     def scale_slot(self, dimension: int, axis: Axis) -> int | None:
+        """A scale's place in the unsigned array, or None if it is static."""
         return _slot(self._unsigned(), (dimension, axis))
 
     def divisor_slot(self, dimension: int) -> int | None:
+        """A divisor's place in the unsigned array, or None if it is static."""
         return _slot(self._unsigned(), (dimension, None))
 
     def offset_slot(self, dimension: int) -> int | None:
+        """An offset's place in the signed array, or None if it is static."""
         return _slot(self._signed(), dimension)
 
     def bind(self, unsigned: Sequence[int] = (), signed: Sequence[int] = ()) -> tuple[AxisMap, ...]:

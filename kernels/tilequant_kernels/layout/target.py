@@ -8,7 +8,11 @@ from .numbers import E2M1, E2M3, E3M2, E4M3, E5M2, FloatFormat
 
 @dataclass(frozen=True)
 class TargetProperties:
-    """What is known of a target at compile time."""
+    """What is known of a target at compile time.
+
+    >>> TargetProperties(NVIDIA).mma.plane_size
+    32
+    """
 
     mma: MmaProperties = field(default_factory=MmaProperties)
 
@@ -22,6 +26,9 @@ class Device:
     processors           CPU threads, or streaming multiprocessors
     emulated             the small floats that it could convert only in software
     converts_e2m1_pairs  whether it can convert two E2M1 codes at once
+
+    >>> Device("cuda:0", "sm_90").capability
+    90
     """
 
     name: str = "cpu"
@@ -34,6 +41,7 @@ class Device:
 
     @property
     def backend(self) -> str:
+        """Either "cpu" or "cuda"."""
         return self.name.partition(":")[0]
 
     @property
