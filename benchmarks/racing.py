@@ -11,6 +11,7 @@ import ceilings
 
 Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
 LONG_ENOUGH = 1.5  # seconds, after which an engine sits out
+SHORTEST_RACE = 0.5
 _LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
 
 
@@ -42,7 +43,9 @@ class Race:
         self._sweeps: list[float] = []
 
     def run(self, rounds: int) -> None:
-        for _ in range(rounds):
+        """Short rounds are the noisiest, so they go on until the race has lasted a while."""
+        end = time.perf_counter() + SHORTEST_RACE
+        while (rounds := rounds - 1) >= 0 or time.perf_counter() < end:
             for engine, calls in self.turns.items():
                 if sum(self._times[engine]) < LONG_ENOUGH:
                     self._times[engine].append(self._turn(calls))

@@ -75,6 +75,7 @@ def test_inspect(capsys, model):
     assert packed.items() <= found["tensors"][3].items()
     assert found["total"]["nbytes"] == sum(tensor.nbytes for tensor in tq.load(model).values())
     assert found["tensors"][-1]["name"] == HOSTILE
+    assert found["metadata"]["tokens"] == ["t"] * 99
     assert main(["inspect", model]) == 0
     printed = capsys.readouterr().out
     assert is_plain(printed) and "[bold red]x[/] \\x1b]0;" in printed
@@ -86,7 +87,7 @@ def test_quantize_falls_back_and_keeps_the_rest(capsys, model):
     found = json_from(capsys, "quantize", model, model, "--format", "Q4_K", "--exclude", "[[]bold*")
     formats = [tensor["format"] for tensor in found["tensors"]]
     assert formats == ["q4_k", "q5_0", "float32", "q4_k", "float32", "float32", "float32"]
-    assert list(found["notes"]) == ["narrow.weight", "odd.weight"]
+    assert list(found["notes"]) == ["narrow.weight", "odd.weight", "blk.0.ffn_gate_inp.weight"]
     after = tq.load(model)
     for name, format in zip(before, formats, strict=True):
         values = np.asarray(before[name])
@@ -101,6 +102,20 @@ def test_quantize_reads_a_models_folder(capsys, tmp_path, source, format):
     assert format in capsys.readouterr().out
     expected = tq.quantize(tq.load(folder)["layer.weight"].dequantize(), format)
     assert contents(tq.load(target)["layer.weight"]) == contents(expected)
+
+
+def test_quantize_never_writes_over_one_shard(capsys, tmp_path):
+    paths = [tmp_path / f"m-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for path in paths:
+        tq.save(path, {path.stem: weights(2, 32)})
+    assert main(["quantize", str(paths[0]), str(paths[0]), "--format", "q8_0"]) == 1
+    assert "several shards" in capsys.readouterr().err
+    assert [tensor.dtype for tensor in tq.load(tmp_path).values()] == ["float32"] * 2
+
+
+def test_fp4_goes_into_gguf_only_in_whole_blocks(capsys, model):
+    found = json_from(capsys, "quantize", model, model, "--format", "mxfp4")
+    assert [tensor["format"] for tensor in found["tensors"][1:3]] == ["mxfp4", "float32"]
 
 
 def test_compare(capsys, model, tmp_path, monkeypatch):

@@ -149,6 +149,20 @@ def test_shards_open_with_or_without_their_index(sharded):
         sharded()
 
 
+@pytest.mark.parametrize(("numbers", "total"), [((0, 1, 2), "00002"), ((1, 2), "000002")])
+def test_shards_named_as_gpt_oss_and_deepseek_name_them(tmp_path, numbers, total):
+    paths = [tmp_path / f"model-{number:05}-of-{total}.safetensors" for number in numbers]
+    for path in paths:
+        tq.save(path, {path.name: np.ones(1)})
+    for given in tmp_path, *paths:
+        assert list(tq.load(given)) == [path.name for path in paths]
+
+
+def test_a_shard_follows_the_index_beside_it(sharded):
+    tq.save(extra := sharded(c="extra.safetensors") / "extra.safetensors", {"c": np.ones(1)})
+    assert sorted(tq.load(extra.with_name("model-00002-of-00002.safetensors"))) == ["a", "b", "c"]
+
+
 def test_an_index_must_be_true_and_stay_in_its_folder(sharded, tmp_path):
     for place in "../b.safetensors", str(tmp_path / "b.safetensors"), "..\\b.safetensors", "", "..":
         with pytest.raises(ValueError, match=r"index\.json: .* not the name of a file in its"):
@@ -165,7 +179,8 @@ def test_folders_without_exactly_one_model(tmp_path):
         tq.load(tmp_path)
     for name in "a.gguf", "b.gguf":
         tq.save(tmp_path / name, {})
-    with pytest.raises(ValueError, match=r"one of 'a\.gguf', 'b\.gguf'"):
+    tq.save(tmp_path / "c.GGUF", {})
+    with pytest.raises(ValueError, match=r"one of 'a\.gguf', 'b\.gguf', 'c\.GGUF'"):
         tq.load(tmp_path)
 
 

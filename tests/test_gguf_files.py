@@ -186,3 +186,16 @@ def test_what_gguf_cannot_hold_is_refused(tmp_path, make, metadata, message):
     with pytest.raises(ValueError, match=message):
         tq.save(tmp_path / "a.gguf", make(), metadata=metadata)
     assert not any(tmp_path.iterdir())
+
+
+def test_an_edited_list_is_never_coerced(tmp_path):
+    path, names = tmp_path / "a.gguf", {"not \udc80 text": np.ones(1)}
+    tq.save(path, names, metadata={"numbers": [1, 2], "words": ["a"]})
+    metadata = tq.load(path).metadata
+    metadata["numbers"].append(2.5)
+    tq.save(path, tq.load(path), metadata=metadata)
+    assert (tq.load(path).metadata["numbers"], list(tq.load(path))) == ([1, 2, 2.5], list(names))
+    metadata["words"].append(3)
+    for mixed in metadata, {"flags": [True, 300]}:
+        with pytest.raises(ValueError, match="mixed"):
+            tq.save(path, {}, metadata=mixed)

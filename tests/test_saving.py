@@ -193,3 +193,15 @@ def test_refusals_write_nothing(tmp_path, file, make, error, message):
     with pytest.raises(error, match=message):
         tq.save(tmp_path / file, make())
     assert not any(tmp_path.iterdir())
+
+
+def test_a_link_is_replaced_and_what_it_points_to_is_left(tmp_path):
+    tq.save(blob := tmp_path / "blob.gguf", {"old": np.ones(1)})
+    (link := tmp_path / "link.gguf").symlink_to(blob)
+    tq.save(link, {"new": np.ones(1)})
+    assert (list(tq.load(blob)), list(tq.load(link))) == (["old"], ["new"])
+
+
+def test_nan_in_metadata(tmp_path):
+    tq.save(tmp_path / "a.safetensors", {}, metadata={"loss": float("nan")})
+    assert np.isnan(tq.load(tmp_path).metadata["loss"])

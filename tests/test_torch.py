@@ -153,6 +153,37 @@ def test_state_dicts_and_copies_round_trip(tmp_path):
         assert torch.equal(again(tokens()), model(tokens()))
 
 
+def test_our_own_files_take_a_state_dict(tmp_path):
+    from safetensors.torch import load_file
+
+    model, blank = tiny_pair()[0], Tiny()
+    quantize_(blank, "q4_0")
+    tq.save(tmp_path / "a.safetensors", model.state_dict())
+    blank.load_state_dict(load_file(tmp_path / "a.safetensors"))
+    assert torch.equal(blank(tokens()), model(tokens()))
+
+
+def test_a_shallow_copy_has_its_own_weights():
+    layer, x = Linear(w := quantized("q4_0", 4, 32)), torch.randn(32, requires_grad=True)
+    copy.copy(layer).weight = quantized("q4_0", 4, 32, seed=1)
+    assert torch.equal(layer(x), x.detach() @ w.T)
+
+
+def test_a_weight_tells_models_its_layers_dtype():
+    quantize_(model := Tiny().bfloat16(), "int8")
+    assert model.window.weight.dtype == model.head.weight.dtype == torch.bfloat16
+    assert model.float().mix.weight.dtype == torch.float32
+
+
+def test_excluding_a_module_leaves_all_inside_it_and_a_typo_changes_nothing():
+    model = nn.ModuleDict({"inner": nn.Sequential(nn.Linear(32, 2)), "head": nn.Linear(32, 2)})
+    with pytest.raises(ValueError, match="matches 'haed'"):
+        quantize_(model, "int8", exclude=["inner", "haed"])
+    assert type(model.head) is nn.Linear
+    quantize_(model, "int8", exclude="inner")
+    assert (type(model.inner[0]), type(model.head)) == (nn.Linear, Linear)
+
+
 def test_a_state_dict_that_does_not_fit_changes_no_weights():
     layer = Linear(w := quantized("int4", 4, 64))
     wrong = {
@@ -166,7 +197,7 @@ def test_a_state_dict_that_does_not_fit_changes_no_weights():
     for message, state in wrong.items():
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(state)
-        assert layer.weight is w
+        assert layer.weight.source is w
 
 
 def test_compiling_needs_no_graph_break():
@@ -192,12 +223,13 @@ def test_like_layers_share_compiled_code_but_not_weights():
 
 
 def test_bad_arguments():
-    w = quantized("int8", 4, 32)
+    w, ones = quantized("int8", 4, 32), (torch.ones(32),)
     cases = [
         (lambda: Linear(torch.ones(4, 32)), TypeError, "must be a QuantizedTensor"),
         (lambda: Linear(w, torch.ones(5)), ValueError, "bias of shape"),
         (lambda: Linear(w)(torch.ones(31)), ValueError, "do not match"),
         (lambda: Linear(w).to("meta"), ValueError, "no device is called"),
+        (lambda: torch.func.jvp(Linear(w), ones, ones), NotImplementedError, "forward-mode"),
         (lambda: Embedding(w.T), ValueError, "transposed"),
         (lambda: Conv2d(w), ValueError, "O, height, width, C"),
         (lambda: quantize_(nn.Linear(32, 2), "int8"), ValueError, "cannot replace itself"),

@@ -150,6 +150,23 @@ def test_indices_past_two_to_the_31(torch):
     check((x @ w.T)[-3:], x[-3:], w)
 
 
+def test_weights_past_two_to_the_31(torch):
+    rows = torch.randn(80, 1 << 15, device="cuda").half()
+    w, few = tq.quantize(rows.repeat(820, 1), "int4"), tq.quantize(rows, "int4")
+    assert_product(np.eye(80, dtype="f") @ w[-80:], np.eye(80, dtype="f"), np.asarray(few).T)
+    for x in rows[:1] / 16, rows / 16:
+        check((x @ w.T)[:, -80:], x, few)
+
+
+def test_more_than_65535_batches_and_routes(torch):
+    stack = tq.quantize(gaussian(3, 16, 64), "int4").to("cuda")
+    x, turns = torch.randn(70000, 64, device="cuda").half(), np.arange(70000) % 3
+    routes = torch.as_tensor(turns[:, None]).cuda()
+    routed, batched = tq.routed_matmul(x, stack.mT, routes), x[:, None] @ stack[turns].mT
+    for y in routed, batched:
+        check(y[2::3, 0], x[2::3], stack[2])
+
+
 def test_running_out_of_memory_raises(w):
     from tilequant.facts import BlockQuantFact
     from tilequant.hardware import allocate

@@ -108,6 +108,7 @@ def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
         point = result["bits_per_weight"], 100 * result["error"]
         errors.plot(*point, "o", color="C0")
         errors.annotate(result["format"], point, (4, 4), textcoords="offset points")
+    errors.margins(x=0.15)  # for the last label
     errors.set_ylim(0, max(110 * result["error"] for result in results) or 1)
     bars = np.arange(len(results))
     for at, m in enumerate(ROWS):

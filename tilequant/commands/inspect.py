@@ -63,12 +63,12 @@ def _brief(value: Any) -> Any:
 def show_tensors(path: str, as_json: bool) -> None:
     model = load(path)
     found = summary([described(model, name) for name in model])
-    metadata = {key: _brief(value) for key, value in model.metadata.items()}
+    metadata = model.metadata
     if as_json:
         print_json({"path": str(model.path), "metadata": metadata, **found})
         return
     for key, value in metadata.items():
-        text = printable(value)
+        text = printable(_brief(value))
         print(f"{printable(key)}: {text[:_LONGEST_TEXT]}{'...' * (len(text) > _LONGEST_TEXT)}")
     rows = [
         (t["name"], t["format"], " x ".join(map(str, t["shape"] or ())), *_size_cells(t))

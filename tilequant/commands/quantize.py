@@ -11,6 +11,8 @@ from ..encoding import quantize_source, recipe_for
 from ..facts import BlockQuantFact
 from ..files import Checkpoint, load, save
 from ..files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
+from ..files.folders import siblings
+from ..files.gguf_tensors import as_stored
 from ..format import Format
 from ..presets import as_format, fitting
 from .inspect import described, print_formats, summary
@@ -41,21 +43,27 @@ def _requantized(
     return Packed(BlockQuantFact(format, stored_shape(entry)), band_of, axes)
 
 
-def _plan(model: Checkpoint, format: Format, choice: Choice) -> tuple[dict[str, Format], dict]:
+def _plan(
+    model: Checkpoint, format: Format, choice: Choice, is_gguf: bool
+) -> tuple[dict[str, Format], dict]:
     """The new format of each tensor that gets one, and a note for each that was not as asked."""
     formats, notes, is_any_chosen = {}, {}, False
+    stored = as_stored(format) if is_gguf else format
     for name, make in model._makers.items():
         with blaming(f"{model.path}: tensor {quoted(name)}"):
             entry = make()
         if isinstance(entry, Opaque):
             notes[name] = f"left as {entry.type}, which tilequant does not read"
+        if choice.passes_over(name, entry):
+            notes[name] = "left, by its name or its short rows; --include takes it"
         if not choice.takes(name, entry):
             continue
         is_any_chosen, columns = True, stored_shape(entry)[-1]
-        chosen = fitting(format, columns)
+        chosen = fitting(stored, columns)
+        chosen = format if chosen == stored else chosen
         if chosen != format:
             outcome = f"{chosen} instead" if chosen else f"left as {type_name(entry)}"
-            notes[name] = f"{outcome}: rows of {columns} are not whole {format} blocks"
+            notes[name] = f"{outcome}: rows of {columns} are not whole {stored} blocks"
         if chosen and type_name(entry) != chosen.name:  # rounding again could only lose
             formats[name] = chosen
     if not is_any_chosen:
@@ -63,9 +71,9 @@ def _plan(model: Checkpoint, format: Format, choice: Choice) -> tuple[dict[str, 
     return formats, notes
 
 
-def _metadata(model: Checkpoint, format: Format, target: str) -> dict[str, Any]:
+def _metadata(model: Checkpoint, format: Format, is_gguf: bool) -> dict[str, Any]:
     metadata = {key: value for key, value in model.metadata.items() if key != "general.file_type"}
-    if Path(target).suffix.lower() == ".gguf":
+    if is_gguf:
         metadata["general.quantization_version"] = 2
         if format.name in _FILE_TYPES:
             metadata["general.file_type"] = _FILE_TYPES[format.name]
@@ -77,9 +85,14 @@ def quantize_file(
 ) -> None:
     format = as_format("quantize", name)
     recipe_for(format, method)
-    model = load(source)
+    if len(siblings(Path(target))) > 1:
+        raise ValueError(
+            f"{target} is named as one of several shards, but one whole file is written. "
+            "Drop the numbers from its name."
+        )
+    model, is_gguf = load(source), Path(target).suffix.lower() == ".gguf"
     choice.require_matches(list(model))
-    formats, notes = _plan(model, format, choice)
+    formats, notes = _plan(model, format, choice, is_gguf)
     before = {name: described(model, name) for name in model}
 
     with progress(sum(before[name]["values"] for name in formats)) as begin:
@@ -90,7 +103,7 @@ def quantize_file(
 
         makers: dict[str, Maker] = {name: functools.partial(make, name) for name in formats}
         converted = Checkpoint(Path(target), model._makers | makers, {}, {})
-        save(target, converted, metadata=_metadata(model, format, target))
+        save(target, converted, metadata=_metadata(model, format, is_gguf))
 
     found = summary([described(converted, name) for name in converted])
     old_nbytes = sum(tensor["nbytes"] for tensor in before.values())

@@ -38,6 +38,11 @@ class Choice(NamedTuple):
                     "`tilequant inspect` to see the names."
                 )
 
+    def passes_over(self, name: str, entry: Entry) -> bool:
+        """Whether only the default choice leaves this matrix out."""
+        is_eligible = self._replace(include=["*"]).takes(name, entry)
+        return is_eligible and not self.include and not self.takes(name, entry)
+
     def takes(self, name: str, entry: Entry) -> bool:
         def matches(patterns: Sequence[str]) -> bool:
             return any(fnmatchcase(name, pattern) for pattern in patterns)

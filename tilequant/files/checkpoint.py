@@ -75,17 +75,17 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     """
     given = Path(path).absolute()
     first = folders.model_in(given) if given.is_dir() else given
-    places = folders.indexed(first) if first.name.endswith(".index.json") else None
+    places = folders.places_for(first)
     shards = folders.siblings(first) if places is None else sorted(set(places.values()))
     if len(shards) > 1 or places:
         folders.require_present(shards, given)
     opened = {shard: _open(shard) for shard in shards}
-    is_gguf, (entries, metadata) = all(kind for kind, _ in opened.values()), _joined(opened)
+    entries, metadata = _joined(opened)
     for name, shard in (places or {}).items():
         if name not in opened[shard][1].entries:
-            raise ValueError(f"{shard}: it lacks {quoted(name)}, which {first.name} puts there.")
+            raise ValueError(f"{shard}: it lacks {quoted(name)}, which its index puts there.")
 
-    if is_gguf:
+    if all(is_gguf for is_gguf, _ in opened.values()):
         _require_whole_split({shard: contents for shard, (_, contents) in opened.items()})
         gguf_tensors.join_tensor_scales(entries)
         metadata = {key: metadata[key] for key in metadata if key not in gguf_file.SPLIT_KEYS}

@@ -91,8 +91,9 @@ def json_object(text: bytes | str, what: str) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{quoted(key)} has two values.")
+        found[key] = value
     return found
 
 

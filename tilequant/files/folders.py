@@ -2,13 +2,14 @@
 
 import errno
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from . import containers
 from .entries import blaming, quoted
 
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf|\.safetensors)", re.DOTALL)
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(0?\d{5})(\.gguf|\.safetensors)", re.DOTALL)
 INDEX = ".safetensors.index.json"
 # Older GPTQ, AWQ and ModelOpt checkpoints keep their settings beside config.json.
 _OTHER_CONFIGS = {
@@ -44,9 +45,21 @@ def siblings(path: Path) -> list[Path]:
     """Every shard of the set that `path` is named as one of, or else just it."""
     if not (match := _SHARD.fullmatch(path.name)):
         return [path]
-    stem, total, suffix = match.groups()
-    names = (f"{stem}-{number:05}-of-{total}{suffix}" for number in range(1, int(total) + 1))
-    return [path.with_name(name) for name in names] or [path]
+    stem, own, total, suffix = match.groups()
+    if int(own) > int(total):
+        raise ValueError(f"{path}: it is named as part {int(own)} of only {int(total)}.")
+    shards = [path.with_name(f"{stem}-{at:05}-of-{total}{suffix}") for at in range(int(total) + 1)]
+    return shards if int(own) == 0 or shards[0].exists() else shards[1:]  # gpt-oss counts from 0
+
+
+def places_for(path: Path) -> dict[str, Path] | None:
+    """What the index says, if `path` is one, or is a shard that the one beside it lists."""
+    if path.name.endswith(".index.json"):
+        return indexed(path)
+    if (match := _SHARD.fullmatch(path.name)) and match[4] == ".safetensors":
+        places = indexed(index) if (index := path.with_name(match[1] + INDEX)).is_file() else {}
+        return places if path in places.values() else None
+    return None
 
 
 def require_present(shards: list[Path], of: Path) -> None:
@@ -70,14 +83,15 @@ def indexed(index: Path) -> dict[str, Path]:
 
 def model_in(folder: Path) -> Path:
     """The index, or the file or first shard, of the one model in a folder."""
+    # macOS leaves a hidden "._" twin of each file on other file systems.
+    paths = [path for path in folder.iterdir() if path.name[0] != "."]
     for pattern in (f"model{INDEX}", "model.safetensors", f"*{INDEX}", "*.safetensors", "*.gguf"):
-        # macOS leaves a hidden "._" twin of each file on other file systems.
-        found = {siblings(path)[0] for path in folder.glob(pattern) if path.name[0] != "."}
+        found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}
         if len(found) == 1:
             return found.pop()
         if found:
             names = ", ".join(sorted(quoted(path.name) for path in found)[:8])
             raise ValueError(f"{folder}: it holds several models. Name one of {names}.")
-    has_pickles = any(path.suffix in (".bin", ".pt", ".pth") for path in folder.iterdir())
+    has_pickles = any(path.suffix in (".bin", ".pt", ".pth") for path in paths)
     note = " PyTorch's pickles are never opened." * has_pickles
     raise ValueError(f"{folder}: it holds no .safetensors or .gguf file.{note}")

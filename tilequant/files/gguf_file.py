@@ -109,8 +109,8 @@ def _plan(name: str, make: Maker) -> list[Stored]:
     with blaming(f"tensor {quoted(name)}"):
         planned = [stored._replace(data=()) for stored in stored_as(name, make())]
         require_within("axes", len(planned[0].shape), _MOST_AXES)
-        require_within("bytes of name", len(planned[-1].name.encode()), _LONGEST_NAME)
-        require_within("bytes of name", len(name.encode()), _LONGEST_NAME)
+        for stored in planned:
+            require_within("bytes of name", len(text_bytes(stored.name)) - 8, _LONGEST_NAME)
         return planned
 
 

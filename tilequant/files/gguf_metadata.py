@@ -125,19 +125,26 @@ def _kind_of(value: Any, integer_kinds: tuple[int, ...]) -> int:
         return _KINDS[value.dtype.name]
     if isinstance(value, bool | float):
         return BOOL if isinstance(value, bool) else FLOAT32
-    for kind in integer_kinds * isinstance(value, int):
+    for kind in integer_kinds if isinstance(value, int) else ():
         if np.iinfo(_NUMBERS[kind]).min <= value <= np.iinfo(_NUMBERS[kind]).max:
             return kind
     raise ValueError(f"GGUF holds text, numbers and lists of them, but not {quoted(value)}.")
 
 
+def _type_read(kind: int) -> type:
+    """Of the items that `Reader` gives. A list that has gained others is typed afresh."""
+    if kind in (STRING, ARRAY):
+        return str if kind == STRING else Array
+    return type(_NUMBERS[kind].type().item())
+
+
 def _item_kind(items: Any) -> int:
     if isinstance(items, np.ndarray) and items.ndim == 1 and items.dtype.name in _KINDS:
         return _KINDS[items.dtype.name]
-    if isinstance(items, Array):
+    if isinstance(items, Array) and set(map(type, items)) <= {_type_read(items.kind)}:
         return items.kind
     kinds = {_kind_of(item, (INT32, INT64, UINT64)) for item in items} or {INT32}
-    if len(kinds) > 1 and kinds & {STRING, ARRAY}:
+    if len(kinds) > 1 and kinds & {STRING, ARRAY, BOOL}:
         raise ValueError("a GGUF list holds items of one type, but this one is mixed.")
     return FLOAT32 if FLOAT32 in kinds and len(kinds) > 1 else max(kinds)
 

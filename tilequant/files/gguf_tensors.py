@@ -10,6 +10,7 @@ from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.storage import Band
 
 from ..facts import BlockQuantFact
+from ..format import Format
 from ..interleaved import block_reader, blocks_of
 from ..presets import FORMATS
 from .containers import chunks
@@ -27,6 +28,11 @@ _IDS = {name: number for number, name in TYPES.items()}
 _PLAIN = {0, 1, 30, 28, 24, 25, 26, 27}
 _TWINS = {"mxfp4": "ggml_mxfp4", "nvfp4": "ggml_nvfp4"}  # the same codes and scales, interleaved
 _FIRST_NAN = {"mxfp4": 0xFF, "nvfp4": 0x7F}  # among scale bytes; ggml reads these as numbers
+
+
+def as_stored(format: Format) -> Format:
+    """The format whose blocks GGUF would hold."""
+    return FORMATS.get(_TWINS.get(format.name, ""), format)
 
 
 class Type(NamedTuple):

@@ -46,8 +46,9 @@ def with_zeros(
 
     value = f"q{bits}f" if is_signed else f"u{bits}"
     format = Format(value, block, scales.dtype.name, zero_point=not is_signed)
-    grids = [np.broadcast_to(middle, scales.shape) if zeros is None else zeros] * (not is_signed)
-    return packed_from(format, shape, stored_codes, scales, *grids)._replace(order=order)
+    zeros = np.broadcast_to(middle, scales.shape) if zeros is None else zeros
+    grids = [scales] if is_signed else [scales, zeros]
+    return packed_from(format, shape, stored_codes, *grids)._replace(order=order)
 
 
 def _sorted_into_groups(group_of: np.ndarray, groups: int) -> tuple[Block, np.ndarray | None]:

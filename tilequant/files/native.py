@@ -5,7 +5,7 @@ still open: tests/checkpoints/ keeps a file of each.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ..format import Format
 from ..interleaved import block_reader, blocks_of
 from ..pickling import describe, restore_format
 from .containers import checked_shape, json_object
-from .entries import Packed, quoted
+from .entries import Packed, entry_of, quoted
 from .layers import Layer, packed_from
 
 VERSION = 1
@@ -49,7 +49,7 @@ def _codes_shape(fact: BlockQuantFact) -> tuple[int, ...]:
 def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
     """The dtype and shape of each grid that is stored apart, by its suffix."""
     format, grids = fact.format, {}
-    for position, grid in enumerate(format.scheme.grids * (not format.layout)):
+    for position, grid in enumerate(() if format.layout else format.scheme.grids):
         dtype = grid.field.scale_format.dtype if grid.field.bits > 8 else _BYTE
         if position and grid.role == "scale":  # one for each row, since joined rows can differ
             grids[_TENSOR_SCALE] = dtype, (*fact.shape[:-1], 1)
@@ -73,7 +73,8 @@ def parts_of(name: str, entry: Packed) -> dict[str, Part]:
 
 def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:
     """The contents of `parts_of`, some rows at a time."""
-    (fact, format), grids, written = (entry.fact, entry.fact.format), _grids(entry.fact), -1
+    fact, format = entry.fact, entry.fact.format
+    grids, written = _grids(fact), -1
     for suffix, array in _small_arrays(entry).items():
         yield name + suffix, array
     for rows, band in entry.bands():
@@ -112,6 +113,12 @@ def read(layer: Layer) -> Packed:
         for suffix, (dtype, shape) in _grids(fact).items()
     ]
     return packed_from(fact.format, fact.shape, codes, *grids)._replace(axes=axes, order=order)
+
+
+def joined(name: str, parts: Mapping[str, Any]) -> Packed:
+    """From the arrays of a state dict."""
+    names = [name + suffix for suffix in SUFFIXES if name + suffix in parts]
+    return read(Layer({part: entry_of(parts[part]) for part in names}, name, {}))
 
 
 def _described(fields: dict[str, Any]) -> tuple[BlockQuantFact, tuple[int, ...] | None]:

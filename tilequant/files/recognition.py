@@ -78,7 +78,7 @@ LAYOUTS = (
     _scaled_bytes("weight", "scale"),
 )
 _MARKERS = tuple(layout.marker for layout in LAYOUTS)
-_SIGNS_OF_A_LAYER = "qweight", "weight_packed", "weight_scale", "_scale_inv", ".SCB"
+_SIGNS_OF_A_LAYER = "qweight", "weight_packed", "weight_scale", "_scale_inv", ".SCB", ".biases"
 
 
 def recognise(entries: Mapping[str, Entry], settings: Mapping[str, Any]) -> dict[str, Maker]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import gguf_file, safetensors_file
+from . import gguf_file, native, safetensors_file
 from .checkpoint import Checkpoint
 from .entries import Entry, Maker, blaming, entry_of, quoted
 
@@ -46,18 +46,29 @@ def save(
         if strays := [key for key in mapping if not isinstance(key, str)]:
             raise TypeError(f"save: the names in {what} must be text, but got {quoted(strays[0])}.")
 
-    def entry_named(name: str) -> Entry:
-        return entry_of(tensors[name])
-
-    makers: Mapping[str, Maker] = {name: partial(entry_named, name) for name in tensors}
+    makers = tensors._makers if isinstance(tensors, Checkpoint) else _makers_of(tensors)
     with blaming(f"save: {target}"), _replacing(target) as file:
-        write(file, tensors._makers if isinstance(tensors, Checkpoint) else makers, metadata)
+        write(file, makers, metadata)
+
+
+def _makers_of(tensors: Mapping[str, Any]) -> dict[str, Maker]:
+    """A torch state dict has each quantized tensor as several arrays, which are joined again."""
+    names = set(tensors)
+    split = {name for name in names if name + native.DESCRIPTION in names}
+    parts = {name + suffix for name in split for suffix in native.SUFFIXES if suffix}
+
+    def entry_named(name: str) -> Entry:
+        return native.joined(name, tensors) if name in split else entry_of(tensors[name])
+
+    return {name: partial(entry_named, name) for name in tensors if name not in parts}
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A draft that takes the place of `path`, or of what it links to, once it is on the disk."""
-    target = path.resolve()
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    """A draft that takes the place of `target` once it is on the disk.
+
+    A link is replaced, not followed: in Hugging Face's cache, other models share what it points to.
+    """
     if target.exists() and not target.is_file():
         raise ValueError("it is not a regular file.")
     draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
@@ -71,7 +82,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(target)
     except OSError as error:
         if error.errno and error.filename in (None, str(draft)):
-            raise OSError(error.errno, error.strerror, str(path)) from None
+            raise OSError(error.errno, error.strerror, str(target)) from None
         raise
     finally:
         draft.unlink(missing_ok=True)

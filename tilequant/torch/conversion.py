@@ -29,7 +29,8 @@ def quantize_(
     It returns, by name, what became of each layer that it had to leave or give another format.
     Tied weights stay tied. `method` is as in `quantize`, and `activations` as in `matmul`.
 
-    exclude  patterns for the names of layers to leave, such as "lm_head" or "*.router"
+    exclude  patterns for the names of layers to leave, such as "lm_head" or "*.router".
+             A module's name leaves all inside it.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10), torch.nn.Linear(10, 2))
     >>> for name, outcome in tq.torch.quantize_(model, "q4_k").items():
@@ -48,10 +49,11 @@ def quantize_(
 
     # Only names are held, so that each layer's floats are freed once it is replaced.
     names = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    excluded = _matching(names, patterns)
     replacer, report = _Replacer(format, method, activations), {}
     for name in names:
         layer = module.get_submodule(name)
-        if any(fnmatchcase(name, pattern) for pattern in patterns) or not _has_matrix(layer):
+        if name in excluded or not _has_matrix(layer):
             continue
         try:
             replacement = replacer.replacement(layer)
@@ -63,6 +65,18 @@ def quantize_(
         if (w := replacement.weight).format != format:
             report[name] = f"{w.format} instead: {_misfit(format, w.shape[-1])}"
     return report
+
+
+def _matching(names: list[str], patterns: list[str]) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+            raise ValueError(
+                f"quantize_: no module's whole name matches {pattern!r}. Use * for any text, "
+                "and named_modules() to see the names."
+            )
+        found.update(matches, (name for name in names if fnmatchcase(name, f"{pattern}.*")))
+    return found
 
 
 def _has_matrix(layer: nn.Module) -> bool:
@@ -84,11 +98,11 @@ class _Replacer:
         if isinstance(layer, nn.Linear):
             made = Linear(w, layer.bias, activations=self._activations)
         elif isinstance(layer, nn.Embedding):
-            made = Embedding(w, dtype=layer.weight.dtype)
+            made = Embedding(w)
         else:
             settings = "stride", "padding", "dilation", "padding_mode"
             made = Conv2d(w, layer.bias, **{name: getattr(layer, name) for name in settings})
-        return made.train(layer.training)
+        return made.to(layer.weight.dtype).train(layer.training)
 
     def _quantized(self, weight: nn.Parameter) -> QuantizedTensor:
         if (done := self._done.get(id(weight))) and done[0]() is weight:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..dispatch import checked_options
 from ..product import matmul
@@ -16,7 +17,9 @@ from .module import QuantizedModule
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
 
-def _autocast(x: Tensor) -> Tensor:
+def _as_input(x: Tensor) -> Tensor:
+    if forward_ad.unpack_dual(x).tangent is not None:
+        raise NotImplementedError("Quantized layers have no forward-mode gradient. Use backward().")
     device = "cuda" if x.is_cuda else "cpu"
     is_cast = torch.is_autocast_enabled(device) and x.is_floating_point()
     return x.to(torch.get_autocast_dtype(device)) if is_cast and x.itemsize < 8 else x
@@ -52,11 +55,8 @@ class Linear(QuantizedModule):
         super()._hold(w)
         self._transposed = w.T
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_transposed": None}  # or a pickle would hold it twice
-
     def forward(self, x: Tensor) -> Tensor:
-        x, bias = _autocast(x), self.bias
+        x, bias = _as_input(x), self.bias
         if _is_unwatched(x, bias) and x.itemsize < 8:
             return matmul(x, self._transposed, bias=bias, activations=self.activations)
         return ops.product(x, self._key, bias, self.out_features, False, self.activations)
@@ -145,7 +145,7 @@ class Conv2d(QuantizedModule):
             )
         if x.ndim == 3:
             return self.forward(x[None])[0]
-        x, padding, is_planar = _autocast(x), self._before, x.is_contiguous()
+        x, padding, is_planar = _as_input(x), self._before, x.is_contiguous()
         if self.padding_mode != "zeros" or self._before != self._after:
             (top, left), (bottom, right) = self._before, self._after
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode

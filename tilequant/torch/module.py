@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from .. import arrays
 from ..files import native
-from ..files.entries import Packed, entry_of
-from ..files.layers import Layer
+from ..files.entries import Packed
 from ..tensor import QuantizedTensor
 from . import ops
 
@@ -24,6 +23,19 @@ def _moved(w: QuantizedTensor, device: torch.device) -> QuantizedTensor:
     if (copy := copies.get(device)) is None:
         copy = copies[device] = w.to(device)
     return copy
+
+
+class _TypedWeight(QuantizedTensor):
+    """The same weights, with the layer's `dtype`, which many models read to cast their input."""
+
+    __slots__ = ("dtype", "source")
+
+    def __init__(self, source: QuantizedTensor, dtype: torch.dtype) -> None:
+        super().__init__(source.fact, source._holder, source._axes)
+        self.source, self.dtype = source, dtype
+
+
+_TYPED: weakref.WeakValueDictionary[tuple, _TypedWeight] = weakref.WeakValueDictionary()
 
 
 def _as_tensor(array: Any) -> Tensor:
@@ -55,14 +67,14 @@ class QuantizedModule(nn.Module):
 
     @property
     def weight(self) -> QuantizedTensor:
-        return self._weight
+        return self._typed
 
     @weight.setter
     def weight(self, w: QuantizedTensor) -> None:
         self._require_fitting(w)
         with torch.inference_mode(False):  # or autograd could never save it
             self._key: Tensor = torch.zeros(1, dtype=self._key.dtype, device=w.device)
-        self._hold(w)
+        self._hold(w.source if isinstance(w, _TypedWeight) else w)
 
     def _require_fitting(self, w: Any) -> None:
         name, held = type(self).__name__, vars(self).get("_weight")
@@ -77,6 +89,8 @@ class QuantizedModule(nn.Module):
 
     def _hold(self, w: QuantizedTensor) -> None:
         self._weight, self._shape = w, w.shape
+        dtype = self._key.dtype
+        self._typed = _TYPED.setdefault((id(w), dtype), _TypedWeight(w, dtype))  # ties show
         ops.attach(self._key, w)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -85,8 +99,15 @@ class QuantizedModule(nn.Module):
         self._hold(moved)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the views, each of which a pickle would hold in full."""
+        state = super().__getstate__()
+        return {key: state[key] for key in state if key not in ("_typed", "_transposed")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(
+            state | {"_buffers": dict(state["_buffers"])}
+        )  # a copy has its own key
         self.weight = _moved(self._weight, self._key.device)  # `map_location` moves only the key
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
@@ -118,4 +139,4 @@ def _stored_weights(name: str, parts: dict[str, Any]) -> QuantizedTensor:
         return whole
     if name + native.DESCRIPTION not in parts:
         raise ValueError("it is not quantized. Load float weights first, and then call quantize_.")
-    return native.read(Layer({key: entry_of(parts[key]) for key in parts}, name, {})).tensor()
+    return native.joined(name, parts).tensor()
