@@ -153,7 +153,7 @@ def test_indices_past_two_to_the_31(torch):
 def test_weights_past_two_to_the_31(torch):
     rows = torch.randn(80, 1 << 15, device="cuda").half()
     w, few = tq.quantize(rows.repeat(820, 1), "int4"), tq.quantize(rows, "int4")
-    assert_product(np.eye(80, dtype="f") @ w[-80:], np.eye(80, dtype="f"), np.asarray(few).T)
+    assert same_parts(w[-80:], few)
     for x in rows[:1] / 16, rows / 16:
         check((x @ w.T)[:, -80:], x, few)
 
