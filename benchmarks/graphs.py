@@ -1,5 +1,6 @@
 """Times GPU work by replaying a graph of calls, each on its own copy of the weights."""
 
+import gc
 import statistics
 import time
 
@@ -21,11 +22,17 @@ class Replay:
         self.graph, self.times = torch.cuda.CUDAGraph(), []
         self.result = self.calls[0]()
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # `torch.cuda.graph` collects garbage first
-            self.graph.capture_begin()
-            for call in self.calls:
-                call()
-            self.graph.capture_end()
+        # Freeing an older graph would spoil the capture. `torch.cuda.graph` collects all garbage
+        # first, which takes longer than the benchmark.
+        gc.disable()
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                self.graph.capture_begin()
+                for call in self.calls:
+                    call()
+                self.graph.capture_end()
+        finally:
+            gc.enable()
 
     def __call__(self):
         start, stop = torch.cuda.Event(True), torch.cuda.Event(True)

@@ -21,6 +21,8 @@ CONFIGS = {
 def layers(name, dense, dtype, copies):
     os.environ["HUMMING_TEST_TUNING_SOURCE"] = ""  # or it would tune differently under pytest
     humming = pytest.importorskip("humming.layer")
+    if dense.shape[1] % CONFIGS[name]["group_size"]:
+        pytest.skip("Humming's results are wrong here unless K is whole groups")
     layer = humming.HummingLayer(
         *dense.shape,
         weight_config=dict(CONFIGS[name]),

@@ -9,6 +9,8 @@ The page goes to docs/results/, named for the instruction set. `--times` reads t
 import argparse
 import collections
 import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -151,6 +153,16 @@ def page(results: dict, folder: Path) -> Path:
             "`activations=` is a permission. In the other cases, the 16-bit kernel was planned.",
             table(taken, lambda cases: f"{sum(cases)} of {len(cases)}"),
         ]
+    strategies: Curves = collections.defaultdict(dict)
+    for entry in times:
+        if "strategy" in entry:
+            strategies[entry["strategy"]][entry["m"]] = [1e6 * entry["seconds"]]
+    if strategies:
+        parts += [
+            "## Decoding strategies",
+            "Microseconds for 14336 x 4096, with each strategy forced by `decode=`.",
+            table(strategies, lambda microseconds: f"{microseconds[0]:.1f}"),
+        ]
     path = folder / f"{name}.md"
     path.write_text("\n\n".join(parts) + "\n")
     return path
@@ -161,6 +173,8 @@ def main() -> None:
     parser.add_argument("backend", choices=["cpu", "cuda"])
     parser.add_argument("--times", type=Path)
     arguments = parser.parse_args()
+    if arguments.backend == "cuda" and not arguments.times:
+        subprocess.run([sys.executable, HERE / "precompile.py"], check=True)
     with tempfile.TemporaryDirectory() as scratch:
         times = arguments.times or Path(scratch, "times.json")
         suite = HERE / f"test_{arguments.backend}_matmul.py"

@@ -110,6 +110,7 @@ def test_all_threads_against_one(benchmark, record, activations):
         tq.set_num_threads(threads)
         run()
 
+    run()  # which may compile
     contest = Race({"one_thread q4_0": [lambda: on(1)], "tilequant q4_0": [lambda: on(count)] * 3})
     benchmark.pedantic(contest.run, (3,))
     for engine, seconds in contest.seconds.items():
@@ -127,6 +128,7 @@ def test_ten_times_the_size(benchmark, record, activations):
         engine: [product(normal(m, k), weights(n, k), activations)]
         for engine, (m, n, k) in sizes.items()
     }
+    turns["usual q4_0"][0]()  # which may compile
     contest = Race(turns)
     benchmark.pedantic(contest.run, (5,))
     for engine, seconds in contest.seconds.items():
@@ -139,6 +141,7 @@ def test_neighbouring_values_of_m(benchmark, record, activations):
     """Records the pair whose times differ most, beyond the ratio of their rows."""
     w, rows = weights(4096, 4096), [*range(1, 41), 288, 289]
     contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
+    contest.turns[1][0]()  # which may compile
     benchmark.pedantic(contest.run, (9,))
     times = contest.seconds
 

@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (2880, 2880)]
+ROWS, DTYPES = (1, 16, 64, 256, 4096), ("float16", "bfloat16")
 FOUR_BITS = "int4", "mxfp4", "nvfp4", "q4_0", "q4_k", "nf4", "iq4_xs", "int4_zero"
 WIDER = "q5_0", "q6_k", "mxfp6_e2m3", "q8_0", "int8", "fp8_e4m3"
 FORMATS = {**tq.FORMATS, "int4_zero": tq.Format("u4", 128, "f16", zero_point=True)}
@@ -37,7 +38,18 @@ ENGINES = [
     *(f"reading {name}" for name in FOUR_BITS),
     *(f"tilequant {name}" for name in OURS),
 ]
+STRATEGIES = [
+    ("mxfp4", "placed"),
+    ("mxfp4", "reinterpreted"),
+    ("fp8_e4m3", "byte"),
+    ("fp8_e4m3", "placed"),
+]
+STRATEGY_ROWS = 1, 16, 64
 SAMPLE_ROWS = 64  # repeated to fill the matrix, since searching encoders are slow
+
+
+def fits(name, k):
+    return not FORMATS[name].layout or k % FORMATS[name].layout.values == 0
 
 
 @functools.lru_cache(maxsize=1)
@@ -145,20 +157,18 @@ def timed(benchmark, calls, x, n, k):
 
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
-        cases = [
-            (m, e) for m in (1, 16, 64, 256, 4096) for e in ENGINES if m == 1 or "reading" not in e
-        ]
+        cases = [(m, e) for m in ROWS for e in ENGINES if m == 1 or "reading" not in e]
         metafunc.parametrize(
             ("m", "engine"), cases, ids=[f"m{m}_-{e.replace(' ', '-')}" for m, e in cases]
         )
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, m, engine):
     import cuda_ceilings
 
     (n, k), (library, name, *variant) = shape, engine.split()
-    if name in FORMATS and FORMATS[name].layout and k % FORMATS[name].layout.values:
+    if name in FORMATS and not fits(name, k):
         pytest.skip("K is not whole blocks")
     if variant == ["serial"]:
         monkeypatch.setattr("tilequant_kernels.cuda.launch.dependent_launch", False)
@@ -179,16 +189,14 @@ def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, m, engine):
     record(benchmark.group, engine, seconds, **facts)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("m", [1, 16, 64], ids="m{}_".format)
-@pytest.mark.parametrize(
-    ("name", "decode"),
-    [("mxfp4", "placed"), ("mxfp4", "reinterpreted"), ("fp8_e4m3", "byte"), ("fp8_e4m3", "placed")],
-)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("m", STRATEGY_ROWS, ids="m{}_".format)
+@pytest.mark.parametrize(("name", "decode"), STRATEGIES)
 def test_decoding_strategies(benchmark, record, dtype, m, name, decode):
     x, n, k = torch.randn(m, 4096, device="cuda").to(getattr(torch, dtype)), 14336, 4096
     seconds = timed(benchmark, ours(x, n, k, name, decode=decode), x, n, k)
-    record(f"decoding strategies, {dtype}, M = {m}", f"tilequant {name} {decode}", seconds)
+    group = f"decoding strategies, {dtype}, M = {m}"
+    record(group, f"tilequant {name} {decode}", seconds, strategy=f"{name} {decode} {dtype}", m=m)
 
 
 @pytest.mark.parametrize("m", [1, 64])
