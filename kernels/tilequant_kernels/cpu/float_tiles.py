@@ -32,7 +32,7 @@ class FloatTiles:
 
     def fused(self, height: int) -> Callable[..., Tile]:
         read_quad = self.read_quad
-        look_ahead = step_prefetcher(self.scheme, self.isa)
+        look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         decode = self.decode
         scale_of, zero_of, _, shift_of = self.terms
         span, _, _, x_total, stride = self.record

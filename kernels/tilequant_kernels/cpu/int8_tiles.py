@@ -55,7 +55,7 @@ class Int8Tiles:
         read_quad, span = quad_reader(self.scheme, self.isa), self.dot.span
         decode = byte_decoder(self.scheme, self.levels, bias, self.isa)
         scale_of, _, _, shift_of = panel_terms(self.scheme, self.isa)
-        look_ahead = step_prefetcher(self.scheme, self.isa)
+        look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         Line = Vec(float32, self.isa.panel_rows)
 
         @inline

@@ -37,6 +37,7 @@ class Isa:
     needs       LLVM's names for the features that it takes
     panel_rows  NR: weight rows side by side, one to a 32-bit lane
     cheap_rows  `fewest_staged` for int8 where a shift and a mask are all the decoding there is
+    ahead       how many steps ahead the fused tiles prefetch weights
     matrix      the int8 tiles where a matrix unit multiplies the stage
     """
 
@@ -48,6 +49,7 @@ class Isa:
     int8: Heights
     float32: Heights
     cheap_rows: int = 0
+    ahead: int = 8  # 512 bytes of each stream: on a Zen 4, twice that is 12% slower at one row
     matrix: Heights | None = None
 
     def has_matrix_unit_for(self, scheme: Scheme) -> bool:
@@ -76,6 +78,7 @@ _AVX512 = Isa(
     dot="vnni",
     # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
     int8=Heights(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
+    ahead=4,  # the same 512 bytes
     cheap_rows=48,  # fused is 27% faster at 16 rows, and even at 64
     # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
     float32=Heights(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
@@ -97,6 +100,7 @@ _AMX = replace(
     name="amx",
     needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
     matrix=Heights(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
+    ahead=16,  # on a Xeon 8 to 32 are alike, and 8% faster than none
     cheap_rows=26,  # on an Emerald Rapids, fused is 17% faster at 16 rows and 11% slower at 32
 )
 _AVX_VNNI = replace(

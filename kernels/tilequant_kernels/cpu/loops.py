@@ -166,7 +166,7 @@ def _staged_or_fused(tiles: Tiles) -> Task:
         for panel in range(panels[1]):
             fill_panel(weights, panels[0] + panel, steps[0], steps[1], stage + panel * panel_bytes)
 
-    look_ahead = step_prefetcher(tiles.scheme, tiles.isa)
+    look_ahead = step_prefetcher(tiles.scheme, tiles.isa, 2 * STAGE_DEPTH // STRAND)
     multiply_staged = _staged_block(tiles, fill, look_ahead, bool(tiles.scheme.outer))
 
     @inline

@@ -34,7 +34,6 @@ from .vec import convert, load, prefetch, signed_bytes, transpose_bytes, view
 
 QUAD = 4  # the columns that one lane holds at a time
 CACHE_LINE = 64
-AHEAD = 16  # steps; 8 to 32 are alike, and 8% faster than none at one row
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
 
@@ -101,8 +100,8 @@ def quad_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
 
 
 @functools.cache
-def step_prefetcher(scheme: Scheme, isa: Isa) -> Callable[..., None]:
-    """Make `look_ahead(weights, panel, step)`, which asks memory for a later step's bytes.
+def step_prefetcher(scheme: Scheme, isa: Isa, ahead: int) -> Callable[..., None]:
+    """Make `look_ahead(weights, panel, step)`, which asks for the bytes `ahead` steps on.
 
     The hardware's own prefetcher stops at each page, and while arithmetic holds up the loads.
     """
@@ -114,7 +113,7 @@ def step_prefetcher(scheme: Scheme, isa: Isa) -> Callable[..., None]:
 
     @inline
     def look_ahead(weights: Panels, panel: int, step: int) -> None:
-        step += AHEAD
+        step += ahead
         address = weights.codes + (panel * weights.steps + step) * line_bytes
         for word in unroll(bits):
             for line in unroll(line_bytes // CACHE_LINE):
