@@ -48,6 +48,7 @@ def test_memory_stays_flat(benchmark, capsys, device, work):
 def test_interrupting_quantize(benchmark, record, name, method):
     values = np.random.default_rng(0).standard_normal((32768, 8192), np.float32)
     tq.quantize(values[:32], name, method=method)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     delays = []
 
     def interrupted():

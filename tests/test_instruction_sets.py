@@ -69,7 +69,7 @@ def any_codes(name, n, k):
 def test_products(name, activations):
     k = 768 if EVERY_FORMAT[name].layout else 555
     w = tq.quantize(scrambled(70, k), name) if name == "q4_0" else any_codes(name, 70, k)
-    for m in (1, 2, 7, 11, 19, 23, 53, 300):
+    for m in (1, 2, 3, 5, 7, 11, 19, 23, 53, 300):
         x, bias = np.rint(127 * scrambled(m, k)), scrambled(70)
         x[:, ::16] = 127  # rounding to int8 now changes nothing
         x[m // 2] = -127

@@ -115,15 +115,19 @@ def _fused_strip(tiles: Tiles) -> Callable[..., None]:
 
 
 def _tallest_tile(tiles: Tiles, heights: tuple[int, ...]) -> Callable[..., int]:
-    """Make `cover(operands, rows, lines)`: run the tallest tile that fits, and give its height."""
+    """Make `cover(operands, rows, lines)`: run the tallest tile that fits, and give its height.
+
+    One spare row costs less than a second pass. Like the staged tile's, its sums are never used.
+    """
     if not heights:
         return inline(lambda operands, rows, lines: rows)
     height, line_bytes = heights[0], 4 * tiles.isa.panel_rows
+    fewest = height - 1 if height > 2 else height
     tile, shorter = tiles.fused(height), _tallest_tile(tiles, heights[1:])
 
     @inline
     def cover(operands: Cursor, rows: int, lines: Address) -> int:
-        if rows < height:
+        if rows < fewest:
             return shorter(operands, rows, lines)
         store(tile(*operands), lines, line_bytes)
         return height

@@ -73,6 +73,8 @@ def _may_use_tile_registers() -> bool:
 
 def _machine() -> Any:
     triple, processor, features = _target()
+    # LLVM's models of Zen hoist broadcasts until the tiles spill, and can double the compile time.
+    processor = "x86-64" if processor.startswith("znver") else processor
     llvm.initialize_native_asmparser()  # for inline assembly
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(processor, features, opt=3, jit=True)
