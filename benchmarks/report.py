@@ -94,7 +94,7 @@ def ratio_text(ratios: list[float]) -> str:
 def plot(panels: dict[str, Curves], label: str, path: Path, is_share: bool = False) -> str:
     across = min(3, len(panels))
     down = -(-len(panels) // across)
-    figure = Figure((5 * across, 4 * down), layout="constrained")
+    figure = Figure((5 * across, 4.6 * down), layout="constrained")
     for number, (title, curves) in enumerate(panels.items()):
         axes = figure.add_subplot(down, across, number + 1, title=title, xlabel="M", ylabel=label)
         for at, (engine, curve) in enumerate(curves.items()):
@@ -106,7 +106,7 @@ def plot(panels: dict[str, Curves], label: str, path: Path, is_share: bool = Fal
         axes.set_xticks(rows := sorted({m for c in curves.values() for m in c}), map(str, rows))
         axes.set_ylim(0, 1.15 if is_share else min(8, axes.get_ylim()[1]))
         axes.minorticks_off()
-        axes.legend(fontsize=7, ncols=2)
+        axes.legend(fontsize=7, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.16))
     figure.savefig(path, dpi=80)
     return f"![{label} against M]({path.name})"
 

@@ -14,6 +14,8 @@ PAGES = {
 
 @pytest.mark.parametrize("page", [page for page, examples in PAGES.items() if examples])
 def test_the_examples_run(page):
-    names = {}
-    exec("\n".join(PAGES[page]), names)
+    program, names = "\n".join(PAGES[page]), {}
+    if "import torch" in program:
+        pytest.importorskip("torch")
+    exec(program, names)
     assert "tq" in names

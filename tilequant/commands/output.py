@@ -54,10 +54,9 @@ def size_text(nbytes: float) -> str:
 def progress(total: float, is_logged: bool = False) -> Iterator[Callable[..., None]]:
     """Gives `begin(step, size=1)`. It draws on a terminal; elsewhere it may log the steps."""
     console, last_size = Console(stderr=True), 0.0
+    console.quiet = not console.is_terminal  # older rich ends even a disabled bar with a newline
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(*columns, console=console, transient=True, disable=console.quiet) as bar:
         task = bar.add_task("", total=total)
 
         def begin(step: str, size: float = 1) -> None:
