@@ -1,9 +1,9 @@
 """Runs the matmul benchmarks on every shape, and writes a page of tables and plots.
 
-    python benchmarks/report.py cpu|cuda [--times FILE]
+    python benchmarks/report.py cpu|cuda [--times FILE] [--name NAME]
 
-The page goes to docs/results/, named for the instruction set. `--times` reads the
-`--benchmark-json` of an earlier run instead.
+The page goes to docs/results/, named for the instruction set unless `--name` is given. `--times`
+reads the `--benchmark-json` of an earlier run instead.
 """
 
 import argparse
@@ -111,7 +111,7 @@ def plot(panels: dict[str, Curves], label: str, path: Path, is_share: bool = Fal
     return f"![{label} against M]({path.name})"
 
 
-def page(results: dict, folder: Path) -> Path:
+def page(results: dict, folder: Path, name: str | None) -> Path:
     device, tests = results["machine_info"]["tilequant"], results["benchmarks"]
     times = [entry for test in tests for entry in test["extra_info"].get("times", [])]
     cells = list(cells_of([entry for entry in times if "shape" in entry]))
@@ -126,7 +126,8 @@ def page(results: dict, folder: Path) -> Path:
         large = [cell for cell in ours if cell.shape[0] * cell.shape[1] >= LARGE]
         shares[f"{kind} x"] = curves_of(large, lambda cell: cell.ceiling_share)
 
-    name, shapes = device["isa"], dict.fromkeys("{} x {}".format(*cell.shape) for cell in cells)
+    name = name or device["isa"]
+    shapes = dict.fromkeys("{} x {}".format(*cell.shape) for cell in cells)
     parts = [
         f"# Results: {device['description']}",
         f"Written by `benchmarks/report.py`, by the [method](../performance.md). "
@@ -172,6 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["cpu", "cuda"])
     parser.add_argument("--times", type=Path)
+    parser.add_argument("--name")
     arguments = parser.parse_args()
     if arguments.backend == "cuda" and not arguments.times:
         subprocess.run([sys.executable, HERE / "precompile.py"], check=True)
@@ -185,7 +187,7 @@ def main() -> None:
         results = json.loads(times.read_text())
     folder = HERE.parent / "docs" / "results"
     folder.mkdir(exist_ok=True)
-    print(page(results, folder))
+    print(page(results, folder, arguments.name))
 
 
 if __name__ == "__main__":
