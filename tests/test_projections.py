@@ -156,6 +156,14 @@ def test_what_is_rejected(make):
         make()
 
 
+@pytest.mark.parametrize("given", [(OUT,), ((OUT, 2, 1),), (("M", 1),), None])
+def test_malformed_terms_and_maps_are_named(given):
+    with pytest.raises(TypeError, match=r"\(axis, scale\) pairs"):
+        AxisMap(given)
+    with pytest.raises(TypeError, match="Each map is an AxisMap"):
+        Projection((OUT,), (given,))
+
+
 @st.composite
 def parts(draw, low, high, declare):
     """A part as declared, its value, and that again in a list if it is dynamic."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -85,7 +86,11 @@ class AxisMap:
     is_partition: bool = False
 
     def __post_init__(self) -> None:
-        vars(self).update(terms=tuple((axis, scale) for axis, scale in self.terms))
+        try:
+            terms = tuple((operator.index(axis), scale) for axis, scale in self.terms)
+        except (TypeError, ValueError):
+            raise TypeError(f"Terms are (axis, scale) pairs, but got {self.terms!r}.") from None
+        vars(self).update(terms=terms)
         if len(set(self.axes)) < len(self.axes):
             raise ValueError(f"A map names each axis once, but got {self}.")
         for _, scale in self.terms:
@@ -199,7 +204,10 @@ class Projection:
     maps: tuple[AxisMap, ...]
 
     def __post_init__(self) -> None:
-        vars(self).update(axes=tuple(self.axes), maps=tuple(map.reduced() for map in self.maps))
+        maps = tuple(self.maps)
+        if not all(isinstance(map, AxisMap) for map in maps):
+            raise TypeError(f"Each map is an AxisMap, such as AxisMap.of(M), but got {maps}.")
+        vars(self).update(axes=tuple(self.axes), maps=tuple(map.reduced() for map in maps))
         used = {axis for map in self.maps for axis in map.axes}
         if len(set(self.axes)) < len(self.axes) or not used <= set(self.axes):
             raise ValueError(f"{self} must list each axis that its maps use, and list it once.")
