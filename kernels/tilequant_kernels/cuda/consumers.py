@@ -113,6 +113,12 @@ def _feeder_across(geometry: Geometry, stage: Stage, fragment_of: Callable) -> _
     return _Feeder(normaliser, device(lambda stage, warp, lane: (stage, warp, lane)), fragment)
 
 
+@device
+def _descriptor(stage: int, offset: int) -> int:
+    """Tells wgmma where `x` is, in units of 16 bytes. Shifted apart, the offset is a constant."""
+    return SWIZZLED | u32((stage >> 4) + (offset >> 4))
+
+
 def _half_consumer(
     stage: Stage, feeder: _Feeder, halves: Halves, shape: ManyRows
 ) -> Callable[..., Any]:
@@ -137,7 +143,8 @@ def _half_consumer(
             # Each step is a group of its own: longer groups ran up to 2.2 times slower.
             for step in unroll(CHUNK // STEP):
                 fragment = pin_fragment(fragment_of(loaded, step, normalisers))
-                x = SWIZZLED | u32((stage >> 4) + (step // 4 * x_bytes + step % 4 * 2 * STEP >> 4))
+                box, column = step * STEP // SLAB, step * STEP % SLAB
+                x = _descriptor(stage, box * x_bytes + 2 * column)
                 op.wgmma_fence()
                 sums = multiply(sums, fragment, x)
                 keep_going()
@@ -196,7 +203,7 @@ def _byte_consumer(
             op.barrier_wait(full(ring), ring.phase)
             fragments, scales = decoded(load(stage, warp, lane))
             for part in unroll(passes):
-                x = SWIZZLED | u32((stage >> 4) + (part * tokens * CHUNK >> 4))
+                x = _descriptor(stage, part * tokens * CHUNK)
                 sums = registers(multiply(fragments, x, turn, turn ^ 1))
                 op.barrier_arrive_if(empty(ring), part == passes - 1)
                 for at in unroll(count):
