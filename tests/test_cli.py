@@ -95,6 +95,13 @@ def test_quantize_falls_back_and_keeps_the_rest(capsys, model):
     assert (after.metadata["tokens"], after.metadata["general.file_type"]) == (["t"] * 99, 14)
 
 
+def test_quantize_leaves_routers_under_hugging_faces_names(capsys, tmp_path):
+    names = ["0.mlp.gate.weight", "0.mlp.gate_proj.weight", "0.mlp.router.weight"]
+    tq.save(path := tmp_path / "a.safetensors", dict.fromkeys(names, weights(4, 64)))
+    found = json_from(capsys, "quantize", path, path, "--format", "q4_0")
+    assert sorted(found["notes"]) == names[::2]
+
+
 @pytest.mark.parametrize(("source", "format"), [("gptq-v1-4bit", "nvfp4"), ("fp8-tiles", "int4")])
 def test_quantize_reads_a_models_folder(capsys, tmp_path, source, format):
     folder, target = CHECKPOINTS / "vectors" / source, tmp_path / "out.safetensors"

@@ -16,11 +16,11 @@ from ..sources import HostSource
 from ..tensor import assemble
 
 SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
-# Matrices that are not multiplied, or that llama.cpp can run only as floats.
+# Matrices that are not multiplied, routers, and what llama.cpp can run only as floats.
 NOT_WEIGHTS = (
     "*bias*", "*norm*", "*scale*", "*conv1d*", "*shortconv.conv*", "*ffn_gate_inp*", "*.ssm_a",
     "position_embd.*", "token_types.*", "*attn_rel_b*", "*time_mix_[!kvrgo]*",
-    "*time_mix_[vg][0-9]*",
+    "*time_mix_[vg][0-9]*", "*.gate.weight", "*router*",
 )  # fmt: skip
 
 
