@@ -19,16 +19,18 @@ PUBLIC = {
 # Calls return these, and their constructors are private.
 NOT_CONSTRUCTED = tq.Checkpoint, tq.Plan, tq.QuantizedTensor
 # What kernels and modules share, which the manual calls private.
-INNER = "scheme", "layout", "recipe", "problem", "tuning", "grid_rows"
+INNER = "scheme", "layout", "recipe", "problem", "tuning"
 
 
 def members(one):
-    """A class's own methods and properties."""
-    own = vars(one).items() if inspect.isclass(one) else ()
+    """A class's own methods and properties, and the weight that every layer has."""
+    own = dict(vars(one)) if inspect.isclass(one) else {}
+    if hasattr(one, "weight"):
+        own["weight"] = one.weight
     kinds = property | staticmethod | classmethod
     return {
         key: getattr(one, key)
-        for key, member in own
+        for key, member in own.items()
         if (inspect.isfunction(member) or isinstance(member, kinds))
         and not key.startswith("_")
         and key not in (*INNER, "forward", *fields(one))
@@ -37,9 +39,10 @@ def members(one):
 
 def fields(one):
     is_data = dataclasses.is_dataclass(one)
-    return (
-        [part.name for part in dataclasses.fields(one) if part.name not in INNER] if is_data else []
+    names = (
+        [part.name for part in dataclasses.fields(one)] if is_data else inspect.get_annotations(one)
     )
+    return [name for name in names if name not in INNER]
 
 
 def spelt(function) -> str:

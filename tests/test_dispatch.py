@@ -95,6 +95,10 @@ def test_the_default_target_is_the_host():
 def test_an_unknown_target_is_refused():
     with pytest.raises(ValueError, match="no target is called 'z80'"):
         explain("q4_0", target="z80")
+    with pytest.raises(ValueError, match="named 'cpu' cannot be 'sm_90'"):
+        explain("q4_0", target=tq.layout.Device(isa="sm_90"))
+    with pytest.raises(ValueError, match="Only a GPU"):
+        _ = tq.devices()[0].capability
 
 
 def test_the_thread_count_is_kept():

@@ -285,3 +285,5 @@ def test_values_off_the_grid_are_refused(packing, value):
 def test_reading_past_the_words_is_refused():
     with pytest.raises(ValueError, match="holds 8"):
         Packing(Quant(Q4S)).unpack([0], 9)
+    with pytest.raises(TypeError, match="takes a field"):
+        Packing(4)

@@ -38,7 +38,7 @@ def any_codes(name, n, k):
     codes = random.integers(0, 1 << format.scheme.field.bits, (n, k), np.uint8)
     if format.value == "e4m3":
         codes[codes & 0x7F == 0x7F] = 0
-    grid = format.grid_shape((n, k))
+    grid = format._grid_shape((n, k))
     return tq.from_parts(
         format,
         codes.astype(int) - format.scheme.sign_bit if format.value[0] == "q" else codes,
@@ -86,7 +86,7 @@ def test_products(name, activations):
 def test_the_largest_int8_sums():
     ends = {"q4_0": [0, 15], "int2": [-2, 1], "int4": [-8, 7], "int8": [-128, 127]}
     for name, codes in ends.items():
-        scales = np.ones(tq.FORMATS[name].grid_shape((2, 512)))
+        scales = np.ones(tq.FORMATS[name]._grid_shape((2, 512)))
         w = tq.from_parts(name, np.repeat(codes, 512).reshape(2, 512), scales)
         for m in (2, 64):
             x = np.resize(np.float32([[127] * 512, [-127] * 512]), (m, 512))

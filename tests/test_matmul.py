@@ -247,6 +247,7 @@ def test_numpys_own_products_stay_packed(w, monkeypatch):
     monkeypatch.delattr(tq.QuantizedTensor, "__array__")
     np.testing.assert_array_equal(np.matmul(X, w.T), expected)
     np.testing.assert_array_equal(np.dot(X, w.T), expected)
+    np.testing.assert_array_equal(np.linalg.matmul(X, w.T), expected)
     assert isinstance(X[0] @ w[0], np.float32)
     with pytest.raises(TypeError, match="dequantize"):
         X[0] * w

@@ -195,6 +195,11 @@ def test_refusals_write_nothing(tmp_path, file, make, error, message):
     assert not any(tmp_path.iterdir())
 
 
+def test_torchs_order_of_arguments_is_named(tmp_path):
+    with pytest.raises(TypeError, match="the path comes first"):
+        tq.save({"w": np.ones(2)}, tmp_path / "a.gguf")
+
+
 def test_a_link_is_replaced_and_what_it_points_to_is_left(tmp_path):
     tq.save(blob := tmp_path / "blob.gguf", {"old": np.ones(1)})
     (link := tmp_path / "link.gguf").symlink_to(blob)

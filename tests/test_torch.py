@@ -153,6 +153,21 @@ def test_state_dicts_and_copies_round_trip(tmp_path):
         assert torch.equal(again(tokens()), model(tokens()))
 
 
+def test_a_layer_loads_a_checkpoint_with_its_bias(tmp_path):
+    w = quantized("q4_0", 4, 64)
+    layer, blank = Linear(w, torch.arange(4.0)), Linear(w[::-1], torch.zeros(4))
+    tq.save(tmp_path / "a.safetensors", layer.state_dict())
+    blank.load_state_dict(tq.load(tmp_path / "a.safetensors"))
+    assert torch.equal(blank(torch.ones(64)), layer(torch.ones(64)))
+
+
+@pytest.mark.parametrize("kind", [Linear, Embedding, Conv2d])
+def test_layers_refuse_numpy_input(kind):
+    layer = kind(quantized("q4_0", *[32] * len(kind.axes)))
+    with pytest.raises(TypeError, match="must be a torch tensor, but got ndarray"):
+        layer(np.ones(32, int))
+
+
 def test_our_own_files_take_a_state_dict(tmp_path):
     from safetensors.torch import load_file
 

@@ -232,3 +232,5 @@ def test_panels_check_their_data():
         packed.pack(w.T)
     with pytest.raises(ValueError, match="needs a q8_1 tensor"):
         PackedFormat("q8_1", 4).pack(w)
+    with pytest.raises(TypeError, match="but got ndarray"):
+        packed.pack(w.dequantize())

@@ -17,7 +17,7 @@ from .grouping import grouped_matmul, routed_matmul
 from .hardware import devices, get_num_threads, set_num_threads
 from .indexing import concatenate
 from .interleaved import frombuffer
-from .parts import from_parts
+from .parts import Parts, from_parts
 from .presets import FORMATS
 from .product import explain, matmul
 from .resampling import resample
@@ -29,6 +29,7 @@ __all__ = [
     "FORMATS",
     "Checkpoint",
     "Format",
+    "Parts",
     "Plan",
     "QuantizedTensor",
     "concatenate",

@@ -102,7 +102,7 @@ def _weights(importance: Any, columns: int) -> np.ndarray:
 
 
 def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:
-    return fact.format.grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+    return fact.format._grid_rows(fact.shape, np.arange(rows.start, rows.stop))
 
 
 def _settle_shared_scales(
@@ -113,7 +113,7 @@ def _settle_shared_scales(
     spans_rows = format.block == "tensor" or isinstance(format.block, tuple)
     if not (spans_rows or format.tensor_scale):
         return encoding, None
-    shape = format.grid_shape(fact.shape) if spans_rows else (1, 1)
+    shape = format._grid_shape(fact.shape) if spans_rows else (1, 1)
     ranges = np.zeros((int(np.prod(shape[:-1])), shape[-1], 2), np.float32)
     for rows in source.bands():
         found = source.ranges(rows, format.scheme.grids[0].block if spans_rows else None)

@@ -43,7 +43,7 @@ class BlockQuantFact:
     @property
     def nbytes(self) -> int:
         """The size of the codes and scales."""
-        return self.format.nbytes(self.shape)
+        return self.format._nbytes(self.shape)
 
     def group_bytes(self, group: int) -> slice:
         """Where one matrix lies in an interleaved format's bytes."""

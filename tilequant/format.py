@@ -53,6 +53,9 @@ class Format:
     offset        codes are unsigned, and each block adds a float of the scale's type, as in MLX
     codebook      codes are positions in these `2 ** bits` numbers
 
+    A named format may also have what these cannot say: a fixed zero point, sub-scales, a layout
+    or its owner's rounding. So take it from `FORMATS`, and tell it by its `name`.
+
     >>> Format("q4s", 64, "bf16").bits_per_weight
     4.25
     """
@@ -136,7 +139,7 @@ class Format:
         shares = (grid.field.bits / (grid.block * rows) for grid in self.scheme.grids if grid.block)
         return self.scheme.field.bits + sum(shares)
 
-    def grid_shape(self, shape: Sequence[int], position: int = 0) -> tuple[int, ...]:
+    def _grid_shape(self, shape: Sequence[int], position: int = 0) -> tuple[int, ...]:
         """The shape of the scales (or of the scheme's grid `position`) for a tensor of `shape`."""
         *outer, columns = shape
         if self.block == "tensor":
@@ -145,7 +148,7 @@ class Format:
             outer[-1] = ceil_div(outer[-1], self.block[0])
         return (*outer, self.scheme.grids[position].width(columns))
 
-    def grid_rows(self, shape: Sequence[int], rows: np.ndarray) -> np.ndarray:
+    def _grid_rows(self, shape: Sequence[int], rows: np.ndarray) -> np.ndarray:
         """For each of these flat rows of the tensor, its flat row in the scales."""
         if self.block == "tensor":
             return np.zeros_like(rows)
@@ -154,13 +157,13 @@ class Format:
         matrix, row = np.divmod(rows, max(1, shape[-2]))
         return matrix * ceil_div(shape[-2], self.block[0]) + row // self.block[0]
 
-    def nbytes(self, shape: Sequence[int]) -> int:
+    def _nbytes(self, shape: Sequence[int]) -> int:
         """The size of a tensor of `shape`, codes and scales together."""
         rows, columns = prod(shape[:-1]), shape[-1]
         if self.layout:
             return rows * (columns // self.layout.values) * self.layout.nbytes
         block_bits = sum(grid.field.bits for grid in self.scheme.grids) - 32 * self.tensor_scale
-        scales = ceil_div(prod(self.grid_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
+        scales = ceil_div(prod(self._grid_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
         return rows * ceil_div(columns * self.scheme.field.bits, 8) + scales
 
     def __reduce__(self) -> tuple[Any, ...]:

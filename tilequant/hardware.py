@@ -55,6 +55,9 @@ def present(op: str, name: Any) -> Device:
 def imagined(op: str, target: str | Device) -> Device:
     """A device that need not be present: an instruction set, or a GPU such as "sm_100"."""
     if isinstance(target, Device):
+        known = imagined(op, target.isa)
+        if (known.backend, known.isa) != (target.backend, target.isa):
+            raise ValueError(f"{op}: a device named {target.name!r} cannot be {target.isa!r}.")
         return target
     spelt = str(target).lower()
     if spelt in ISAS:

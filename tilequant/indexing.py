@@ -46,7 +46,7 @@ def select(tensor: QuantizedTensor, key: Any) -> QuantizedTensor:
             ),
         )
 
-    format = regrouped(fact.format, shape, fact.format.grid_rows(fact.shape, rows))
+    format = regrouped(fact.format, shape, fact.format._grid_rows(fact.shape, rows))
     return assemble(
         BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order
     )
@@ -115,7 +115,7 @@ def regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Fo
     if format.block != "tensor" and not isinstance(format.block, tuple):
         return format
     is_foreign = np.diff(origins) != 0
-    if not (is_foreign & (np.diff(format.grid_rows(shape, np.arange(len(origins)))) == 0)).any():
+    if not (is_foreign & (np.diff(format._grid_rows(shape, np.arange(len(origins)))) == 0)).any():
         return format
     return Format(
         format.value,
@@ -158,7 +158,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
 
     owners = interleaved(np.full(piece.fact.m, number) for number, piece in enumerate(pieces))
     rows = interleaved(np.arange(piece.fact.m) for piece in pieces)
-    cells = interleaved(p.format.grid_rows(p.fact.shape, np.arange(p.fact.m)) for p in pieces)
+    cells = interleaved(p.format._grid_rows(p.fact.shape, np.arange(p.fact.m)) for p in pieces)
 
     def band_of(band: slice) -> Band:
         present = np.unique(owners[band])

@@ -31,7 +31,7 @@ def frombuffer(data: Any, format: str | Format, shape: Sequence[int]) -> Quantiz
 
 def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> Callable[[slice], Band]:
     layout = cast(BlockLayout, fact.format.layout)
-    rows = raw.reshape(fact.m, fact.format.nbytes((fact.k,)))
+    rows = raw.reshape(fact.m, fact.format._nbytes((fact.k,)))
     dtypes = np.dtype(np.uint8), *(grid.dtype for grid in fact.format.scheme.grids)
 
     def band_of(chosen: slice) -> Band:

@@ -60,7 +60,9 @@ def with_whole_matrices(op: str, w: QuantizedTensor) -> QuantizedTensor:
     order = [axis for axis in w._axes if axis != last]
     rows = np.arange(w.fact.m).reshape(w.fact.shape[:-1]).transpose(order)
     shape, flat = (*rows.shape, w.fact.k), rows.reshape(-1)
-    fact = BlockQuantFact(regrouped(w.format, shape, w.format.grid_rows(w.fact.shape, flat)), shape)
+    fact = BlockQuantFact(
+        regrouped(w.format, shape, w.format._grid_rows(w.fact.shape, flat)), shape
+    )
     gathered = assemble(fact, w.device, lambda band: w._storage.read(flat[band]), order=w._order)
     return gathered if w._blocked_axis == last else gathered.mT
 

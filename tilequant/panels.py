@@ -66,7 +66,9 @@ class PackedFormat:
 
     def pack(self, tensor: QuantizedTensor) -> bytes:
         """Each group's panels in turn. A short panel is filled with copies of its first row."""
-        if not isinstance(tensor, QuantizedTensor) or tensor.format != self.format:
+        if not isinstance(tensor, QuantizedTensor):
+            raise TypeError(f"pack: needs a QuantizedTensor, but got {type(tensor).__name__}.")
+        if tensor.format != self.format:
             raise ValueError(f"pack: {self} needs a {self.format} tensor, but got {tensor!r}.")
         tensor._require_stored_order("pack")
         fact = PackedBlockQuantFact(self, tensor.shape)
@@ -179,13 +181,13 @@ class PackedBlockQuantFact:
     @property
     def nbytes(self) -> int:
         """The size of the rows that exist."""
-        return self.packed_format.format.nbytes(self.shape)
+        return self.packed_format.format._nbytes(self.shape)
 
     @property
     def padded_nbytes(self) -> int:
         """The size of whole panels, as `pack` writes them."""
         rows = self.panels_per_group * self.packed_format.r
-        return self.packed_format.format.nbytes((*self.shape[:-2], rows, self.k))
+        return self.packed_format.format._nbytes((*self.shape[:-2], rows, self.k))
 
     def locate(self, row: Any) -> tuple[Any, Any]:
         """The panel that holds a flat row, and the row's place in it."""

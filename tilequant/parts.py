@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index
-from tilequant_kernels.layout.numbers import F32, FloatFormat, IntegerFormat
+from tilequant_kernels.layout.numbers import F32, HALVED, FloatFormat, IntegerFormat
 from tilequant_kernels.layout.scheme import Grid
 from tilequant_kernels.storage import Band, bands
 
@@ -23,10 +23,14 @@ class Parts(NamedTuple):
     """The arguments of `from_parts`, which `from_parts(format, **parts._asdict())` takes back.
 
     codes         the tensor's shape. int8 for signed integers; otherwise uint8, a float's bits
-    scales        one for each block, in the scale's own dtype. A format with several kinds
-                  has a tuple: its scales from fine to coarse, then any offsets likewise, or sums
+    scales        one for each block, in the scale's own dtype, or as uint8 for ggml's scale
+                  bytes. A format with several kinds has a tuple: its scales from fine to
+                  coarse, then any offsets likewise, or sums
     zeros         uint8, one for each block, if the format has zero points
     tensor_scale  a float32, if the format has one; shape (..., 1) if joined rows differ in it
+
+    >>> tq.quantize([[127.0, -64.0]], "int8").parts().scales
+    array([[1.]], dtype=float32)
     """
 
     codes: np.ndarray
@@ -74,7 +78,7 @@ def band_reader(
 
     def band_of(rows: slice) -> Band:
         indices = np.arange(rows.start, rows.stop)
-        cells = [format.grid_rows(fact.shape, indices)] * len(grids)
+        cells = [format._grid_rows(fact.shape, indices)] * len(grids)
         if format.tensor_scale:
             cells[-1] = indices % len(grids[-1])
         return Band(codes_of(rows), tuple(map(operator.getitem, grids, cells)))
@@ -113,7 +117,7 @@ def _checked_grid(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray
     """The grid's codes, as [grid rows, width]."""
     name = _grid_name(fact.format, position)
     grid, array = fact.format.scheme.grids[position], arrays.as_numpy("from_parts", name, given)
-    shape = fact.format.grid_shape(fact.shape, position)
+    shape = fact.format._grid_shape(fact.shape, position)
     if name == "tensor_scale":
         shape = (1,) if array.size == 1 else (*fact.shape[:-1], 1)
     # One scale for each row, or for the tensor, may come without its axes of length one.
@@ -181,7 +185,7 @@ def as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
     number = _number_of(field)
     if isinstance(field, Float | Fp8):
         # ggml's scale bytes are not quite the floats that they resemble.
-        return codes if field.format.name.startswith("HALVED") else codes.view(field.format.dtype)
+        return codes if field.format in HALVED else codes.view(field.format.dtype)
     if isinstance(number, IntegerFormat):
         return (codes << 8 - field.bits).view(np.int8) >> 8 - field.bits
     return codes.view(np.int8) - np.int8(zero_point) if zero_point else codes
@@ -198,9 +202,9 @@ def to_parts(tensor: QuantizedTensor) -> Parts:
             whole[rows] = piece
 
     def gathered(position: int, grid: Grid) -> np.ndarray:
-        shape = format.grid_shape(fact.shape, position)
+        shape = format._grid_shape(fact.shape, position)
         cells = np.zeros((prod(shape[:-1]), shape[-1]), grid.dtype)
-        cells[format.grid_rows(fact.shape, np.arange(fact.m))] = by_row[position]
+        cells[format._grid_rows(fact.shape, np.arange(fact.m))] = by_row[position]
         return as_numbers(grid.field, grid.zero_point, cells).reshape(shape)
 
     count = len(by_row) - format.tensor_scale

@@ -50,6 +50,7 @@ def _interleaved(
     return Format("q8f", values, scale)._with(
         name=name,
         value=f"u{field.bits}" if isinstance(field, Index) else field.value_format.name.lower(),
+        offset=bool(scheme.with_role("offset")),
         codebook=scheme.codebook,
         scheme=scheme,
         layout=BlockLayout(values, nbytes, places, counts),

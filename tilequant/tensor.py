@@ -180,7 +180,8 @@ class QuantizedTensor:
         return tilequant.matmul(*operands, out=options["out"][0] if options else None)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        if function is np.dot and len(operands) == 2 and {*map(np.ndim, operands)} <= {1, 2}:
+        is_dot = function is np.dot and len(operands) == 2 and {*map(np.ndim, operands)} <= {1, 2}
+        if is_dot or function is np.linalg.matmul:
             return tilequant.matmul(*operands, **options)
         return function._implementation(*operands, **options)  # it decodes through __array__
 

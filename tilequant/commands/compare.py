@@ -50,7 +50,7 @@ def _error(samples: dict[str, np.ndarray], format: Format, method: str | None) -
 
 def _nbytes(entry: Entry, format: Format) -> int:
     chosen = fitting(format, stored_shape(entry)[-1])
-    return chosen.nbytes(stored_shape(entry)) if chosen else entry.nbytes
+    return chosen._nbytes(stored_shape(entry)) if chosen else entry.nbytes
 
 
 def _times(multiply: Callable[..., Any], ring: list[Any]) -> list[float]:

@@ -22,6 +22,7 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
     Plain arrays are read-only views of the mapped file. A quantized tensor is copied into the
     kernels' layout, and is kept only for as long as you keep it.
 
+    path      what was opened
     metadata  the file's own: GGUF's keys, or safetensors' `__metadata__`
     config    the config.json beside a safetensors file, if there is one
 
@@ -30,6 +31,10 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
     >>> list(model), model.metadata
     (['norm'], {'general.name': 'Tiny'})
     """
+
+    path: Path
+    metadata: dict[str, Any]
+    config: dict[str, Any]
 
     def __init__(
         self, path: Path, makers: dict[str, Maker], metadata: dict[str, Any], config: dict[str, Any]

@@ -43,7 +43,7 @@ class Part(NamedTuple):
 def _codes_shape(fact: BlockQuantFact) -> tuple[int, ...]:
     format = fact.format
     bits = fact.k * format.scheme.field.bits
-    return *fact.shape[:-1], format.nbytes((fact.k,)) if format.layout else ceil_div(bits, 8)
+    return *fact.shape[:-1], format._nbytes((fact.k,)) if format.layout else ceil_div(bits, 8)
 
 
 def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
@@ -54,7 +54,7 @@ def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         if position and grid.role == "scale":  # one for each row, since joined rows can differ
             grids[_TENSOR_SCALE] = dtype, (*fact.shape[:-1], 1)
         else:
-            grids[_GRIDS[grid.role]] = dtype, format.grid_shape(fact.shape, position)
+            grids[_GRIDS[grid.role]] = dtype, format._grid_shape(fact.shape, position)
     return grids
 
 
@@ -82,7 +82,7 @@ def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:
             yield name, blocks_of(format, band)
             continue
         yield name, bitstreams.pack(band.codes, format.scheme.field.bits)
-        cells = format.grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+        cells = format._grid_rows(fact.shape, np.arange(rows.start, rows.stop))
         is_new, written = np.diff(cells, prepend=written) != 0, cells[-1]
         for (suffix, (dtype, _)), grid in zip(grids.items(), band.grids, strict=True):
             yield name + suffix, (grid if suffix == _TENSOR_SCALE else grid[is_new]).view(dtype)

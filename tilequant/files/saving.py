@@ -33,6 +33,8 @@ def save(
     >>> w = tq.quantize(np.ones((4, 256)), "q4_k")
     >>> tq.save(folder / "w.gguf", {"w": w}, metadata={"general.architecture": "mine"})
     """
+    if isinstance(path, Mapping):
+        raise TypeError("save: the path comes first, and then the tensors.")
     target = Path(path)
     if (write := _WRITERS.get(target.suffix.lower())) is None:
         raise ValueError(

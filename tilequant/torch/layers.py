@@ -17,6 +17,12 @@ from .module import QuantizedModule
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
 
+def _require_tensor(layer: QuantizedModule, x: object) -> None:
+    if not isinstance(x, (Tensor, torch.fx.Proxy)):
+        name, given = type(layer).__name__, type(x).__name__
+        raise TypeError(f"{name}: the input must be a torch tensor, but got {given}.")
+
+
 def _as_input(x: Tensor) -> Tensor:
     if forward_ad.unpack_dual(x).tangent is not None:
         raise NotImplementedError("Quantized layers have no forward-mode gradient. Use backward().")
@@ -56,6 +62,7 @@ class Linear(QuantizedModule):
         self._transposed = w.T
 
     def forward(self, x: Tensor) -> Tensor:
+        _require_tensor(self, x)
         x, bias = _as_input(x), self.bias
         if _is_unwatched(x, bias) and x.itemsize < 8:
             return matmul(x, self._transposed, bias=bias, activations=self.activations)
@@ -86,6 +93,7 @@ class Embedding(QuantizedModule):
         w._require_stored_order("Embedding")
 
     def forward(self, indices: Tensor) -> Tensor:
+        _require_tensor(self, indices)
         if _is_unwatched(indices):
             return ops.decoded_rows(self._weight, indices, self._key.dtype)
         return ops.rows(indices, self._key, self.embedding_dim, self._key.dtype)
@@ -139,6 +147,7 @@ class Conv2d(QuantizedModule):
         return [total // 2 for total in totals], [total - total // 2 for total in totals]
 
     def forward(self, x: Tensor) -> Tensor:
+        _require_tensor(self, x)
         if x.ndim not in (3, 4) or x.shape[-3] != self.in_channels:
             raise ValueError(
                 f"Conv2d: x must be (B, {self.in_channels}, H, W), but has shape {tuple(x.shape)}."

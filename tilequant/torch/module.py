@@ -67,6 +67,7 @@ class QuantizedModule(nn.Module):
 
     @property
     def weight(self) -> QuantizedTensor:
+        """The packed weights. Assign a tensor of the same shape to replace them."""
         return self._typed
 
     @weight.setter
@@ -121,6 +122,8 @@ class QuantizedModule(nn.Module):
         name, (missing, _, errors) = f"{prefix}weight", faults
         parts = {name + end: state[name + end] for end in native.SUFFIXES if name + end in state}
         others = {key: value for key, value in state.items() if key not in parts}
+        if isinstance(bias := others.get(f"{prefix}bias"), np.ndarray):  # as `load` gives it
+            others[f"{prefix}bias"] = _as_tensor(bias)
         super()._load_from_state_dict(others, prefix, metadata, strict, *faults)
         if not parts:
             missing.append(name)

@@ -8,7 +8,7 @@ import numpy as np
 from ..casts import i64
 from ..decoders import Lanes, Ops, decoder
 from ..layout.fields import Field
-from ..layout.numbers import BF16, F32, HALVED_UE4M3, UE4M3, FloatFormat
+from ..layout.numbers import BF16, F32, HALVED, HALVED_UE4M3, UE4M3, FloatFormat
 from ..layout.scheme import Scheme
 from .recipes import Reach, Ties
 
@@ -147,7 +147,7 @@ def scale_coder(field: Field, ops: Ops) -> ScaleCoder:
     to_bits, largest = ops.to_bits, np.float32(number.largest)
     clamp = clamper(Reach(-number.largest, number.largest), ops)
     # Halved formats store the double of what they decode to.
-    doubling = np.float32(2 if number.name.startswith("HALVED") else 1)
+    doubling = np.float32(2 if number in HALVED else 1)
     if number.exponent_bits < 8:
         code = _to_small_float(UE4M3 if number == HALVED_UE4M3 else number, ops).code
         to_code = ops.jit(lambda scale: code(scale * doubling, 0))

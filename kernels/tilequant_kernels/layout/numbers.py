@@ -83,6 +83,7 @@ F32 = FloatFormat("F32", 32, 8, 23, (2 - 2.0**-23) * 2.0**127, "float32")
 # formats that use them double their codes.
 HALVED_UE8M0 = FloatFormat("HALVED_UE8M0", 8, 8, 0, 2.0**127, UE8M0.dtype_name)
 HALVED_UE4M3 = FloatFormat("HALVED_UE4M3", 8, 4, 3, 224.0, UE4M3.dtype_name)
+HALVED = (HALVED_UE8M0, HALVED_UE4M3)
 
 SMALL_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2)
 WIDE_FLOATS = (F32, F16, BF16)

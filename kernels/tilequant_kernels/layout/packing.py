@@ -39,6 +39,10 @@ class Packing:
     field: Field | None
     dtype: np.dtype = WORD
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.field, Field | None):
+            raise TypeError(f"Packing takes a field, such as Index(4), but got {self.field!r}.")
+
     @staticmethod
     def plain(dtype: DTypeLike) -> Packing:
         """One value to each element of `dtype`."""

@@ -47,6 +47,8 @@ class Device:
     @property
     def capability(self) -> int:
         """A GPU's compute capability, such as 90 for sm_90."""
+        if not self.isa.startswith("sm_"):
+            raise ValueError(f"Only a GPU has a compute capability, but the isa is {self.isa!r}.")
         return int(self.isa.removeprefix("sm_"))
 
 
