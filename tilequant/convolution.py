@@ -13,7 +13,7 @@ from .dispatch import Options
 from .launching import Operand
 from .operands import Arrangement, Shape
 from .spatial import LONGEST_AXIS, per_axis, require_image
-from .tensor import QuantizedTensor
+from .tensor import QuantizedTensor, require_quantized
 
 
 def conv(
@@ -37,10 +37,7 @@ def conv(
     >>> tq.conv(np.ones((1, 32, 32, 3)), w, stride=2, padding=1).shape
     (1, 16, 16, 8)
     """
-    if not isinstance(w, QuantizedTensor):
-        raise TypeError(
-            f"conv: w must be a QuantizedTensor, but got {type(w).__name__}. Quantize it."
-        )
+    require_quantized("conv", "w", w)
     w._require_stored_order("conv")
     source = Operand.of("conv", x, w)
     axes = require_image("conv", source.shape)

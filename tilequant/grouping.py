@@ -10,7 +10,7 @@ from tilequant_kernels.problem import Listing, Problem
 from . import arrays, dispatch, gpu_arrays, launching, operands
 from .launching import Operand
 from .operands import Arrangement, Shape, row_strides
-from .tensor import QuantizedTensor
+from .tensor import QuantizedTensor, require_quantized
 
 
 def routed_matmul(
@@ -85,11 +85,8 @@ def grouped_matmul(
     return launching.run(op, x, w, arrangement, bias, options, out, table)
 
 
-def _stack(op: str, b: Any) -> QuantizedTensor:
-    if not isinstance(b, QuantizedTensor):
-        raise TypeError(
-            f"{op}: b must be a QuantizedTensor, but got {type(b).__name__}. Quantize it."
-        )
+def _stack(op: str, b: QuantizedTensor) -> QuantizedTensor:
+    require_quantized(op, "b", b)
     if b.ndim != 3:
         raise ValueError(f"{op}: b must be a stack of shape (E, K, N), but has shape {b.shape}.")
     return operands.with_whole_matrices(op, b)

@@ -18,7 +18,7 @@ from .facts import BlockQuantFact, checked_shape
 from .format import Format
 from .interleaved import as_bytes, frombuffer, layout_of
 from .presets import as_format
-from .tensor import QuantizedTensor, assemble
+from .tensor import QuantizedTensor, assemble, require_quantized
 
 _FORMATS = ("q4_0", "q8_1", "q2_0_t")
 
@@ -66,8 +66,7 @@ class PackedFormat:
 
     def pack(self, tensor: QuantizedTensor) -> bytes:
         """Each group's panels in turn. A short panel is filled with copies of its first row."""
-        if not isinstance(tensor, QuantizedTensor):
-            raise TypeError(f"pack: needs a QuantizedTensor, but got {type(tensor).__name__}.")
+        require_quantized("pack", "tensor", tensor)
         if tensor.format != self.format:
             raise ValueError(f"pack: {self} needs a {self.format} tensor, but got {tensor!r}.")
         tensor._require_stored_order("pack")

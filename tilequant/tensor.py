@@ -236,6 +236,12 @@ class QuantizedTensor:
         )
 
 
+def require_quantized(op: str, name: str, w: object, advice: str = "Quantize it.") -> None:
+    if not isinstance(w, QuantizedTensor):
+        given = type(w).__name__
+        raise TypeError(f"{op}: {name} must be a QuantizedTensor, but got {given}. {advice}")
+
+
 def assemble(
     fact: BlockQuantFact,
     device: str,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import arrays
 from ..files import native
 from ..files.entries import Packed
-from ..tensor import QuantizedTensor
+from ..tensor import QuantizedTensor, require_quantized
 from . import ops
 
 # Each tensor's copies by device, so that layers with tied weights stay tied when they move.
@@ -79,11 +79,7 @@ class QuantizedModule(nn.Module):
 
     def _require_fitting(self, w: Any) -> None:
         name, held = type(self).__name__, vars(self).get("_weight")
-        if not isinstance(w, QuantizedTensor):
-            raise TypeError(
-                f"{name}: weight must be a QuantizedTensor, but got {type(w).__name__}. "
-                "Use tq.quantize, or quantize_ on a model."
-            )
+        require_quantized(name, "weight", w, "Use tq.quantize, or quantize_ on a model.")
         if w.ndim != len(self.axes) or (held is not None and held.shape != w.shape):
             wanted = f"({', '.join(self.axes)})" if held is None else held.shape
             raise ValueError(f"{name}: weight must have shape {wanted}, but has {w.shape}.")
