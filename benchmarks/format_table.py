@@ -8,7 +8,6 @@ import timeit
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from safetensors import safe_open
 
 import tilequant as tq
 
@@ -23,8 +22,7 @@ def rate(call, values: int) -> float:
 
 def main() -> None:
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    with safe_open(path, "numpy") as file:
-        layer = file.get_tensor(LAYER).astype(np.float32)
+    layer = tq.load(path)[LAYER].astype(np.float32)
     tq.set_num_threads(1)
     x = np.ones(layer.shape[1], np.float32)
     print("| Format | Bits | Error | With search | Encode | Decode | Product | With int8 |")
