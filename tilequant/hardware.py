@@ -4,9 +4,12 @@ import operator
 import re
 from typing import Any
 
+import numpy as np
+
 from tilequant_kernels import threads
 from tilequant_kernels.cpu.isa import ISAS
 from tilequant_kernels.layout.target import Device, cpu_device, cuda_device
+from tilequant_kernels.ordering import ColumnOrder
 from tilequant_kernels.storage import Storage
 
 from .facts import BlockQuantFact
@@ -81,6 +84,14 @@ def allocate(device: str, fact: BlockQuantFact) -> Storage:
     from tilequant_kernels.cuda.matrix import DeviceMatrix
 
     return DeviceMatrix(fact.format.scheme, fact.m, fact.k, present("to", device))
+
+
+def column_order(device: str, columns: np.ndarray) -> ColumnOrder:
+    if device == "cpu":
+        return ColumnOrder(columns)
+    from tilequant_kernels.cuda.ordering import DeviceOrder
+
+    return DeviceOrder(columns, present("to", device))
 
 
 def set_num_threads(n: int) -> None:

@@ -6,7 +6,6 @@ import numpy as np
 
 from tilequant_kernels import threads
 from tilequant_kernels.cuda.views import View
-from tilequant_kernels.ordering import ReorderedProduct
 from tilequant_kernels.problem import Problem
 from tilequant_kernels.storage import Storage
 
@@ -151,7 +150,7 @@ def launcher(
             w._require_runs(op)
         ready = matrix.bind(dispatch.plan(op, device, w.format, matrix, typed, options))
         if order := w._holder.order:
-            ready = ReorderedProduct(ready, order, problem.across)
+            ready = order.around(ready, problem.across)
         keep(matrix, key, ready)
     return ready
 

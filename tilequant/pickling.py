@@ -18,7 +18,7 @@ from tilequant_kernels.ordering import ColumnOrder
 
 from . import bitstreams
 from .format import Format
-from .hardware import devices, host
+from .hardware import devices
 from .interleaved import frombuffer
 from .parts import as_numbers, from_parts
 from .presets import FORMATS, as_format
@@ -56,7 +56,7 @@ def restore(version: int, *contents: Any) -> QuantizedTensor:
         scales = as_numbers(format.scheme.grids[0].field, 0, scales)
         scales = tuple(scales) if format.offset else scales
         stored = from_parts(format, codes, scales, zeros=zeros, tensor_scale=tensor_scale)
-    holder = Holder(stored._storage, *(ColumnOrder(columns, host()) for columns in order))
+    holder = Holder(stored._storage, *map(ColumnOrder, order))
     tensor = QuantizedTensor(stored.fact, holder, axes)
     is_present = device != "cpu" and any(device == found.name for found in devices())
     return tensor.to(device) if is_present else tensor

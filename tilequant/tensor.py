@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike
 
 import tilequant
 from tilequant_kernels.folding import Holder
-from tilequant_kernels.ordering import ColumnOrder
 from tilequant_kernels.storage import Band, Storage, bands
 
 from . import arrays, hardware
@@ -254,5 +253,5 @@ def assemble(
     for rows in bands(fact.m, fact.k):
         storage.write(rows.start, band_of(rows))
     storage.finish()
-    columns = None if order is None else ColumnOrder(order, hardware.present("to", device))
+    columns = None if order is None else hardware.column_order(device, order)
     return QuantizedTensor(fact, Holder(storage, columns), axes or tuple(range(len(fact.shape))))
