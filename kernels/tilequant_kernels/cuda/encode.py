@@ -18,7 +18,7 @@ from ..decoders import Lanes, Ops
 from ..encode.cells import Block, Cells
 from ..encode.job import Encoding, Report
 from ..encode.recipes import Recipe, has_tensor_scale
-from ..encode.rounding import EXPONENT, MAGNITUDE, nearest, owner_rounder
+from ..encode.rounding import EXPONENT, MAGNITUDE, bisecting_rounder, nearest, owner_rounder
 from ..encode.rules import BlockAccess, Rules
 from ..jobs import MAX_GRIDS, WHOLE_ROW
 from ..layout.packing import ceil_div
@@ -176,7 +176,9 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
     """Make `held = code_block(block, low, high, values, codes, place)`, for one span of one row."""
     scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
     from_bits, nothing, span = ops.from_bits, np.float32(0), gcd(scheme.grids[0].block or 0, CHUNK)
-    nearest_code = nearest(scheme, ops).code
+    nearest_code = (
+        bisecting_rounder(scheme.levels, ops) if scheme.codebook else nearest(scheme, ops).code
+    )
     owner_code = owner_rounder(scheme, recipe.ties if is_owners else "up", ops)
     is_two_level, put_last = has_tensor_scale(scheme), cells.put(len(scheme.grids) - 1)
 

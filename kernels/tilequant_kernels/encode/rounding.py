@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..casts import i64
+from ..casts import i64, u32
 from ..decoders import Lanes, Ops, decoder
 from ..layout.fields import Field
 from ..layout.numbers import BF16, F32, HALVED, HALVED_UE4M3, UE4M3, FloatFormat
 from ..layout.scheme import Scheme
+from ..unroll import unroll
 from .recipes import Reach, Ties
 
 ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
@@ -81,11 +82,16 @@ def _to_small_float(number: FloatFormat, ops: Ops) -> Rounder:
     return Rounder(level, code)
 
 
-def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
+def _ranking(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A codebook's codes from the least level up, and the midpoints between those levels."""
     order = np.argsort(levels, kind="stable")
     ranked = levels[order].astype(np.float64)
-    midpoints = tuple(((ranked[1:] + ranked[:-1]) / 2).astype(np.float32))
-    above, truncate, count = ops.above, ops.truncate, len(midpoints)
+    return order, ((ranked[1:] + ranked[:-1]) / 2).astype(np.float32)
+
+
+def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
+    order, between = _ranking(levels)
+    above, truncate, midpoints, count = ops.above, ops.truncate, tuple(between), len(between)
 
     def chooser(answers: tuple[np.float32, ...]) -> Callable[[Lanes], Lanes]:
         @ops.jit
@@ -99,6 +105,29 @@ def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
 
     position = chooser(tuple(order.astype(np.float32)))
     return Rounder(chooser(tuple(levels[order])), ops.jit(lambda t, zero: truncate(position(t))))
+
+
+def bisecting_rounder(levels: np.ndarray, ops: Ops) -> Callable[[Lanes, Lanes], Lanes]:
+    """Make a codebook's `Rounder.code`, for a target whose look-ups are cheap.
+
+    The midpoints form a binary tree, in which node `i` has the children `2i` and `2i + 1`.
+    """
+    (order, midpoints), count = _ranking(levels), len(levels)
+    depth, is_sorted = count.bit_length() - 1, bool((np.diff(order) > 0).all())
+    midpoints += 0  # -0.0 would lose to +0.0 below
+    tiers = [midpoints[(count >> tier + 1) - 1 :: count >> tier] for tier in range(depth)]
+    midpoint_at, root = ops.table(np.concatenate([tiers[0], *tiers])), tiers[0][0]
+    code_at, to_bits, truncate = ops.table(order.astype(np.float32)), ops.to_bits, ops.truncate
+
+    @ops.jit
+    def code(t: Lanes, zero: Lanes) -> Lanes:
+        node = u32(1)
+        for tier in unroll(depth):
+            midpoint = midpoint_at(node) if tier else root
+            node = u32(node << 1 | u32(to_bits(midpoint - t)) >> 31)
+        return i64(node - count) if is_sorted else i64(truncate(code_at(node - count)))
+
+    return code
 
 
 def owner_rounder(scheme: Scheme, ties: Ties, ops: Ops) -> Callable[..., Lanes]:
