@@ -69,18 +69,19 @@ class _Feeder(NamedTuple):
 
 
 def _strand_loader(geometry: Geometry, stage: Stage) -> Callable[..., tuple]:
-    """Each warp takes one tile, and reads its own two strands and its header."""
+    """Each warp takes one tile, and reads its own strands and its header."""
     load_strand = op.words_loader("shared", geometry.bits, WARP)
     load_header = op.words_loader("shared", geometry.header_words, PAIRS)
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
     _, codes_at, slab_bytes, headers_at, *_ = stage
+    last_slab = headers_at - codes_at - slab_bytes
 
     @device
     def load(stage: int, warp: int, lane: int) -> tuple:
         codes = stage + codes_at + warp * code_bytes
         first = load_strand(codes, lane, True)
         header = load_header(stage + headers_at + warp * header_bytes, lane >> 2, True)
-        return first, load_strand(codes + slab_bytes, lane, True), header
+        return first, load_strand(codes + last_slab, lane, True) if last_slab else first, header
 
     return load
 
@@ -130,6 +131,7 @@ def _half_consumer(
     drain = op.wgmma_waiter(0)
     pin_fragment, pin_sums = op.pinner("rrrr"), op.pinner("f" * (shape.tokens // 2))
     no_sums = NO_SUMS * (shape.tokens // OCTET)
+    steps, parts = shape.depth // STEP, CHUNK // shape.depth
 
     @device
     def consume(
@@ -137,20 +139,21 @@ def _half_consumer(
     ) -> tuple[Ring, Floats]:
         sums, previous = no_sums, empty(ring)
         for chunk in range(i32(chunks)):
-            stage = stage_of(ring)
-            op.barrier_wait(full(ring), ring.phase)
-            loaded = load(stage, warp, lane)
-            # Each step is a group of its own: longer groups ran up to 2.2 times slower.
-            for step in unroll(CHUNK // STEP):
-                fragment = pin_fragment(fragment_of(loaded, step, normalisers))
-                box, column = step * STEP // SLAB, step * STEP % SLAB
-                x = _descriptor(stage, box * x_bytes + 2 * column)
-                op.wgmma_fence()
-                sums = multiply(sums, fragment, x)
-                keep_going()
-                if step == lag - 1:  # nothing reads the previous stage any more
-                    op.barrier_arrive_if(previous, chunk > 0)
-            previous, ring = empty(ring), advanced(ring)
+            for part in unroll(parts):
+                stage = stage_of(ring)
+                op.barrier_wait(full(ring), ring.phase)
+                loaded = load(stage, warp, lane)
+                # Each step is a group of its own: longer groups ran up to 2.2 times slower.
+                for step in unroll(steps):
+                    fragment = pin_fragment(fragment_of(loaded, part * steps + step, normalisers))
+                    box, column = step * STEP // SLAB, step * STEP % SLAB
+                    x = _descriptor(stage, box * x_bytes + 2 * column)
+                    op.wgmma_fence()
+                    sums = multiply(sums, fragment, x)
+                    keep_going()
+                    if step == lag - 1:  # nothing reads the previous stage any more
+                        op.barrier_arrive_if(previous, chunk > 0 or part > 0)
+                previous, ring = empty(ring), advanced(ring)
         drain()
         op.barrier_arrive_if(previous, chunks > 0)
         return ring, pin_sums(sums)

@@ -1,6 +1,6 @@
 """The `wgmma` kernel, for many rows of `x` on Hopper.
 
-One thread keeps the copy engine filling a ring of stages, each a chunk of `x`, codes and
+One thread keeps the copy engine filling a ring of stages, each with `x`, codes and
 headers. Teams of four warps decode weights into registers, where they are wgmma's A operand.
 Blocks stay resident and take jobs in turn. When jobs are too few to fill the card, the blocks of
 a cluster split one job along K, and add their sums through each other's shared memory.

@@ -137,10 +137,16 @@ def many_rows_tilings(
     for outline in outlines:
         if problem.across and outline.teams != 2:  # two teams take a chunk's two slabs
             continue
-        shapes = (outline._replace(stages=stages) for stages in range(8, 0, -1))
-        room = HOPPER_SHARED_BYTES // outline.resident - 1024
-        shape = next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
+        shape = _with_stages(outline, geometry)
+        if shape.stages < 3 and not problem.across:  # two cannot hide a copy, and cost up to 23%
+            shape = _with_stages(outline._replace(slabs=1), geometry)
         yield from (Tiling(shape, splits) for splits in range(1, most_splits + 1))
+
+
+def _with_stages(outline: ManyRows, geometry: Geometry) -> ManyRows:
+    shapes = (outline._replace(stages=stages) for stages in range(8, 0, -1))
+    room = HOPPER_SHARED_BYTES // outline.resident - 1024
+    return next(shape for shape in shapes if shape.shared_bytes(geometry) <= room)
 
 
 def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:
@@ -153,9 +159,9 @@ def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tili
     elif isinstance(shape, ManyRows):
         kernel = "wgmma"
         inner = [
-            Cut("stage", "loop", Space((K, CHUNK))),
+            Cut("stage", "loop", Space((K, shape.depth))),
             Cut("team", "spread", Space((N, 4 * TILE))),
-            Cut("mma", "loop", Space((K, STEP * 2 // shape.boxes))),
+            Cut("mma", "loop", Space((K, STEP * shape.slabs // shape.boxes))),
         ]
         activations = shape.rounding or activations
     elif isinstance(shape, Blocked):

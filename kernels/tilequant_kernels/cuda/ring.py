@@ -61,20 +61,21 @@ def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], C
 def producer(
     geometry: Geometry, rows: Addressing, shape: ManyRows, across: bool
 ) -> Callable[..., None]:
-    """A stage holds one chunk of eight or more tiles, whichever way the product sums over them."""
+    """A stage holds slabs of the block's tiles, whichever way the product sums over them."""
     x_bytes, codes_at, slab_bytes, headers_at, factors_at, used, stage_bytes = Stage.of(
         geometry, shape
     )
     stage_of, full, empty, advanced = ring_walker(shape.stages, stage_bytes)
     (count, locate), has_factors, boxes = job_finder(rows, shape), shape.has_factors, shape.boxes
     code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
+    slabs, depth, parts = shape.slabs, shape.depth, CHUNK // shape.depth
 
     @device
-    def copy_weights(job: Product, stage: int, barrier: int, chunk: int, tile: int) -> None:
-        weights = job.weights
-        for half in unroll(2):
+    def copy_weights(job: Product, stage: int, barrier: int, part: int, tile: int) -> None:
+        weights, chunk = job.weights, part // parts
+        for half in unroll(slabs):
             # A last chunk of one slab reads it twice, and the second copy counts for nothing.
-            slab = min(2 * chunk + half, weights.slabs - 1)
+            slab = min(slabs * part + half, weights.slabs - 1)
             codes = weights.codes + (slab * weights.tiles + tile) * code_bytes
             op.copy_bulk(stage + codes_at + half * slab_bytes, codes, slab_bytes, barrier)
         if header_bytes:
@@ -91,12 +92,12 @@ def producer(
         while number < jobs:
             segment, output, first, limit = locate(job, number)
             number = u32(number + cuda.gridDim.x)
-            for step in range(i64(first), i64(limit)):
+            for step in range(i64(first) * parts, i64(limit) * parts):
                 stage, barrier = stage_of(ring), full(ring)
                 op.barrier_wait(empty(ring), ring.phase ^ 1)
                 op.barrier_expect(barrier, used)
-                left, top = (output, step * CHUNK) if across else (step * CHUNK, output)
-                copy_weights(job, stage, barrier, left // CHUNK, top // TILE)
+                left, top = (output, step * depth) if across else (step * depth, output)
+                copy_weights(job, stage, barrier, left // depth, top // TILE)
                 op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
                 for half in unroll(boxes):
                     column = (step * boxes + half) * SLAB - segment.origin  # counted in 16 bits

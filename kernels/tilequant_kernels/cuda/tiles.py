@@ -83,12 +83,16 @@ class Patches(NamedTuple):
 
 
 class ManyRows(NamedTuple):
-    """Each of a team's four warps has one tile. `lag` wgmma groups stay in flight."""
+    """Each of a team's four warps has one tile. `lag` wgmma groups stay in flight.
+
+    A stage is `slabs` deep: a chunk, or half of one where whole chunks would make too few stages.
+    """
 
     tokens: int
     teams: int
     lag: int = 2
     resident: int = 1
+    slabs: int = 2
     stages: int = 0  # the planner gives it as many as fit
     has_factors: bool = False  # whether a stage holds its rows' outer scales
     rounding: Rounding | None = None
@@ -108,9 +112,13 @@ class ManyRows(NamedTuple):
         return (4 * self.teams + (4 if self.borrows_registers else 1)) * WARP
 
     @property
+    def depth(self) -> int:
+        return self.slabs * SLAB
+
+    @property
     def boxes(self) -> int:
-        """The copies that bring a chunk of `x`, each of 128 bytes from every row."""
-        return 1 if self.rounding else 2
+        """The copies that bring a stage's `x`, each of 128 bytes from every row."""
+        return 1 if self.rounding else self.slabs
 
     def shared_bytes(self, geometry: Geometry) -> int:
         """The stages, two barriers for each, and room to align them."""
@@ -132,7 +140,7 @@ class Tiling(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A stage of the wgmma kernel: the boxes of `x`, two slabs of codes, headers, then factors."""
+    """A stage of the wgmma kernel: the boxes of `x`, codes, its chunk's headers, then factors."""
 
     x_bytes: int
     codes_at: int
@@ -146,7 +154,7 @@ class Stage(NamedTuple):
     def of(geometry: Geometry, shape: ManyRows) -> "Stage":
         tiles = shape.rows // TILE
         x_bytes, slab_bytes = 2 * SLAB * shape.tokens, tiles * geometry.code_bytes
-        headers_at = shape.boxes * x_bytes + 2 * slab_bytes
+        headers_at = shape.boxes * x_bytes + shape.slabs * slab_bytes
         factors_at = headers_at + tiles * geometry.header_bytes
         used = factors_at + FACTOR_BYTES * shape.has_factors
         sizes = x_bytes, shape.boxes * x_bytes, slab_bytes, headers_at, factors_at, used
