@@ -20,13 +20,14 @@ from .activations import GROUP_STEPS
 from .int8_tiles import Int8Tiles
 from .isa import Isa
 from .jit import Address, Task, inline
-from .panels import QUAD
+from .panels import QUAD, Share
 from .primitives import I8, Definition, Tile, Value, Vec, primitive
 from .vec import add_outer, convert, fma, load, scratch, side_by_side, splat, store, zeros
 
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
 STORE_LAG, SCALE_LAG = 1, 3  # spans; a sum takes 52 cycles, and a store some 200 more
+FETCHES = GROUP_STEPS // 2  # the most steps that half a tile looks ahead from
 
 _SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // QUAD, ROW_BYTES)] * 2
 _CONFIGURATION = struct.pack(
@@ -86,27 +87,29 @@ class AmxTiles(Int8Tiles):
         super().__init__(scheme, field, isa)
         self.staged_bias = 0  # the unit takes signed weights
 
-    def staged(self) -> Callable[..., Tile]:
-        half_tile, x_scale, stride = self._half_tile(), self.record.scale, self.record.nbytes
-        Floats = Vec(float32, SIDE, SIDE)
+    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
+        half_tile, Floats = self._half_tile(look_ahead), Vec(float32, SIDE, SIDE)
+        x_scale, stride = self.record.scale, self.record.nbytes
 
         @inline
-        def matrix_tile(stage: Address, steps: int, records: Address, step_bytes: int) -> Tile:
-            left = half_tile(stage, steps, records, step_bytes)
-            right = half_tile(stage + ROW_BYTES, steps, records, step_bytes)
+        def matrix_tile(
+            stage: Address, steps: int, records: Address, step_bytes: int, share: Share
+        ) -> Tile:
+            left = half_tile((stage, steps, records, step_bytes), share, 0)
+            right = half_tile((stage + ROW_BYTES, steps, records, step_bytes), share, FETCHES)
             scales = splat(Floats, records + x_scale, stride)
             return side_by_side(left * scales, right * scales)
 
         return matrix_tile
 
-    def _half_tile(self) -> Callable[..., Tile]:
+    def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """While the unit multiplies one span, the vector units scale an earlier one."""
         span_steps, x_total, stride = self.record.span_steps, self.record.total, self.record.nbytes
         spans, is_affine = GROUP_STEPS // span_steps, self.scheme.is_affine
         line_bytes, sum_bytes = 4 * self.isa.panel_rows, SIDE * ROW_BYTES
         staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // QUAD * line_bytes
         Floats, Words, Line = Vec(float32, SIDE, SIDE), Vec(int32, SIDE, SIDE), Vec(float32, SIDE)
-        AllSums = Vec(uint8, spans * sum_bytes)
+        AllSums, turns = Vec(uint8, spans * sum_bytes), spans + SCALE_LAG
 
         @inline
         def multiply(group: Cursor, span: int) -> None:
@@ -136,10 +139,19 @@ class AmxTiles(Int8Tiles):
             return total
 
         @inline
-        def half_tile(stage: Address, steps: int, records: Address, step_bytes: int) -> Tile:
+        def fetch_in_turn(share: Share, fetched: int, turn: int) -> None:
+            """Asked for all at once, the lines would stall the core: 20% slower at 16 rows."""
+            for fetch in unroll(FETCHES):
+                step = share.first + (fetched + fetch) * share.stride
+                if turn == fetch * turns // FETCHES and step < share.limit:
+                    look_ahead(share.weights, share.panel, step)
+
+        @inline
+        def half_tile(group: Cursor, share: Share, fetched: int) -> Tile:
             total, sums = zeros(Floats), scratch(AllSums)
-            for turn in unroll(spans + SCALE_LAG):
-                total = take_turn((stage, steps, records, step_bytes), turn, sums, total)
+            for turn in unroll(turns):
+                fetch_in_turn(share, fetched, turn)
+                total = take_turn(group, turn, sums, total)
             return total
 
         return half_tile

@@ -12,7 +12,15 @@ from ..unroll import unroll
 from .activations import Record
 from .isa import Isa
 from .jit import Address, inline, routine
-from .panels import QUAD, Panels, column_decoder, panel_terms, quad_reader, step_prefetcher
+from .panels import (
+    QUAD,
+    Panels,
+    column_decoder,
+    fetching_first,
+    panel_terms,
+    quad_reader,
+    step_prefetcher,
+)
 from .primitives import Tile, Vec
 from .vec import add_outer, fma, load, row_of, splat, store, zeros
 
@@ -97,7 +105,7 @@ class FloatTiles:
 
         return fill_stage
 
-    def staged(self) -> Callable[..., Tile]:
+    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """It is the same for every format."""
         height = self.heights.staged
         Floats, Line = Vec(float32, self.lanes, height), Vec(float32, self.lanes)
@@ -114,4 +122,4 @@ class FloatTiles:
                 records += step_bytes
             return total
 
-        return staged_tile
+        return fetching_first(staged_tile, look_ahead)

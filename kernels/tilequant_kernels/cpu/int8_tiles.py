@@ -17,7 +17,15 @@ from ..unroll import unroll
 from .activations import GROUP_STEPS, Record
 from .isa import ByteLevels, Dot, Isa
 from .jit import Address, inline, routine
-from .panels import QUAD, Panels, byte_decoder, panel_terms, quad_reader, step_prefetcher
+from .panels import (
+    QUAD,
+    Panels,
+    byte_decoder,
+    fetching_first,
+    panel_terms,
+    quad_reader,
+    step_prefetcher,
+)
 from .primitives import Tile, Vec
 from .simd import byte_dot
 from .vec import convert, filled, fma, load, splat, store, zeros
@@ -158,6 +166,6 @@ class Int8Tiles:
 
         return fill_stage
 
-    def staged(self) -> Callable[..., Tile]:
+    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """A stage is one group deep."""
-        return self._group_tile(self._staged(), self.heights.staged)
+        return fetching_first(self._group_tile(self._staged(), self.heights.staged), look_ahead)

@@ -59,13 +59,11 @@ class Isa:
     def heights(self, scheme: Scheme, rounded: bool) -> Heights:
         if not rounded:
             return self.float32
-        heights = self.matrix if self.matrix and self.has_matrix_unit_for(scheme) else self.int8
-        is_cheap = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
-        return (
-            heights._replace(fewest_staged=self.cheap_rows)
-            if is_cheap and self.cheap_rows
-            else heights
-        )
+        if self.matrix and self.has_matrix_unit_for(scheme):
+            return self.matrix
+        if self.cheap_rows and scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1:
+            return self.int8._replace(fewest_staged=self.cheap_rows)
+        return self.int8
 
 
 # A panel is two registers wide on x86, so each broadcast activation is used twice. The figures
@@ -101,7 +99,6 @@ _AMX = replace(
     needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
     matrix=Heights(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
     ahead=16,  # on a Xeon 8 to 32 are alike, and 8% faster than none
-    cheap_rows=26,  # on an Emerald Rapids, fused is 17% faster at 16 rows and 11% slower at 32
 )
 _AVX_VNNI = replace(
     _AVX2,

@@ -21,7 +21,7 @@ from .int8_tiles import Int8Tiles
 from .isa import Heights, Isa
 from .jit import Address, Task, inline, routine
 from .jobs import Product, segment_at, steps_of
-from .panels import Panels, step_prefetcher
+from .panels import Panels, Share, step_prefetcher
 from .primitives import Tile, Vec
 from .segments import Segment
 from .tiles import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
@@ -48,8 +48,8 @@ class Tiles(Protocol):
     def stager(self) -> Callable[..., None]:
         """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
 
-    def staged(self) -> Callable[..., Tile]:
-        """`tile(stage, steps, records, step_bytes)` multiplies a strip by a stage.
+    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
+        """`tile(stage, steps, records, step_bytes, share)` multiplies a strip by a stage.
 
         Past a short strip it reads whatever records follow, into sums that are never stored.
         """
@@ -255,7 +255,7 @@ def _staged_block(
     """`fill(weights, segment, (first panel, panels), (first step, steps), stage)` decodes."""
     isa, strip_rows, record_bytes = tiles.isa, tiles.heights.staged, tiles.record.nbytes
     line_bytes, panel_bytes, depth = 4 * isa.panel_rows, _panel_bytes(tiles), STAGE_DEPTH // STRAND
-    staged_tile, finish = tiles.staged(), finisher(has_outer, isa)
+    staged_tile, finish = tiles.staged(look_ahead), finisher(has_outer, isa)
     Sums = Vec(float32, isa.panel_rows, strip_rows)
     Stage = Vec(uint8, STAGE_COLUMNS // isa.panel_rows * panel_bytes)
     Partials = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS)
@@ -274,9 +274,9 @@ def _staged_block(
                 passed = segment.records + row * (stop - start) + (step - start) * height
                 records, step_bytes = job.records + passed * record_bytes, height * record_bytes
                 for panel in range(panels):
-                    for later in range(strip, depth, strips):  # the strips share the fetching
-                        look_ahead(job.weights, first + panel, step + later)
-                    sums = staged_tile(stage + panel * panel_bytes, steps, records, step_bytes)
+                    share = Share(job.weights, first + panel, step + strip, step + depth, strips)
+                    decoded = stage + panel * panel_bytes
+                    sums = staged_tile(decoded, steps, records, step_bytes, share)
                     partial = partials + (strip * panels + panel) * strip_rows * line_bytes
                     if step > start:
                         sums += load(Sums, partial, line_bytes)

@@ -123,6 +123,30 @@ def step_prefetcher(scheme: Scheme, isa: Isa, ahead: int) -> Callable[..., None]
     return look_ahead
 
 
+class Share(NamedTuple):
+    """The steps of a panel that one staged tile looks ahead from. The strips share the fetching."""
+
+    weights: Panels
+    panel: int
+    first: int
+    limit: int
+    stride: int
+
+
+def fetching_first(tile: Callable[..., Tile], look_ahead: Callable[..., None]) -> Callable:
+    """The staged `tile`, taking a `Share` too, and asking for all of it at once."""
+
+    @inline
+    def fetch_and_multiply(
+        stage: Address, steps: int, records: Address, step_bytes: int, share: Share
+    ) -> Tile:
+        for step in range(share.first, share.limit, share.stride):
+            look_ahead(share.weights, share.panel, step)
+        return tile(stage, steps, records, step_bytes)
+
+    return fetch_and_multiply
+
+
 def _also_prefetching(cell: Callable[..., Address], rest: Callable[..., None]) -> Callable:
     @inline
     def fetch_cells(weights: Panels, panel: int, column: int) -> None:
