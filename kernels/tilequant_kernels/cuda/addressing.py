@@ -179,6 +179,8 @@ def addressing(mode: Mode, tokens: int) -> Addressing:
 @device
 def banded(block: int, segments: int, across: int) -> tuple[int, int]:
     """A block's segment, and its place along N."""
+    if segments == 1:  # products so short notice two divisions
+        return u32(0), u32(block)
     band, inside = divmod(block, u32(BAND * across))
     column, row = divmod(u32(inside), u32(min(BAND, segments - band * BAND)))
     return u32(band * BAND + row), u32(column)

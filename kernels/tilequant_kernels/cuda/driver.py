@@ -38,8 +38,8 @@ def _describe(ordinal: int) -> Device:
 
 
 def current_ordinal() -> int:
-    status, handle = cu.cuCtxGetDevice()
-    return 0 if status else int(handle)
+    """Asking without a context would be an error, which compute-sanitizer reports."""
+    return int(checked(cu.cuCtxGetDevice())) if int(checked(cu.cuCtxGetCurrent())) else 0
 
 
 class Context:

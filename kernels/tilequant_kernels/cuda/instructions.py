@@ -136,28 +136,33 @@ def copies_waiter(in_flight: int) -> Instruction:
 let_next_kernel_start = ptx("griddepcontrol.launch_dependents;")
 wait_for_previous_kernel = ptx("griddepcontrol.wait;")
 
-barrier_init = ptx("mbarrier.init.shared.b64 [$0], $1; fence.proxy.async.shared::cta;", "", "rr")
+barrier_init = ptx("mbarrier.init.shared.b64 [$0], $1;", "", "rr")
+publish_barriers = ptx("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
 barrier_arrive_if = ptx(_if(1, "@mbarrier.arrive.shared.b64 _, [$0];"), "", "rr")
 barrier_expect = ptx("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "", "rr")
-barrier_wait = ptx(
-    "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra AGAIN;}",
-    "",
-    "rr",
-)
-sync_threads_of = ptx("bar.sync 1, $0;", "", "r")
+_WAIT = "{{.reg .pred p; AGAIN: mbarrier.try_wait.parity{}.shared.b64 p, [$0], {}; @!p bra AGAIN;}}"
+barrier_wait = ptx(_WAIT.format("", "$1"), "", "rr")
 
+# Only for a lane chosen so does ptxas know that it copies alone, and spare each copy a loop.
+is_elected = ptx("{.reg .pred p; elect.sync _|p, -1; selp.u32 $0, 1, 0, p;}", "r")
 _BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
 copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
 copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
 tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
+prefetch_tensor_map = ptx("prefetch.tensormap [$0];", "", "l")
 
-sync_cluster = ptx("barrier.cluster.arrive; barrier.cluster.wait;")
-load_neighbour_four = ptx(  # (offset, rank of the block in its cluster)
-    "{.reg .u32 t; mapa.shared::cluster.u32 t, $4, $5;"
-    f"ld.shared::cluster.v4.f32 {vector(0, 4)}, [t];}}",
-    "ffff",
-    "rr",
+# Relaxed, because a release would wait for a fence of all memory.
+sync_cluster = ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+send_four = ptx(  # (offset, barrier, rank of a block in the cluster, my rank, four floats)
+    "{.reg .pred p; .reg .u32 t, b; setp.eq.u32 p, $2, $3;"
+    f"@p st.shared.v4.f32 [$0], {vector(4, 4)};"
+    "mapa.shared::cluster.u32 t, $0, $2; mapa.shared::cluster.u32 b, $1, $2;"
+    "@!p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    f" [t], {vector(4, 4)}, [b];}}",
+    "",
+    "rrrrffff",
 )
+wait_for_neighbours = ptx(_WAIT.format(".acquire.cluster", 0), "", "r")
 
 # sm_90a: warpgroup MMA.
 wgmma_fence = ptx("wgmma.fence.sync.aligned;")

@@ -146,10 +146,10 @@ class Launcher:
         may_overlap: bool,
     ) -> Any:
         config, attributes = cu.CUlaunchConfig(), []
-        config.gridDimX = blocks
+        config.gridDimX, config.gridDimY = blocks // cluster, cluster
         config.blockDimX = threads or self._kernel.threads
         config.hStream = stream
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = shared_bytes or self._kernel.shared_bytes
         if self._kernel.waits_itself and may_overlap:
             attributes.append(_attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
@@ -157,7 +157,7 @@ class Launcher:
         if cluster > 1:
             attributes.append(_attribute("CLUSTER_DIMENSION"))
             extent = attributes[-1].value.clusterDim
-            extent.x, extent.y, extent.z = cluster, 1, 1
+            extent.x, extent.y, extent.z = 1, cluster, 1
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 

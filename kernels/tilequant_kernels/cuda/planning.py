@@ -17,6 +17,7 @@ from .slabs import CHUNK, SLAB, STEP, TILE, Geometry
 from .tiles import (
     CELL_PADDING,
     HOPPER_SHARED_BYTES,
+    MOST_SPLITS,
     Blocked,
     FewRows,
     ManyRows,
@@ -28,7 +29,6 @@ from .tiles import (
 WGMMA_CAPABILITY = 90  # later cards dropped it
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 RESIDENT_WARPS = 16  # of the mma.sync kernel on a multiprocessor, at 128 registers each
-MOST_SPLITS = 4
 # The shapes that won somewhere in benchmarks/sweep_tiles.py.
 MANY_ROWS = (
     ManyRows(tokens=32, teams=1, resident=3),

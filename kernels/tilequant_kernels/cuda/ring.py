@@ -40,22 +40,22 @@ def ring_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]
 
 
 def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `count(job)`, and `locate(job, number)`: (segment, output, chunk, chunk limit)."""
+    """Make `count(job)`, and `locate(job, number)`: (segment, output, chunk, chunk limit).
+
+    A cluster's blocks lie along the grid's y, and take a job's chunks in turn. That needs no
+    division, which would delay the first copy.
+    """
     segments, segment_at, outputs = rows.segments, rows.segment, shape.rows
 
     @device
     def locate(job: Product, number: int) -> tuple[Segment, int, int, int]:
-        across, splits = u32(job.blocks_across), u32(job.splits)
-        block, part = divmod(u32(number), splits)
-        row, column = banded(u32(block), segments(job), across)
+        row, column = banded(u32(number), segments(job), u32(job.blocks_across))
         segment = segment_at(job, row)
-        start = u32(segment.low // CHUNK)
-        chunks = u32((segment.high + CHUNK - 1) // CHUNK - start)
-        first, limit = u32(part * chunks) // splits, u32((part + 1) * chunks) // splits
+        first = u32(segment.low // CHUNK + cuda.blockIdx.y)
         output = (segment.first & -TILE) + i64(column) * outputs
-        return segment, output, u32(start + first), u32(start + limit)
+        return segment, output, first, u32((segment.high + CHUNK - 1) // CHUNK)
 
-    return device(lambda job: u32(segments(job) * job.blocks_across * job.splits)), locate
+    return device(lambda job: u32(segments(job) * job.blocks_across)), locate
 
 
 def producer(
@@ -87,23 +87,27 @@ def producer(
             )
 
     @device
+    def fill(job: Product, ring: Ring, segment: Segment, output: int, step: int) -> None:
+        stage, barrier = stage_of(ring), full(ring)
+        op.barrier_wait(empty(ring), ring.phase ^ 1)
+        op.barrier_expect(barrier, used)
+        left, top = (output, step * depth) if across else (step * depth, output)
+        copy_weights(job, stage, barrier, left // depth, top // TILE)
+        op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
+        for half in unroll(boxes):
+            column = (step * boxes + half) * SLAB - segment.origin  # counted in 16 bits
+            op.copy_box(stage + half * x_bytes, op.tensor_map(), column, segment.x_row, barrier)
+
+    @device
     def produce(job: Product, ring: Ring) -> None:
         number, jobs = u32(cuda.blockIdx.x), count(job)
         while number < jobs:
-            segment, output, first, limit = locate(job, number)
+            segment, output, chunk, limit = locate(job, number)
             number = u32(number + cuda.gridDim.x)
-            for step in range(i64(first) * parts, i64(limit) * parts):
-                stage, barrier = stage_of(ring), full(ring)
-                op.barrier_wait(empty(ring), ring.phase ^ 1)
-                op.barrier_expect(barrier, used)
-                left, top = (output, step * depth) if across else (step * depth, output)
-                copy_weights(job, stage, barrier, left // depth, top // TILE)
-                op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
-                for half in unroll(boxes):
-                    column = (step * boxes + half) * SLAB - segment.origin  # counted in 16 bits
-                    op.copy_box(
-                        stage + half * x_bytes, op.tensor_map(), column, segment.x_row, barrier
-                    )
-                ring = advanced(ring)
+            while chunk < limit:
+                for part in unroll(parts):
+                    fill(job, ring, segment, output, i64(chunk) * parts + part)
+                    ring = advanced(ring)
+                chunk = u32(chunk + job.splits)
 
     return produce

@@ -10,6 +10,7 @@ from .slabs import CHUNK, SLAB, TILE, WARP, Geometry
 Mode = Literal["dense", "listed", "few routes", "window"]
 X_PITCH = 2 * CHUNK + 16  # a row of staged `x`; the padding keeps ldmatrix free of bank conflicts
 CELL_PADDING = 16  # the same, for each pixel of a convolution's stage
+MOST_SPLITS = 6  # blocks of the wgmma kernel that share a job
 FACTOR_BYTES = 8 * CHUNK
 HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
 
@@ -121,8 +122,8 @@ class ManyRows(NamedTuple):
         return 1 if self.rounding else self.slabs
 
     def shared_bytes(self, geometry: Geometry) -> int:
-        """The stages, two barriers for each, and room to align them."""
-        return self.stages * (Stage.of(geometry, self).nbytes + 16) + 1024
+        """The stages, two barriers for each and a spare pair, and room to align them."""
+        return self.stages * (Stage.of(geometry, self).nbytes + 16) + 16 + 1024
 
 
 class Tiling(NamedTuple):
