@@ -43,6 +43,7 @@ class Ops(NamedTuple):
     truncate: Callable[[Lanes], Lanes]
     above: Callable[[Lanes, Lanes, Lanes, Lanes], Lanes]  # `c if a > b else d`, of floats
     converters: Mapping[Field, Decoder] = MappingProxyType({})  # the hardware's own decoders
+    pair_converters: Mapping[Field, Decoder] = MappingProxyType({})  # from two bytes to two floats
 
 
 NUMPY = Ops(

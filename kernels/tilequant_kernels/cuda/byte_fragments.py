@@ -48,8 +48,8 @@ def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Roundi
         return ByteWeights(prepare, _moved_codes(scheme, rounding), unit, name)
 
     halves = halves_of("float16")
-    (decode, gain), fma = fragment_decoder(capability, scheme, field, halves), halves.fma
-    lift, is_lifted = halves.pair(gain), gain != 1
+    decode, gain = fragment_decoder(capability, scheme, field, halves).lifted(halves)
+    fma, lift, is_lifted = halves.fma, halves.pair(gain), gain != 1
 
     @device
     def rows(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:

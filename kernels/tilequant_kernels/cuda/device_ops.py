@@ -11,9 +11,9 @@ from numba.cuda.extending import intrinsic
 
 from ..decoders import Decoder, Ops
 from ..layout.fields import ConvertedE2M1, Field, Fp8, Quant
-from ..layout.numbers import E4M3, E5M2
+from ..layout.numbers import E4M3, E5M2, UE8M0
 from ..layout.target import cuda_device
-from .ptx import device, ptx, registers
+from .ptx import device, on_each_half, ptx, registers
 
 __all__ = [
     "atomic_max",
@@ -74,6 +74,15 @@ _from_half = ptx("cvt.f32.f16 $0, $1;", "f", "h", pure=True)
 _from_bits = ptx("mov.b32 $0, $1;", "f", "r", pure=True)
 _to_bits = ptx("mov.b32 $0, $1;", "r", "f", pure=True)
 
+_from_halves = on_each_half("cvt.f32.f16", "ff")
+# The portable decoder's steps, which NVVM would spell in three more instructions.
+_from_ue8m0 = ptx(
+    "{.reg .b32 t; shl.b32 t, $1, 23; max.u32 t, t, 0x400000; fma.rn.f32 $0, t, 0f00000000, t;}",
+    "f",
+    "r",
+    pure=True,
+)
+
 
 def _table(values: np.ndarray) -> Decoder:
     """Every lane of a warp must look up together."""
@@ -84,22 +93,26 @@ def _table(values: np.ndarray) -> Decoder:
     return device(lambda code: _of_lane(cuda.const.array_like(by_lane)[cuda.laneid], code))
 
 
-def _converter(text: str) -> Callable[[int], np.float32]:
+def _converters(text: str) -> tuple[Decoder, Decoder]:
+    """Of one code, and of a pair."""
     convert = ptx(text, "r", "h", pure=True)
-    return device(lambda code: _from_half(convert(code)))
+    one = device(lambda code: _from_half(convert(code)))
+    return one, device(lambda codes: _from_halves(convert(codes)))
 
 
 @functools.cache
 def ops_for(capability: int) -> Ops:
     gpu = cuda_device(capability, 1)
-    converters: dict[Field, Decoder] = {}
+    converters: dict[Field, Decoder] = {Fp8(UE8M0): device(lambda code: _from_ue8m0(code))}
+    pair_converters: dict[Field, Decoder] = {}
     for number in (E4M3, E5M2):
         if number not in gpu.emulated:
             text = f"cvt.rn.f16x2.{number.name.lower()}x2 $0, $1;"
-            converters[Quant(number)] = converters[Fp8(number)] = _converter(text)
+            one, pair_converters[Fp8(number)] = _converters(text)
+            converters[Quant(number)] = converters[Fp8(number)] = one
     if gpu.converts_e2m1_pairs:
         text = "{.reg .b8 low, high; mov.b16 {low, high}, $1; cvt.rn.f16x2.e2m1x2 $0, low;}"
-        converters[ConvertedE2M1()] = _converter(text)
+        converters[ConvertedE2M1()] = _converters(text)[0]
     return Ops(
         jit=device,
         to_float=device(lambda integer: np.float32(np.int32(integer))),
@@ -111,4 +124,5 @@ def ops_for(capability: int) -> Ops:
         truncate=device(lambda value: np.int32(value)),
         above=device(lambda a, b, c, d: c if a > b else d),
         converters=converters,
+        pair_converters=pair_converters,
     )

@@ -6,7 +6,7 @@ is a faster form of a portable one, which stands in wherever there is none.
 
 from collections.abc import Callable
 from math import frexp
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,9 @@ from .instructions import (
     bit_select,
     convert_e2m1,
     halves_of,
-    on_each_half,
     permute_bytes,
 )
-from .ptx import device
+from .ptx import device, on_each_half
 from .readers import Words, code_reader, word_of
 from .slabs import Geometry
 
@@ -36,10 +35,26 @@ NEGATIVE_ZEROS = 0x80008000  # adding them changes no value
 
 
 class FragmentDecoder(NamedTuple):
-    """`decode(strand, step)` gives the levels, from the scheme's centre, divided by `gain`."""
+    """`decode(strand, step)` gives the levels, from the scheme's centre, divided by `gain`.
+
+    They are `lift` times smaller still, which is too small for a float32 sum to hold.
+    """
 
     decode: Decode
     gain: float = 1.0
+    lift: float = 1.0
+
+    def lifted(self, halves: Halves) -> tuple[Decode, float]:
+        """`decode` with the lift applied, and the gain."""
+        decode, fma, lift = self.decode, halves.fma, halves.pair(self.lift)
+        up = device(lambda register: fma(register, lift, NEGATIVE_ZEROS))
+
+        @device
+        def decode_and_lift(strand: Words, step: int) -> Fragment:
+            a, b, c, d = decode(strand, step)
+            return up(a), up(b), up(c), up(d)
+
+        return decode if self.lift == 1 else decode_and_lift, self.gain
 
 
 def fragment_decoder(
@@ -50,12 +65,16 @@ def fragment_decoder(
         by_layout = _integers_in_halves if geometry.lane_bits == 16 else _integers_in_bytes
         return FragmentDecoder(by_layout(scheme, halves))
     if geometry.lane_bits == 4:
+        if halves.number == F16 and np.isin(scheme.levels, np.arange(-128, 128)).all():
+            return FragmentDecoder(_shuffled_integers(scheme.levels, field.bits, halves))
         gain = _level_gain(scheme)
         return FragmentDecoder(_shuffled(scheme.levels / gain, field.bits, halves), gain)
     if field == Quant(E2M1):
         return FragmentDecoder(_transposed(_shuffled(scheme.levels, 4, halves)))
     if isinstance(field, Placed) and field.holds_e2m1 and halves.number == BF16:
-        return FragmentDecoder(_placed_e2m1_bfloat16(halves))
+        return FragmentDecoder(
+            _by_register(_placed_e2m1_bfloat16), lift=2.0 ** (BF16.bias - E2M1.bias)
+        )
 
     if isinstance(field, Placed):
         decode = _placed_e2m1 if field.holds_e2m1 else _placed_bytes(field.format)
@@ -137,31 +156,57 @@ def _integers_in_bytes(scheme: Scheme, halves: Halves) -> Decode:
     return _by_register(register if bits <= mantissa else wide_register)
 
 
-def _shuffled(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
-    """Looks nibbles up, in order, by byte shuffles: one for each eight entries of each byte."""
-    table = np.resize(levels, 16).astype(halves.number.dtype).view(np.uint8)
-    lows, highs = (tuple(table[byte::2].copy().view(np.uint32).tolist()) for byte in (0, 1))
-    read_group = group_reader(bits, 4, word_of, device)
+def _byte_table(table: np.ndarray, bits: int) -> Callable[[int, int], int]:
+    """Make `look_up(indices, uppers)`: four bytes, by a shuffle for each eight entries."""
+    entries = tuple(np.resize(table, 16).view(np.uint32).tolist())
 
     @device
-    def look_up(entries: tuple, indices: int, uppers: int) -> int:
+    def look_up(indices: int, uppers: int) -> int:
         lower = permute_bytes(entries[0], entries[1], indices)
         if bits < 4:
             return lower
         return permute_bytes(lower, permute_bytes(entries[2], entries[3], indices), uppers)
 
-    @device
-    def four(indices: int, uppers: int) -> tuple[int, int]:
-        low, high = look_up(lows, indices, uppers), look_up(highs, indices, uppers)
-        return permute_bytes(low, high, 0x5140), permute_bytes(low, high, 0x7362)
+    return look_up
+
+
+def _by_nibbles(four: Callable[[int, int], tuple[int, int]], bits: int) -> Decode:
+    """`four(indices, uppers)` makes two registers of four nibbles, in order."""
+    read_group = group_reader(bits, 4, word_of, device)
 
     @device
     def decode(strand: Words, step: int) -> Fragment:
-        codes = np.uint32(read_group(strand, step))
+        codes: Any = np.uint32(read_group(strand, step))
         indices, uppers = codes & 0x77777777, and_xor(codes >> 1, 0x44444444, 0x32103210)
         return four(indices, uppers) + four(indices >> 16, uppers >> 16)
 
     return decode
+
+
+def _shuffled(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
+    table = levels.astype(halves.number.dtype).view(np.uint8)
+    low_bytes, high_bytes = (_byte_table(table[byte::2], bits) for byte in (0, 1))
+
+    @device
+    def four(indices: int, uppers: int) -> tuple[int, int]:
+        low, high = low_bytes(indices, uppers), high_bytes(indices, uppers)
+        return permute_bytes(low, high, 0x5140), permute_bytes(low, high, 0x7362)
+
+    return _by_nibbles(four, bits)
+
+
+def _shuffled_integers(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
+    """One byte holds the level, which then goes in the mantissa of a power of two."""
+    look_up, fma = _byte_table((levels + 128).astype(np.uint8), bits), halves.fma
+    power, one, excess = halves.pair(1024), halves.pair(1), halves.pair(-1024 - 128)
+
+    @device
+    def four(indices: int, uppers: int) -> tuple[int, int]:
+        found = look_up(indices, uppers)
+        first, second = permute_bytes(found, power, 0x5150), permute_bytes(found, power, 0x5352)
+        return fma(first, one, excess), fma(second, one, excess)
+
+    return _by_nibbles(four, bits)
 
 
 def _transposed(in_order: Decode) -> Decode:
@@ -186,19 +231,12 @@ def _placed_e2m1(strand: Words, step: int) -> Fragment:
     return first, second, and_xor(even, keep, 0), and_xor(odd, keep, 0)
 
 
-def _placed_e2m1_bfloat16(halves: Halves) -> Decode:
-    """The placed value is 2**126 too small for a float32 sum to hold, so it is lifted here."""
-    fma, lift = halves.fma, halves.pair(2.0 ** (BF16.bias - E2M1.bias))
-
-    @device
-    def register(strand: Words, index: int) -> int:
-        at = index % 2 * 4
-        codes = strand[index // 4] >> index % 4 // 2 * 8 & 0x000F000F << at
-        # Multiplying makes two copies: one puts the sign in place, the other the magnitude.
-        placed = np.uint32(codes * (1 << 12 - at | 1 << 6 - at)) & 0x81C081C0
-        return fma(placed, lift, NEGATIVE_ZEROS)
-
-    return _by_register(register)
+@device
+def _placed_e2m1_bfloat16(strand: Words, index: int) -> int:
+    at = index % 2 * 4
+    codes = strand[index // 4] >> index % 4 // 2 * 8 & 0x000F000F << at
+    # Multiplying makes two copies: one puts the sign in place, the other the magnitude.
+    return and_xor(codes * (1 << 12 - at | 1 << 6 - at), 0x81C081C0, 0)
 
 
 def _placed_bytes(number: FloatFormat) -> Decode:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..layout.numbers import BF16, F16, FloatFormat
 from .build import TENSOR_MAP
-from .ptx import device, ptx, vector
+from .ptx import device, on_each_half, ptx, vector
 from .slabs import pieces
 
 Instruction = Callable[..., Any]
@@ -50,17 +50,19 @@ def halves_of(dtype: str) -> Halves:
     )
 
 
-def on_each_half(instruction: str, outputs: str) -> Instruction:
-    """Apply an instruction to the low and the high 16 bits of a word."""
-    text = f".reg .b16 a, b; mov.b32 {{a, b}}, $2; {instruction} $0, a; {instruction} $1, b;"
-    return ptx("{" + text + "}", outputs, "r", pure=True)
-
-
 convert_e2m1 = ptx(  # sm_100a and sm_120a: each byte's two codes become a pair of float16
     "{.reg .b8 b0, b1, b2, b3; mov.b32 {b0, b1, b2, b3}, $4;"
     + "".join(f"cvt.rn.f16x2.e2m1x2 ${byte}, b{byte};" for byte in range(4))
     + "}",
     "rrrr",
+    "r",
+    pure=True,
+)
+
+# Two words, each with one half twice. As operands of arithmetic on halves, they cost nothing.
+doubled_halves = ptx(
+    "{.reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b};}",
+    "rr",
     "r",
     pure=True,
 )
@@ -114,6 +116,7 @@ store_shared_word = ptx("st.shared.b32 [$0], $1;", "", "rr")
 store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
 store_half_if = ptx(_if(2, "@st.global.b16 [$0], $1;"), "", "lhr")
 prefetch_if = ptx(_if(1, "@prefetch.global.L2 [$0];"), "", "lr")
+prefetch_to_l1_if = ptx(_if(1, "@prefetch.global.L1 [$0];"), "", "lr")
 load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")
 store_shared_four = ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", "", "rffff")
 shared_offset = ptx(

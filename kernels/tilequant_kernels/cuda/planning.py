@@ -35,6 +35,7 @@ MANY_ROWS = (
     ManyRows(tokens=32, teams=2, resident=2),
     ManyRows(tokens=64, teams=1, resident=2),
     ManyRows(tokens=64, teams=2),
+    ManyRows(tokens=64, teams=2, resident=2),
     ManyRows(tokens=80, teams=2, resident=2),
     ManyRows(tokens=128, teams=2),
     ManyRows(tokens=256, teams=2),
@@ -100,7 +101,9 @@ def _few_rows(device: Device, scheme: Scheme, problem: Problem) -> FewRows:
     depth = 2 if tokens == 8 and scheme.field.bits <= 4 else 1  # as the registers allow
     if tokens == 8 and warps == RESIDENT_WARPS:  # two smaller blocks start and end sooner
         tiles, warps = 1, warps // 2
-    return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps)
+    # With two octets of sums to scale, scaling the weights instead is up to 14% faster.
+    scales_fragments = tokens == 16 and scheme.span(CHUNK) <= STRAND
+    return FewRows(tokens, tiles, warps, depth, RESIDENT_WARPS // warps, scales_fragments)
 
 
 def streaming_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:

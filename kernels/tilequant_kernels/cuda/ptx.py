@@ -65,6 +65,12 @@ def ptx(
     return statement
 
 
+def on_each_half(instruction: str, outputs: str) -> Callable[..., Any]:
+    """Apply an instruction to the low and the high 16 bits of a word."""
+    text = f".reg .b16 a, b; mov.b32 {{a, b}}, $2; {instruction} $0, a; {instruction} $1, b;"
+    return ptx("{" + text + "}", outputs, "r", pure=True)
+
+
 def vector(first: int, count: int) -> str:
     """`count` operands in braces, as PTX spells a vector."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"

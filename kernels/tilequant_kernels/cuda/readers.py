@@ -44,16 +44,24 @@ def header_terms(scheme: Scheme, ops: Ops, word: Callable[[Any, int], int] = wor
     entries = {entry.position: entry for entry in Geometry.of(scheme).entries}
 
     def fetch(slot: int) -> Term:
-        _, first_bit, bits, span = entries[scheme.inner[slot]]
+        position, first_bit, bits, span = entries[scheme.inner[slot]]
+        convert_pair: Any = ops.pair_converters.get(scheme.grids[position].field)
 
         @device
         def code(cursor: Cursor) -> int:
             header, column, row = cursor
             return header_code(header, first_bit + (column // span * 2 + row) * bits, bits)
 
-        return code
+        @device
+        def number(cursor: Cursor) -> np.float32:  # the two rows share the conversion
+            header, column, row = cursor
+            both = convert_pair(header_code(header, first_bit + column // span * 16, 16))
+            return both[1] if row else both[0]
 
-    return block_terms(scheme, fetch, ops)
+        return number if convert_pair else code
+
+    converted = dict.fromkeys(ops.pair_converters, device(lambda number: number))
+    return block_terms(scheme, fetch, ops._replace(converters={**ops.converters, **converted}))
 
 
 def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:

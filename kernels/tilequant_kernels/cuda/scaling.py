@@ -18,10 +18,12 @@ from ..unroll import unroll
 from .device_ops import load_shared
 from .epilogue import Floats
 from .fragments import NEGATIVE_ZEROS, Fragment, fragment_decoder
-from .instructions import Halves, permute_bytes
+from .instructions import Halves, doubled_halves, permute_bytes
 from .portable import device, ops_for, registers
 from .readers import Words, header_terms
 from .slabs import CHUNK, PAIRS, SLAB, STEP, WARP, Geometry
+
+_NO_SHIFTS = (u32(NEGATIVE_ZEROS),) * 2
 
 
 class Weights(NamedTuple):
@@ -38,27 +40,34 @@ def _headroom(scheme: Scheme, gain: float) -> float:
 
 def weights_along(capability: int, scheme: Scheme, field: Field, halves: Halves) -> Weights:
     """`fragment(strand, header, step of the chunk, the two rows' normalisers)`."""
-    (decode, gain), fma, pack = fragment_decoder(capability, scheme, field, halves), *halves[2:4]
+    decoder, fma, pack = fragment_decoder(capability, scheme, field, halves), *halves[2:4]
     if not scheme.inner:
-        bare = device(lambda strand, header, step, normalisers: decode(strand, step % 4))
+        levels, gain = decoder.lifted(halves)
+        bare = device(lambda strand, header, step, normalisers: levels(strand, step % 4))
         return Weights(bare, gain * scheme.unit, is_normalised=False)
     scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability))
-    headroom, span, is_affine = _headroom(scheme, gain), scheme.span(CHUNK), scheme.is_affine
+    (decode, gain, lift), span, is_affine = decoder, scheme.span(CHUNK), scheme.is_affine
+    # Factors are fewer than levels, so they take the lift, which leaves them no headroom.
+    has_lift, lifts = lift != 1, halves.pair(lift)
+    headroom = 1.0 if has_lift else _headroom(scheme, gain)
     for_scales, for_shifts = np.float32(headroom * gain), np.float32(headroom)
 
     @device
-    def terms(header: Words, step: int, row: int, normaliser: np.float32) -> tuple[int, int]:
-        cursor = header, step * STEP // span * span, row
+    def terms(cursor: Cursor, normaliser: np.float32) -> Floats:
         scale = scale_of(cursor)
-        factor = scale * (normaliser * for_scales)
-        shift = shift_of(cursor, scale) * (normaliser * for_shifts)
-        return pack(factor, factor), pack(shift, shift) if is_affine else u32(NEGATIVE_ZEROS)
+        shift = shift_of(cursor, scale)
+        return scale * (normaliser * for_scales), shift * (normaliser * for_shifts)
 
     @device
     def fragment(strand: Words, header: Words, step: int, normalisers: Floats) -> Fragment:
+        column = step * STEP // span * span
+        first = terms((header, column, 0), normalisers[0])
+        second = terms((header, column, 1), normalisers[1])
+        factors = pack(first[0], second[0])
+        scales = doubled_halves(fma(factors, lifts, NEGATIVE_ZEROS) if has_lift else factors)
+        shifts = doubled_halves(pack(first[1], second[1])) if is_affine else _NO_SHIFTS
+        upper, lower = (scales[0], shifts[0]), (scales[1], shifts[1])
         a, b, c, d = decode(strand, step % 4)
-        upper = terms(header, step, 0, normalisers[0])
-        lower = terms(header, step, 1, normalisers[1])
         return fma(a, upper), fma(b, lower), fma(c, upper), fma(d, lower)
 
     return Weights(fragment, scheme.unit / headroom)
@@ -105,7 +114,8 @@ def weights_across(capability: int, scheme: Scheme, field: Field, halves: Halves
     No lanes trade registers. Each reads its four values for a pair of rows from the strand that
     happens to hold them, and one byte shuffle turns those rows into columns.
     """
-    (decode, gain), fma, pack = fragment_decoder(capability, scheme, field, halves), *halves[2:4]
+    decode, gain = fragment_decoder(capability, scheme, field, halves).lifted(halves)
+    fma, pack = halves.fma, halves.pack
     geometry, headroom = Geometry.of(scheme), _headroom(scheme, gain)
     word, read_quarter = _shared_header_reader(geometry.header_words), _quarter_reader(geometry)
     scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability), word)

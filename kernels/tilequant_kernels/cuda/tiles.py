@@ -34,13 +34,17 @@ class Plain(NamedTuple):
 
 
 class FewRows(NamedTuple):
-    """A block has `tiles` tiles of weights, and each of its warps has `depth` chunks in flight."""
+    """A block has `tiles` tiles of weights, and each of its warps has `depth` chunks in flight.
+
+    Scales multiply the float32 sums, or if `scales_fragments` the weights, as in the other kernels.
+    """
 
     tokens: int
     tiles: int
     warps: int
     depth: int
     resident: int
+    scales_fragments: bool = False
 
     @property
     def rows(self) -> int:
