@@ -26,12 +26,15 @@ STREAM_START = 1.9
 
 # wgmma, for one team.
 TOKEN_MULTIPLY = {None: 0.0024, "int8": 0.0016, "fp8": 0.0014}
-TWO_STAGES_FACTOR = 1.08  # when the largest tile leaves no room for a third
+TWO_STAGES_FACTOR = 1.15  # when the largest tile leaves no room for a third
 DECODE, DECODE_SCALE, TOKEN_ISSUE = 0.135, 0.0047, 0.0015
 DECODE_BYTES, DECODE_SCALED_BYTES = 0.05, 0.18
-LATENCY, SCALE_LATENCY = 0.47, 0.01
-TOKEN_STORE, TOKEN_EXCHANGE, CLUSTER_SYNC = 0.0076, 0.0028, 3.3  # once for each job
-ROUNDING_START = 1.4
+DECODE_CODEBOOK = 0.12
+CLUSTER_WASTE = 6  # places, for each block of a cluster after the first
+LONE_TEAM, SECOND_BLOCK = 1.9, 0.2
+CROWDING = 0.7  # blocks that start early fill some processors, and leave others idle
+TOKEN_STORE, TOKEN_EXCHANGE, CLUSTER_SYNC = 0.0076, 0.002, 0.2  # once for each job
+WGMMA_START, ROUNDING_START = 1.0, 1.4
 
 # Convolutions.
 PATCH_TILE, PATCH_TILE_TOKEN, STAGE_VALUE = 0.0107, 0.00029, 1.9e-5
@@ -57,7 +60,7 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
     reading = problem.n * problem.k * scheme.field.bits / 8 / BYTES_PER_MICROSECOND
     if isinstance(shape, ManyRows):
         summing, rest = _many_rows(device, scheme, problem, shape, blocks, tiling.splits)
-        return max(reading, summing) + rest
+        return (reading**4 + summing**4) ** 0.25 + rest  # they overlap, though not wholly
     jobs, chunks = ceil_div(blocks, device.processors), ceil_div(problem.k, CHUNK)
     if isinstance(shape, FewRows):
         each = jobs * shape.rows * STREAM_ROW * (1 + STREAM_SCALE_SHARE * _scale_reads(scheme))
@@ -78,23 +81,25 @@ def _many_rows(
     device: Device, scheme: Scheme, problem: Problem, shape: ManyRows, blocks: int, splits: int
 ) -> tuple[float, float]:
     """The time of the loops over K, and of all else."""
-    # Clusters of three or more cannot use the last processors of each group of them.
-    processors = max(1, device.processors * 10 // 11 if splits > 2 else device.processors)
-    jobs, tokens, is_split = ceil_div(blocks * splits, processors), shape.tokens, splits > 1
-    waves, reads = ceil_div(jobs, shape.resident), _scale_reads(scheme)
-    storing = tokens * shape.teams * (TOKEN_STORE + TOKEN_EXCHANGE * is_split)
-    rest = waves * (storing + CLUSTER_SYNC * is_split)
+    # A cluster lies within one group of processors, so larger ones leave more places empty.
+    slots = device.processors * shape.resident - (splits > 2) * CLUSTER_WASTE * (splits - 1)
+    waves, tokens = ceil_div(blocks * splits, max(1, slots)), shape.tokens
+    jobs = ceil_div(blocks * splits * shape.resident, max(1, slots))
+    teams = shape.teams * (jobs + CROWDING * (waves * shape.resident - jobs))
+    teams = max(teams, LONE_TEAM) - SECOND_BLOCK * (shape.teams == 2 and shape.resident > 1) * waves
+    storing = tokens * shape.teams * (TOKEN_STORE + TOKEN_EXCHANGE * (splits > 1))
+    rest = WGMMA_START + waves * (storing + CLUSTER_SYNC * (splits - 1))
     multiplying = tokens * TOKEN_MULTIPLY[shape.rounding]
     if shape.rounding:
         is_scaled = narrowing_of(scheme, shape.rounding) == "values"
-        decoding = DECODE_SCALED_BYTES if is_scaled else DECODE_BYTES
-        each = jobs * shape.teams * (multiplying + decoding)
+        each = multiplying + (DECODE_SCALED_BYTES if is_scaled else DECODE_BYTES)
         rest += ROUNDING_START + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND
     else:
         multiplying *= TWO_STAGES_FACTOR if shape.stages < 3 and tokens == 256 else 1
-        issuing = max(multiplying, DECODE + DECODE_SCALE * reads + TOKEN_ISSUE * tokens)
-        each = max(jobs * shape.teams * issuing, waves * (LATENCY + SCALE_LATENCY * reads))
-    return ceil_div(problem.k, CHUNK * splits) * each, rest
+        decoding = DECODE + DECODE_SCALE * _scale_reads(scheme)
+        decoding += DECODE_CODEBOOK * (scheme.codebook is not None)
+        each = max(multiplying, decoding + TOKEN_ISSUE * tokens)
+    return ceil_div(problem.k, CHUNK * splits) * teams * each, rest
 
 
 def _patches(device: Device, tiling: Tiling, problem: Problem) -> float:
