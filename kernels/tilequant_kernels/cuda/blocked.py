@@ -18,7 +18,7 @@ from . import instructions as op
 from .addressing import Product, Segment, addressing, banded
 from .epilogue import NO_SUMS, OCTET, normalisers_of, sums_writer
 from .kernel import Kernel
-from .portable import device, follower, registers
+from .portable import device, registers
 from .slabs import CHUNK, TILE, WARP, Geometry, Slabs
 from .streaming import PARTS, matrix_row, part_multiplier, weight_fetcher
 from .tiles import X_PITCH, Blocked, Variant
@@ -73,7 +73,7 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
         weight_fetcher, Geometry.of(scheme), tiles, "global.L1::no_allocate"
     )
     (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
-    fetch_x, wait_for_x, follow = _x_fetcher(shape), op.copies_waiter(0), follower(capability)
+    fetch_x, wait_for_x = _x_fetcher(shape), op.copies_waiter(0)
     prefetch = _weight_prefetcher(Geometry.of(scheme), tiles)
     no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
     no_lines, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
@@ -91,8 +91,8 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
         token_in_line, into_step = matrix_row(lane)
         fetch_first(queue, 1, job.weights, 0, first_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
-        if token < tokens:  # a short segment repeats its last row
-            row = source_of(job, segment, min(token, segment.rows - 1))
+        if token < tokens:  # a short segment repeats all its rows: copies of one would queue at L2
+            row = source_of(job, segment, i64(u32(token) % u32(segment.rows)))
             op.store_shared_long(sources + 8 * token, job.x + 2 * row * job.x_pitch)
         cuda.syncthreads()
         fetch_x(shared, sources, job.k, 0)
@@ -118,7 +118,6 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
 
     def kernel(job: Product) -> None:
         lane, warp = cuda.threadIdx.x & 31, i32(op.lane_zero_has(cuda.threadIdx.x >> 5))
-        follow()
         count, across = segments(job), u32(job.blocks_across)
         if cuda.blockIdx.x >= count * across:
             return
@@ -133,6 +132,5 @@ def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: B
             for octet in unroll(octets):
                 write(job, segment, place, octet, totals[tile * octets + octet])
 
-    return Kernel(
-        kernel, rows.example, WARP * warps, shape.shared_bytes, resident, capability >= 90
-    )
+    # No dependent launch: blocks that start early crowd onto whichever processors are idle.
+    return Kernel(kernel, rows.example, WARP * warps, shape.shared_bytes, resident)
