@@ -2,7 +2,8 @@
 
     python benchmarks/sweep_tiles.py int4 int8 int4:fp8 int4:mma.sync > times.csv
 
-The constants of the models in `cuda/costs.py` are a least-squares fit to these times.
+The constants of the models in `cuda/costs.py` are fitted to these times, by a random search for the
+least loss against the best tiling.
 """
 
 import functools
@@ -18,6 +19,7 @@ from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.problem import Problem
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (2880, 2880), (1024, 4096)]
+SHAPES += [(1536, 576)]  # where the start is most of the time
 ROWS = 32, 64, 128, 256, 512, 4096
 H100 = cuda_device(90, 132)
 

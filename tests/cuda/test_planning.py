@@ -10,7 +10,10 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS
 from tilequant.layout import K, M, N
+from tilequant_kernels.cuda.planning import many_rows_tilings
 from tilequant_kernels.cuda.slabs import Geometry
+from tilequant_kernels.cuda.tiles import Stage
+from tilequant_kernels.problem import Problem
 
 
 def plan(name, target, m=1, dtype=np.float16, n=32, k=256, **options):
@@ -78,7 +81,17 @@ def test_activations_are_rounded_where_it_pays(name, activations, target, m, exp
 
 def test_an_unheard_of_format_gets_the_tensor_cores():
     format = tq.Format("u5", 48, "bf16", zero_point=True)
-    assert [plan(format, "sm_90", m).kernel for m in (1, 512)] == ["mma.sync", "wgmma"]
+    assert [plan(format, "sm_90", m, n=4096).kernel for m in (1, 512)] == ["mma.sync", "wgmma"]
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_a_cluster_exchanges_its_sums_within_the_ring(name):
+    scheme, problem = ALL_FORMATS[name].scheme, Problem(512, 512, 4096, "float16")
+    for rounding in (None, "int8", "fp8"):
+        for shape, splits, *_ in many_rows_tilings(scheme, problem, rounding):
+            tokens = -(-shape.tokens // (8 * splits)) * 8 * splits * (splits > 1)
+            ring = shape.stages * Stage.of(Geometry.of(scheme), shape).nbytes
+            assert 4 * tokens * shape.rows <= ring
 
 
 @pytest.mark.parametrize("name", sorted(set(tq.FORMATS) - {"tq1_0"}))

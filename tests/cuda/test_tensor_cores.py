@@ -10,12 +10,12 @@ from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_
 from random_products import KINDS, Case
 from tilequant.dispatch import strategies
 from tilequant_kernels.cuda import planning
-from tilequant_kernels.cuda.tiles import Blocked
+from tilequant_kernels.cuda.tiles import MOST_SPLITS, Blocked
 
 pytestmark = pytest.mark.gpu
 
 each_half = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
-each_kernel = pytest.mark.parametrize("m", [5, 40])
+each_kernel = pytest.mark.parametrize("m", [5, 13, 40])  # 13 may scale fragments, not sums
 
 
 @each_half
@@ -37,6 +37,21 @@ def test_every_tile_shape(m):
         y = x @ on_gpu.T
         assert_product(y, x, w)
         np.testing.assert_array_equal(x @ on_gpu.T, y)
+
+
+@pytest.mark.parametrize("number", range(len(planning.MANY_ROWS)))
+@pytest.mark.parametrize("name", ["q8_0", "q6_k"])
+def test_every_wgmma_tiling_of_a_wide_format(name, number):
+    """The largest have stages of half a chunk, and q8_0's K ends after one such half."""
+    w = tq.quantize(gaussian(301, ragged_columns(tq.FORMATS[name], 1568)), name)
+    x = gaussian(300, w.shape[1], seed=1, dtype=(np.float16, BFLOAT16)[name == "q6_k"])
+    plan = tq.explain(x, (on_gpu := w.to("cuda")).T)
+    tilings = list(planning.many_rows_tilings(plan.scheme, plan.problem))
+    assert len(tilings) == len(planning.MANY_ROWS) * MOST_SPLITS
+    for tiling in tilings[number * MOST_SPLITS :][:MOST_SPLITS]:
+        y = np.full((300, 301), np.nan, x.dtype)
+        on_gpu._storage.bind(replace(plan, tuning=tiling)).from_host(x, None, y)
+        assert_product(y, x, w)
 
 
 @pytest.mark.parametrize("m", [17, 40, 100])
@@ -112,6 +127,17 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
     (product,) = on_gpu._storage.products.values()
     assert isinstance(product._tiling.shape, Blocked)
     assert not y[routes < 0].any()
+    for expert in range(3):
+        assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
+
+
+def test_routes_in_half_stages(monkeypatch):
+    monkeypatch.setattr(planning, "MANY_ROWS", planning.MANY_ROWS[-1:])
+    experts, x = tq.quantize(gaussian(3, 200, 416), "q8_0"), gaussian(900, 416, dtype=np.float16)
+    routes, on_gpu = np.random.default_rng(0).integers(0, 3, (900, 2)), experts.to("cuda")
+    y = tq.routed_matmul(x, on_gpu.mT, routes)
+    (product,) = on_gpu._storage.products.values()
+    assert product._tiling.shape.slabs == 1
     for expert in range(3):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
 

@@ -49,14 +49,14 @@ def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Roundi
 
     halves = halves_of("float16")
     decode, gain = fragment_decoder(capability, scheme, field, halves).lifted(halves)
-    fma, lift, is_lifted = halves.fma, halves.pair(gain), gain != 1
+    fma, gains, has_gain = halves.fma, halves.pair(gain), gain != 1
 
     @device
     def rows(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
         a, b, c, d = decode(strand, step % STEPS)
-        if is_lifted:
-            a, b = fma(a, lift, NEGATIVE_ZEROS), fma(b, lift, NEGATIVE_ZEROS)
-            c, d = fma(c, lift, NEGATIVE_ZEROS), fma(d, lift, NEGATIVE_ZEROS)
+        if has_gain:
+            a, b = fma(a, gains, NEGATIVE_ZEROS), fma(b, gains, NEGATIVE_ZEROS)
+            c, d = fma(c, gains, NEGATIVE_ZEROS), fma(d, gains, NEGATIVE_ZEROS)
         return to_e4m3(a, c), to_e4m3(b, d)
 
     return ByteWeights(prepare, rows, scheme.unit, name)

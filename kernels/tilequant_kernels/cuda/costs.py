@@ -1,8 +1,8 @@
 """Models of how long each tiling takes, in microseconds. They need only rank the tilings.
 
-Their constants are a least-squares fit to times on an H100: to benchmarks/sweep_tiles.py, where the
-choice takes 1% longer than the best tiling on average and 25% at worst; and to ResNet-50's 3 by 3
-layers, where it takes at most 10% longer.
+Their constants are fitted to times on an H100: to benchmarks/sweep_tiles.py, where the choice takes
+1% longer than the best wgmma tiling on average and 23% at worst; and to ResNet-50's 3 by 3 layers,
+where it takes at most 10% longer.
 """
 
 from math import sqrt
@@ -22,19 +22,18 @@ STREAM_ROW = 0.0027  # to load and decode a row of weights
 STREAM_SCALE_SHARE = 0.03  # which grows by this for each scale that it reads
 MMA_CELL = 6e-5  # for a row of weights and a token
 BLOCKED_LATENCY, BLOCKED_TOKEN_LATENCY = 0.6, 0.009  # of a block that has nothing to hide behind
-STREAM_START = 1.9
+STREAM_START = 1.7
 
 # wgmma, for one team.
-TOKEN_MULTIPLY = {None: 0.0024, "int8": 0.0016, "fp8": 0.0014}
+TOKEN_MULTIPLY = {None: 0.0023, "int8": 0.0013, "fp8": 0.0012}
 TWO_STAGES_FACTOR = 1.15  # when the largest tile leaves no room for a third
-DECODE, DECODE_SCALE, TOKEN_ISSUE = 0.135, 0.0047, 0.0015
-DECODE_BYTES, DECODE_SCALED_BYTES = 0.05, 0.18
-DECODE_CODEBOOK = 0.12
-CLUSTER_WASTE = 6  # places, for each block of a cluster after the first
-LONE_TEAM, SECOND_BLOCK = 1.9, 0.2
-CROWDING = 0.7  # blocks that start early fill some processors, and leave others idle
-TOKEN_STORE, TOKEN_EXCHANGE, CLUSTER_SYNC = 0.0076, 0.002, 0.2  # once for each job
-WGMMA_START, ROUNDING_START = 1.0, 1.4
+DECODE, DECODE_SCALE, DECODE_CODEBOOK, TOKEN_ISSUE = 0.15, 0.004, 0.1, 0.0011
+DECODE_BYTES, DECODE_SCALED_BYTES = 0.07, 0.19
+CLUSTER_WASTE = 10  # places, for each block of a cluster after the first
+CROWDING = 0.44  # blocks that start early fill some processors, and leave others idle
+FOURTH_TEAM_SAVING = 0.08  # of a team's time: four on a processor hide each other's waits
+TOKEN_STORE, EXCHANGE = 0.005, 1.4  # once for each job
+WGMMA_START, ROUNDING_START = 0.87, 2.2
 
 # Convolutions.
 PATCH_TILE, PATCH_TILE_TOKEN, STAGE_VALUE = 0.0107, 0.00029, 1.9e-5
@@ -86,9 +85,8 @@ def _many_rows(
     waves, tokens = ceil_div(blocks * splits, max(1, slots)), shape.tokens
     jobs = ceil_div(blocks * splits * shape.resident, max(1, slots))
     teams = shape.teams * (jobs + CROWDING * (waves * shape.resident - jobs))
-    teams = max(teams, LONE_TEAM) - SECOND_BLOCK * (shape.teams == 2 and shape.resident > 1) * waves
-    storing = tokens * shape.teams * (TOKEN_STORE + TOKEN_EXCHANGE * (splits > 1))
-    rest = WGMMA_START + waves * (storing + CLUSTER_SYNC * (splits - 1))
+    teams -= FOURTH_TEAM_SAVING * waves * (shape.teams * shape.resident >= 4)
+    rest = WGMMA_START + waves * (TOKEN_STORE * tokens * shape.teams + EXCHANGE * (splits > 1))
     multiplying = tokens * TOKEN_MULTIPLY[shape.rounding]
     if shape.rounding:
         is_scaled = narrowing_of(scheme, shape.rounding) == "values"

@@ -97,7 +97,8 @@ def multiply_many_rows(
         lane, warp = thread & 31, i32(op.lane_zero_has(thread >> 5))
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         ring = Ring(u32(shared + 1023 & -1024), u32(0), u32(0))  # swizzling repeats every 1024
-        inbox = ring.base + 16 * thread, full(Ring(ring.base, u32(stages), u32(0)))
+        after_stages = Ring(ring.base, u32(stages), u32(0))
+        inbox = ring.base + 16 * thread, full(after_stages)
         slot = lane * warps + warp  # a warp's lanes would set up barriers one after another
         if slot <= stages:
             op.barrier_init(full(Ring(ring.base, u32(slot), u32(0))), 1)

@@ -141,7 +141,8 @@ def many_rows_tilings(
         if problem.across and outline.teams != 2:  # two teams take a chunk's two slabs
             continue
         shape = _with_stages(outline, geometry)
-        if shape.stages < 3 and not problem.across:  # two cannot hide a copy, and cost up to 23%
+        can_halve = not (problem.across or outline.rounding)
+        if shape.stages < 3 and can_halve:  # two cannot hide a copy, and cost up to 23%
             shape = _with_stages(outline._replace(slabs=1), geometry)
         yield from (Tiling(shape, splits) for splits in range(1, most_splits + 1))
 
@@ -154,6 +155,7 @@ def _with_stages(outline: ManyRows, geometry: Geometry) -> ManyRows:
 
 def planned(device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling) -> Plan:
     shape, activations = tiling.shape, problem.dtype
+    # A cluster's blocks have this much of K each, though they take its chunks in turn.
     sharers = tiling.splits if isinstance(shape, ManyRows) else 1
     depth, rows = CHUNK * max(1, ceil_div(problem.k, CHUNK * sharers)), shape.rows * tiling.teams
     block = Cut("block", "spread", Space((M, shape.tokens), (N, rows), (K, depth)))

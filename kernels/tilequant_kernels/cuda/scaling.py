@@ -1,7 +1,7 @@
 """Fragments of whole weights, scales included, for kernels that use each weight many times.
 
-Scales multiply the levels as halves. A normaliser keeps them from overflowing, and some headroom
-lifts them as far from the subnormals as is then safe.
+Scales multiply the levels as halves. A normaliser keeps them from overflowing, and headroom,
+where there is any, moves them as far from the subnormals as is then safe.
 """
 
 from collections.abc import Callable

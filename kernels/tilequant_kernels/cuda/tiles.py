@@ -126,7 +126,7 @@ class ManyRows(NamedTuple):
         return 1 if self.rounding else self.slabs
 
     def shared_bytes(self, geometry: Geometry) -> int:
-        """The stages, two barriers for each and a spare pair, and room to align them."""
+        """The stages, two barriers for each and two for the inbox, and room to align them."""
         return self.stages * (Stage.of(geometry, self).nbytes + 16) + 16 + 1024
 
 
