@@ -14,8 +14,8 @@ class BlockQuantFact:
     """A format and a shape. Blocks run along the last axis, and rows follow one another.
 
     >>> fact = BlockQuantFact("q4_0", (2, 64, 128))
-    >>> fact, fact.num_groups, fact.m, fact.k, fact.nbytes
-    (Q4_0([2, 64, 128]), 2, 128, 128, 9216)
+    >>> fact, fact.num_groups, fact.m, fact.k, fact.nbytes, fact.group_bytes(1)
+    (Q4_0([2, 64, 128]), 2, 128, 128, 9216, slice(4608, 9216, None))
     """
 
     format: Format

@@ -30,10 +30,14 @@ class PackedFormat:
     zip            each run of `2 * zip` rows alternates between its halves, for codes only
     scales_at_end  puts a chunk's headers after its codes
 
-    >>> packed = PackedFormat("q4_0", r=4)
-    >>> data = packed.pack(tq.quantize(np.ones((5, 64)), "q4_0"))
-    >>> len(data), packed.extract_panel(data, (5, 64), 1).shape
-    (288, (64, 4))
+    >>> packed = PackedFormat("q4_0", r=4, zip=2)
+    >>> w = tq.quantize(np.indices((5, 64), float)[0], "q4_0")  # each row holds its number
+    >>> data = packed.pack(w)
+    >>> len(data), packed.row_order.tolist(), packed.unpack(data, w.shape).tobytes() == w.tobytes()
+    (288, [0, 2, 1, 3], True)
+    >>> panel, row = packed.extract_panel(data, w.shape, 1), packed.extract_row(data, w.shape, 3)
+    >>> panel.shape, panel[0].tolist(), row.shape, float(row[0])
+    ((64, 4), [4.0, 4.0, 4.0, 4.0], (64,), 3.0)
     """
 
     format: Format
@@ -151,6 +155,8 @@ class PackedBlockQuantFact:
     >>> fact = PackedBlockQuantFact(PackedFormat("q4_0", 4), (5, 64))
     >>> fact, fact.nbytes, fact.padded_nbytes
     (PackedQ4_0[4]([5, 64]), 180, 288)
+    >>> fact.k, fact.group_rows, fact.panels_per_group, fact.locate(4)
+    (64, 5, 2, (1, 0))
     """
 
     packed_format: PackedFormat

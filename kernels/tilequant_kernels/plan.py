@@ -19,8 +19,11 @@ class Plan:
     partitioning  the tiles along M, N and K
 
     >>> w = tq.quantize(np.ones((64, 64)), "q4_0")
-    >>> tq.explain(np.ones((1, 64)), w.T, target="avx2")
+    >>> plan = tq.explain(np.ones((1, 64)), w.T, target="avx2")
+    >>> plan
     Plan(backend='cpu', isa='avx2', kernel='fused', decode='unsigned', activations='float32')
+    >>> plan.backend, plan.isa, plan.decode
+    ('cpu', 'avx2', 'unsigned')
     """
 
     device: Device

@@ -89,8 +89,9 @@ Extent = int | Dynamic
 class Space(Mapping[Axis, Extent]):
     """An ordered mapping from distinct axes to extents.
 
-    >>> Space((M, 500), (K, 1)).merge(Space((K, Dynamic()), (N, 8)))
-    Space(M=500, K=?, N=8)
+    >>> space = Space((M, 500), (K, 1)).merge(Space((K, Dynamic(64)), (N, 8)))
+    >>> space, space.size(K), space.contracted(Space((M, 500), (N, 8))) == (K,)
+    (Space(M=500, K=?, N=8), 64, True)
     """
 
     def __init__(self, *extents: tuple[Axis, Extent]) -> None:
@@ -161,8 +162,10 @@ class Partitioning:
     """A space cut into nested tiles, outermost cut first. Partial tiles count.
 
     >>> tasks = Cut("task", "spread", Space((M, 128)))
-    >>> Partitioning(Space((M, 500), (K, 4096)), (tasks,)).workers
-    4
+    >>> steps = Cut("step", "loop", Space((K, 32)))
+    >>> nest = Partitioning(Space((M, 500), (K, 4096)), (tasks, steps))
+    >>> nest.workers, nest.tile(1), nest.count(1, K), nest.tile(2)
+    (4, Space(M=128, K=4096), 128, Space(M=128, K=32))
     """
 
     space: Space

@@ -19,11 +19,13 @@ class Compaction:
 
     `projection` addresses the stage with coordinates that count from the tile's first.
 
-    >>> O, R = 0, 1
-    >>> strided = Projection((O, R), (AxisMap.of((O, 2), (R, 2)),))
-    >>> compaction = Compaction.of(strided, 1, {O: 8, R: 3})
-    >>> compaction.steps, compaction.extents
-    ((2,), (10,))
+    >>> O, R, C = 0, 1, 2
+    >>> strided = Projection((O, R, C), (AxisMap.of((O, 2), (R, 2)), AxisMap.of(C)))
+    >>> stage = Compaction.of(strided, 4, {O: 8, R: 3, C: 16})
+    >>> stage.steps, stage.is_dense, stage.extents, stage.line_extents(4), stage.cells(4)
+    ((2, 1), False, (10, 16), (10, 4), 40)
+    >>> Compaction.origins(strided.maps, {O: 8, R: 0, C: 32})
+    [(16, 0), (32, 0)]
     """
 
     steps: tuple[int, ...]

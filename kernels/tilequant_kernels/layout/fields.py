@@ -38,8 +38,13 @@ class Field:
     """A slot of `bits` bits. Values fill a word from its lowest bits and never straddle two.
 
     >>> field = Field.of_scale(F16)
-    >>> field, field.per_word
-    (Float(format=F16), 2)
+    >>> field, field.bits, field.per_word, field.scale_format
+    (Float(format=F16), 16, 2, F16)
+    >>> Field.of_float(E4M3), Field.of_float(E4M3).scale_format
+    (Fp8(format=E4M3), UE4M3)
+    >>> fp4 = Quant(E2M1).read_on(Device(emulated=(E2M1,)))
+    >>> fp4.strategy, fp4.value_format, fp4.holds_e2m1, fp4.lift, fp4.placed().lift
+    ('placed', E2M1, True, 1, 16384)
     """
 
     @property
@@ -170,8 +175,8 @@ class Placed(Field):
     A `lifted` read multiplies that power back in. An unlifted read leaves it to the consumer,
     which folds `lift` into a scale once per block.
 
-    >>> Placed(E2M1).lift, Placed(E2M1, lifted=False).lift
-    (1, 16384)
+    >>> Placed(E2M1).shortfall, Placed(E2M1).lift, Placed(E2M1, lifted=False).lift
+    (16384, 1, 16384)
     """
 
     format: FloatFormat

@@ -41,8 +41,11 @@ class MmaProperties:
     `contiguous` gives the length of the vectors that a lane holds. It compares by identity,
     and stays out of the repr, the hash and `to_dict`.
 
-    >>> NVIDIA.positions("b", Matrix((16, 8), np.float16))[5].tolist()
-    [[2, 1], [3, 1], [10, 1], [11, 1]]
+    >>> b = Matrix((16, 8), np.float16)
+    >>> NVIDIA.elements_per_lane("b", b), NVIDIA.positions("b", b)[5].tolist()
+    (4, [[2, 1], [3, 1], [10, 1], [11, 1]])
+    >>> list(RDNA3.to_dict()), RDNA3.to_dict()["copies"]
+    (['register_bits', 'plane_size', 'layouts', 'copies'], (2, 2, 1))
     """
 
     register_bits: int = 32

@@ -32,8 +32,14 @@ def round_up(count: int, size: int) -> int:
 class Packing:
     """`Packing(field)` packs the last axis into words; `Packing.plain(dtype)` does not pack.
 
-    >>> Packing(Quant(Q4S)).unpack([0xFEDCBA98])
+    >>> q4, plain = Packing(Quant(Q4F)), Packing.plain(np.float16)
+    >>> q4.unpack([0xFEDCBA98])
     array([-8., -7., -6., -5., -4., -3., -2., -1.], dtype=float32)
+    >>> q4.value_format, q4.factor, q4.elements(16), q4.values(2), plain.scale_format, plain.factor
+    (Q4F, 8, 2, 16, F16, 1)
+    >>> fp8 = Packing(Quant(E4M3)).read_on(Device(emulated=(E4M3,))).placed()
+    >>> hex(fp8.pack([448])[0]), fp8.unpack([0x7E], 1).tolist(), fp8.lift  # 448 = 1.75 * 256
+    ('0x7e', [1.75], 256)
     """
 
     field: Field | None

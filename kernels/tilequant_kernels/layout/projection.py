@@ -75,9 +75,17 @@ def scale_bound(scale: Scale) -> int:
 class AxisMap:
     """`index = (sum(scale * coordinate) + offset) // divisor`, for one dimension of a buffer.
 
-    >>> O, R = 0, 1
-    >>> print(AxisMap.of((O, 4), (R, 2)).shifted(-3).divided(2))
-    2*M + N - 2
+    >>> window = AxisMap.of((M, 4), (N, 2)).shifted(-3)
+    >>> print(window.divided(2), AxisMap(window.terms, divisor=2).reduced(), sep=", ")
+    2*M + N - 2, 2*M + N
+    >>> quarter, at = window.divided(4), {M: 2, N: 3}
+    >>> quarter.is_rational, quarter.divisor_bound, quarter.numerator(at), quarter.index(at)
+    (True, 4, 11, 2)
+    >>> window.axes == (M, N), window.is_identity, AxisMap.of(M).is_identity
+    (True, False, True)
+    >>> blocks = AxisMap.of((KB, 32), KI)
+    >>> blocks.is_disjoint, blocks.partition({KI: 32}).is_disjoint
+    (False, True)
     """
 
     terms: tuple[Term, ...] = ()
@@ -198,6 +206,17 @@ class Projection:
     >>> blocks = AxisMap.of((KB, 32), KI).partition({KI: 32})
     >>> print(Projection((N, KB, KI), (AxisMap.of(N), blocks)).scales_per(KB))
     (N, KB) -> [N, KB]
+    >>> print(Projection.direct((N, K)))
+    (N, K) -> [N, K]
+    >>> window = AxisMap.of((M, DynamicScale(4)), N).shifted(DynamicOffset())
+    >>> late = Projection((M, N), (window.divided(DynamicDivisor(2)),))
+    >>> late.scale_slot(0, M), late.scale_slot(0, N), late.divisor_slot(0), late.offset_slot(0)
+    (0, None, 1, 0)
+    >>> print(*late.bind(unsigned=[3, 2], signed=[-1]))
+    (3*M + N - 1) // 2
+    >>> late.validate(4)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    ValueError: Vectors of 4 need the last map to be the identity of the last axis, ...
     """
 
     axes: tuple[Axis, ...]

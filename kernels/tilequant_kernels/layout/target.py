@@ -27,8 +27,9 @@ class Device:
     emulated             the small floats that it could convert only in software
     converts_e2m1_pairs  whether it can convert two E2M1 codes at once
 
-    >>> Device("cuda:0", "sm_90").capability
-    90
+    >>> device = Device("cuda:0", "sm_90")
+    >>> device.backend, device.capability
+    ('cuda', 90)
     """
 
     name: str = "cpu"
