@@ -22,7 +22,7 @@ from .containers import checked_shape, json_object
 from .entries import Packed, entry_of, quoted
 from .layers import Layer, packed_from
 
-VERSION = 1
+VERSION = 2
 DESCRIPTION = ".tilequant"
 _GRIDS = {"scale": ".scales", "zero": ".zeros", "offset": ".offsets"}
 _TENSOR_SCALE, _ORDER = ".tensor_scale", ".order"
@@ -40,10 +40,15 @@ class Part(NamedTuple):
         return Part(dtype.name, shape, prod(shape) * dtype.itemsize)
 
 
-def _codes_shape(fact: BlockQuantFact) -> tuple[int, ...]:
+def _row_bytes(fact: BlockQuantFact) -> int:
     format = fact.format
     bits = fact.k * format.scheme.field.bits
-    return *fact.shape[:-1], format._nbytes((fact.k,)) if format.layout else ceil_div(bits, 8)
+    return format._nbytes((fact.k,)) if format.layout else ceil_div(bits, 8)
+
+
+def _codes_shape(fact: BlockQuantFact, version: int = VERSION) -> tuple[int, ...]:
+    """Without the extra axis, other loaders would take 8-bit codes for a float layer's weights."""
+    return *fact.shape[:-1], *(1,) * (version > 1), _row_bytes(fact)
 
 
 def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
@@ -100,8 +105,10 @@ def arrays_of(name: str, entry: Packed) -> dict[str, np.ndarray]:
 
 
 def read(layer: Layer) -> Packed:
-    fact, axes = _described(json_object(layer.array(DESCRIPTION, "uint8").tobytes(), DESCRIPTION))
-    codes, order = layer.array("", "uint8", shape=_codes_shape(fact)), None
+    fields = json_object(layer.array(DESCRIPTION, "uint8").tobytes(), DESCRIPTION)
+    (fact, axes), order = _described(fields), None
+    codes = layer.array("", "uint8", shape=_codes_shape(fact, fields["version"]))
+    codes = codes.reshape(*fact.shape[:-1], _row_bytes(fact))
     if layer.has(_ORDER):
         order = layer.array(_ORDER, "int32", shape=(fact.k,))
         if (np.sort(order) != np.arange(fact.k)).any():
@@ -122,9 +129,9 @@ def joined(name: str, parts: Mapping[str, Any]) -> Packed:
 
 
 def _described(fields: dict[str, Any]) -> tuple[BlockQuantFact, tuple[int, ...] | None]:
-    if (version := fields.get("version")) != VERSION:
+    if (version := fields.get("version")) not in range(1, VERSION + 1):
         raise ValueError(
-            f"its layout is version {quoted(version)}, not {VERSION}. Upgrade tilequant."
+            f"its layout is version {quoted(version)}, not 1 to {VERSION}. Upgrade tilequant."
         )
     shape, axes = checked_shape(DESCRIPTION, fields.get("shape")), fields.get("axes")
     try:
