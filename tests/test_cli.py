@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,46 @@ def test_quantize_never_writes_over_one_shard(capsys, tmp_path):
     assert [tensor.dtype for tensor in tq.load(tmp_path).values()] == ["float32"] * 2
 
 
+def test_quantize_spares_the_parts_of_an_unknown_layout(capsys, tmp_path):
+    tq.save(path := tmp_path / "a.safetensors", {"l.zero": weights(4, 64), "w": weights(4, 64)})
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"}}')
+    command = ["quantize", str(path), str(path), "--format", "q4_0"]
+    assert main(command) == 1
+    assert "'hqq'" in capsys.readouterr().err
+    assert main([*command, "--include", "w"]) == 0
+    assert tq.load(path)["l.zero"].dtype == np.float32
+
+
+def test_quantize_claims_no_work_that_it_did_not_do(capsys, model):
+    found = json_from(capsys, "quantize", model, model, "--format", "q8_0", "--include", "[op]*")
+    assert "already q8_0" in found["notes"]["packed.weight"]
+    assert "general.file_type" not in tq.load(model).metadata
+
+
+def paths_in(found, path):
+    if isinstance(found, list) and found:
+        return {leaf for item in found for leaf in paths_in(item, path)}
+    if not isinstance(found, dict) or path.endswith(("metadata", "notes", "speed", "versions")):
+        return {path}
+    if path in ("inspect.formats", "quantize.formats"):  # by the formats' names
+        return paths_in(list(found.values()), f"{path}.*")
+    return {leaf for key in found for leaf in paths_in(found[key], f"{path}.{key}")}
+
+
+def test_the_json_keys_are_as_pinned(capsys, monkeypatch, model):
+    """Scripts depend on the lines of json_keys.txt. Add to them; never change or remove one."""
+    monkeypatch.setattr(timing, "SECONDS", 0)
+    commands = [
+        ["info"],
+        ["bench", "--formats", "q4_0", "--shape", 32, 32],
+        ["inspect", model],
+        ["compare", model, "--formats", "q4_0"],
+        ["quantize", model, model, "--format", "q4_0"],
+    ]
+    found = {path for one in commands for path in paths_in(json_from(capsys, *one), one[0])}
+    assert found == set(Path(__file__).with_name("json_keys.txt").read_text().splitlines())
+
+
 def test_fp4_goes_into_gguf_only_in_whole_blocks(capsys, model):
     found = json_from(capsys, "quantize", model, model, "--format", "mxfp4")
     assert [tensor["format"] for tensor in found["tensors"][1:3]] == ["mxfp4", "float32"]
@@ -152,6 +193,7 @@ def test_json_from_the_other_commands(capsys, monkeypatch):
     [
         (["inspect", "missing\x1b[2J.gguf"], "missing\\x1b[2J.gguf: No such file"),
         (["quantize", "in.gguf", "out.gguf", "--format", "int4"], "GGUF has no type for int4"),
+        (["quantize", "in.gguf", "out.gguf", "--format", "q8_1"], "Use q8_0"),
         (["quantize", "in.gguf", "out.bin", "--format", "q4_0"], "must end in"),
         (["quantize", "in.gguf", "out.gguf", "--format", "q4_0", "--exclude", "wid"], "'wid'"),
         (["quantize", "in.gguf", "out.gguf", "--format", "q4_0", "--exclude", "*"], "no matrix"),

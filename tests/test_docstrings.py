@@ -34,8 +34,9 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
-def test_example(example, tmp_path):
-    report, example.globs["folder"] = [], tmp_path
+def test_example(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = []
     failed, _ = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
     assert not failed, "".join(report)
 

@@ -9,9 +9,11 @@ import pytest
 import tilequant as tq
 from support import weights
 from tilequant.cli import main
+from tilequant.files.gguf_tensors import TYPES
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
 
+FORMATS = sorted(set(TYPES.values()) & tq.FORMATS.keys() - {"int8", "q8_1"})
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 WIDTH, INNER = 256, 96  # so that one matrix needs a fallback
 METADATA = {
@@ -35,9 +37,11 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q4_k", "iq4_xs", "mxfp4"])
-def test_it_generates_from_a_requantized_file(tmp_path, format):
-    tensors = {f"{name}.weight": weights(*shape, seed=len(name)) for name, shape in SHAPES.items()}
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("format", [*FORMATS, "mxfp4", "nvfp4"])
+def test_it_generates_from_a_requantized_file(tmp_path, format, is_tied):
+    shapes = SHAPES if is_tied else SHAPES | {"output": SHAPES["token_embd"]}
+    tensors = {f"{name}.weight": weights(*shape, seed=len(name)) for name, shape in shapes.items()}
     tq.save(path := tmp_path / "tiny.gguf", tensors, metadata=METADATA)
     for step in "q8_0", format:
         assert main(["quantize", str(path), str(path), "--format", step]) == 0

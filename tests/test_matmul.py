@@ -249,6 +249,11 @@ def test_numpys_own_products_stay_packed(w, monkeypatch):
     np.testing.assert_array_equal(np.dot(X, w.T), expected)
     np.testing.assert_array_equal(np.linalg.matmul(X, w.T), expected)
     assert isinstance(X[0] @ w[0], np.float32)
+    square = w[np.arange(w.shape[1]) % len(w)].T
+    for x in X.copy(), X[0].copy():
+        product, alias = x @ square, x
+        x @= square
+        np.testing.assert_array_equal(alias, product)
     with pytest.raises(TypeError, match="dequantize"):
         X[0] * w
 

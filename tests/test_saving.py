@@ -48,21 +48,21 @@ def test_the_layout_is_as_documented(tmp_path):
     w = tq.from_parts(format, [[1, 2, 7]], [[0.5]], zeros=[[4]])
     tq.save(tmp_path / "a.safetensors", {"w": w})
     arrays = load_file(tmp_path / "a.safetensors")
-    assert arrays["w"].tolist() == [[0b11_010_001, 0b1]]
+    assert arrays["w"].tolist() == [[[0b11_010_001, 0b1]]]
     assert (arrays["w.scales"].tolist(), arrays["w.zeros"].tolist()) == ([[0.5]], [[4]])
     described = json.loads(arrays["w.tilequant"].tobytes())
-    assert (described["version"], described["shape"]) == (1, [1, 3])
+    assert (described["version"], described["shape"]) == (2, [1, 3])
 
-    later = json.dumps(described | {"version": 2}).encode()
+    later = json.dumps(described | {"version": 3}).encode()
     save_file(arrays | {"w.tilequant": np.frombuffer(later, np.uint8)}, tmp_path / "b.safetensors")
-    with pytest.raises(ValueError, match=r"version 2, not 1\. Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3, not 1 to 2\. Upgrade"):
         tq.load(tmp_path / "b.safetensors")["w"]
 
 
 CODES, SCALES = np.arange(2 * 32).reshape(2, 32), np.float32([[0.5], [2]])
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-# Users hold such files, so this one is never written again.
-VERSION_1 = {
+# Users hold such files, so these are never written again.
+STORED = {
     "interleaved": ("q4_0", (CODES % 16 - 8) * SCALES),
     "signed-transposed": ("int4", ((CODES % 16 - 8) * SCALES).T),
     "two-levels": ("nvfp4", E2M1[CODES % 16] * SCALES * [[3], [5]]),
@@ -75,13 +75,52 @@ VERSION_1 = {
 }
 
 
-def test_version_1_still_opens():
-    model = tq.load(CHECKPOINTS / "version-1.safetensors")
-    assert model.keys() == VERSION_1.keys()
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_still_opens(version):
+    model = tq.load(CHECKPOINTS / f"version-{version}.safetensors")
+    assert model.keys() == STORED.keys()
     assert model.metadata == {"text": "é", "numbers": [1, 2.5]}
-    for key, (name, values) in VERSION_1.items():
+    for key, (name, values) in STORED.items():
         assert model[key].format == EVERY_FORMAT[name]
         assert_same(model[key].dequantize(), values)
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".safetensors"])
+def test_a_whole_model_is_not_saved_over_one_of_its_shards(tmp_path, suffix):
+    tq.save(path := tmp_path / f"m{suffix}", {"w": np.ones(2, "f")})
+    with pytest.raises(ValueError, match="several shards"):
+        tq.save(tmp_path / f"m-00001-of-00002{suffix}", tq.load(path))
+
+
+def test_a_whole_model_comes_before_an_index_beside_it(tmp_path):
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"w": "gone"}}')
+    tq.save(tmp_path / "model.safetensors", {"w": np.ones(2)})
+    assert list(tq.load(tmp_path)) == ["w"]
+
+
+def test_a_broken_config_stops_a_folder_but_not_a_named_file(tmp_path):
+    tq.save(path := tmp_path / "w.safetensors", {"w": np.ones(2)})
+    (tmp_path / "config.json").write_text("// another program's")
+    with pytest.warns(UserWarning, match=r"config\.json.* ignored"):
+        assert list(tq.load(path)) == ["w"]
+    with pytest.raises(ValueError, match=r"config\.json"):
+        tq.load(tmp_path)
+
+
+@each_container
+def test_refusals_name_the_tensor_and_the_target(tmp_path, file):
+    with pytest.raises(TypeError, match=r"'hidden'.*masked"):
+        tq.save(tmp_path / file, {"hidden": np.ma.ones(2)})
+    tq.save(path := tmp_path / ("\N{SNAKE}" * 60 + file), {"w": np.ones(2, "f")})
+    with pytest.raises(NotADirectoryError) as raised:
+        tq.save(path / file, {})
+    assert raised.value.filename == str(path / file)
+
+
+def test_a_pickled_checkpoint_keeps_its_edited_metadata(tmp_path):
+    tq.save(path := tmp_path / "a.gguf", {})
+    (model := tq.load(path)).metadata["name"] = "edited"
+    assert pickle.loads(pickle.dumps(model)).metadata == {"name": "edited"}
 
 
 def test_plain_arrays_of_every_type_stay_aligned(tmp_path):

@@ -125,6 +125,18 @@ def test_quantize_reports_what_it_left_or_changed():
     assert [name for name in model if isinstance(model[name], Linear)] == ["fits", "narrow"]
 
 
+def test_quantize_reports_layers_that_were_quantized_before():
+    tq.torch.quantize_(model := torch.nn.Sequential(torch.nn.Embedding(4, 32, 1)), "q8_0")
+    assert tq.torch.quantize_(model, "q4_0") == {"0": "left: it is already q8_0"}
+    assert model[0].padding_idx == 1
+
+
+def test_a_float_layer_cannot_take_codes_for_weights():
+    tq.torch.quantize_(model := torch.nn.Sequential(torch.nn.Linear(32, 4)), "int8")
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        torch.nn.Sequential(torch.nn.Linear(32, 4)).load_state_dict(model.state_dict(), False)
+
+
 def test_torchs_own_transformer_layer_runs():
     layer, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 3, 32)
     with torch.no_grad():

@@ -46,7 +46,7 @@ def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
                 f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
                 "host memory. Use .cpu() or .to_dense()."
             )
-        x, name = x.detach().resolve_neg(), str(x.dtype).removeprefix("torch.")
+        x, name = x.detach().resolve_neg().resolve_conj(), str(x.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):  # NumPy knows these only through ml_dtypes
             return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(name))
         return x.numpy()

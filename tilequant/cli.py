@@ -21,6 +21,8 @@ _COMPARED = "q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "nvfp4", "mxfp4"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith(("required: file", "OUT")):  # a list of patterns swallows what follows
+            message += ". Files go before the options"
         self.exit(2, f"{self.prog}: {printable(message)}. See {self.prog} --help.\n")
 
 
@@ -84,7 +86,7 @@ def _run(given: argparse.Namespace) -> None:
         case "quantize":
             files, choice = (given.source, given.target), Choice(given.include, given.exclude)
             quantize.quantize_file(*files, given.format, given.method, choice, given.json)
-    sys.stdout.flush()
+    print(end="", flush=True)
 
 
 def _complain(problem: object, *_: object) -> None:

@@ -274,6 +274,11 @@ def fitting(format: Format, columns: int) -> Format | None:
     )
 
 
+def misfit(format: Format, columns: int) -> str:
+    """Why `fitting` did not give `format`."""
+    return f"rows of {columns} are not whole {format} blocks"
+
+
 def as_format(op: str, format: str | Format) -> Format:
     """The format that a public call was given, by name or as itself."""
     if isinstance(format, Format):

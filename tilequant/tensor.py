@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from .parts import Parts
 
 
+# What NumPy passes for `x @= w`, if `x` is a vector and if it is not.
+_IN_PLACE_AXES = [(-1,), (-2, -1), (-1,)], [(-2, -1)] * 3
+
+
 class QuantizedTensor:
     """An immutable array of narrow codes and their scales, which multiplies while packed.
 
@@ -31,6 +35,8 @@ class QuantizedTensor:
     QuantizedTensor(q8_0, shape=(4, 64), 8.5 bits per weight, device='cpu')
     >>> (np.ones((2, 64)) @ w.T).shape
     (2, 4)
+    >>> w.ndim, w.mT.shape, w.fact.shape, w.format.name, w.nbytes, w.device
+    (2, (64, 4), (4, 64), 'q8_0', 272, 'cpu')
     """
 
     __slots__ = ("__weakref__", "_axes", "_fact", "_holder")
@@ -172,6 +178,8 @@ class QuantizedTensor:
         return tilequant.matmul(other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if options.get("axes") in _IN_PLACE_AXES:
+            del options["axes"]
         if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out"}:
             raise TypeError(
                 f"np.{ufunc.__name__} cannot work on packed weights. Call dequantize() first."

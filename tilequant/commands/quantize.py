@@ -1,6 +1,7 @@
 """`tilequant quantize`: writes a checkpoint again in another format, a tensor at a time."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ from ..encoding import quantize_source, recipe_for
 from ..facts import BlockQuantFact
 from ..files import Checkpoint, load, save
 from ..files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
-from ..files.folders import siblings
 from ..files.gguf_tensors import as_stored
+from ..files.recognition import UnreadLayers
 from ..format import Format
-from ..presets import as_format, fitting
-from .inspect import described, print_formats, summary
+from ..presets import FORMATS, as_format, fitting, misfit
+from .contents import described, print_formats, summary
 from .output import print_json, printable, progress, size_text
 from .weights import Choice, source_of, stored_shape
 
@@ -63,12 +64,26 @@ def _plan(
         chosen = format if chosen == stored else chosen
         if chosen != format:
             outcome = f"{chosen} instead" if chosen else f"left as {type_name(entry)}"
-            notes[name] = f"{outcome}: rows of {columns} are not whole {stored} blocks"
-        if chosen and type_name(entry) != chosen.name:  # rounding again could only lose
+            notes[name] = f"{outcome}: {misfit(stored, columns)}"
+        elif is_gguf and stored.name == "ggml_nvfp4" and name == "token_embd.weight":
+            chosen, notes[name] = FORMATS["q8_0"], "q8_0 instead: llama.cpp refuses an NVFP4 table"
+        if chosen and type_name(entry) == chosen.name:  # rounding again could only lose
+            notes[name] = f"left, since it is already {chosen}"
+        elif chosen:
             formats[name] = chosen
     if not is_any_chosen:
         raise ValueError(f"{model.path}: no matrix of weights is chosen, so nothing was written.")
     return formats, notes
+
+
+def _opened(source: str, choice: Choice) -> Checkpoint:
+    """Rounding the scales of a layer that was not recognised would ruin it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default" if choice.include else "error", UnreadLayers)
+        try:
+            return load(source)
+        except UnreadLayers as doubt:
+            raise ValueError(f"{source}: {doubt} Name the weights with --include.") from None
 
 
 def _metadata(model: Checkpoint, format: Format, is_gguf: bool) -> dict[str, Any]:
@@ -85,12 +100,9 @@ def quantize_file(
 ) -> None:
     format = as_format("quantize", name)
     recipe_for(format, method)
-    if len(siblings(Path(target))) > 1:
-        raise ValueError(
-            f"{target} is named as one of several shards, but one whole file is written. "
-            "Drop the numbers from its name."
-        )
-    model, is_gguf = load(source), Path(target).suffix.lower() == ".gguf"
+    model, is_gguf = _opened(source, choice), Path(target).suffix.lower() == ".gguf"
+    if is_gguf and format.name == "q8_1":
+        raise ValueError("q8_1 is ggml's type for activations, and crashes llama.cpp. Use q8_0.")
     choice.require_matches(list(model))
     formats, notes = _plan(model, format, choice, is_gguf)
     before = {name: described(model, name) for name in model}
@@ -103,7 +115,8 @@ def quantize_file(
 
         makers: dict[str, Maker] = {name: functools.partial(make, name) for name in formats}
         converted = Checkpoint(Path(target), model._makers | makers, {}, {})
-        save(target, converted, metadata=_metadata(model, format, is_gguf))
+        metadata = _metadata(model, format, is_gguf) if formats else model.metadata
+        save(target, converted, metadata=metadata)
 
     found = summary([described(converted, name) for name in converted])
     old_nbytes = sum(tensor["nbytes"] for tensor in before.values())

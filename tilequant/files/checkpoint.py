@@ -1,6 +1,7 @@
 """`load`, and the mapping that it returns."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -26,8 +27,8 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
     metadata  the file's own: GGUF's keys, or safetensors' `__metadata__`
     config    the config.json beside a safetensors file, if there is one
 
-    >>> tq.save(folder / "tiny.gguf", {"norm": np.ones(2)}, metadata={"general.name": "Tiny"})
-    >>> model = tq.load(folder / "tiny.gguf")
+    >>> tq.save("tiny.gguf", {"norm": np.ones(2)}, metadata={"general.name": "Tiny"})
+    >>> model = tq.load("tiny.gguf")
     >>> list(model), model.metadata
     (['norm'], {'general.name': 'Tiny'})
     """
@@ -62,7 +63,7 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
         return len(self._makers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, (self.path,)
+        return load, (self.path,), {"metadata": self.metadata}
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
@@ -74,8 +75,8 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     Only headers are read. A quantized layer appears once, as `<layer>.weight` of shape (N, K),
     with its codes and scales unchanged. A tensor that cannot be read raises when it is asked for.
 
-    >>> tq.save(folder / "w.safetensors", {"w": tq.quantize(np.ones((4, 64)), "nf4")})
-    >>> tq.load(folder / "w.safetensors")["w"]
+    >>> tq.save("w.safetensors", {"w": tq.quantize(np.ones((4, 64)), "nf4")})
+    >>> tq.load("w.safetensors")["w"]
     QuantizedTensor(nf4, shape=(4, 64), 4.5 bits per weight, device='cpu')
     """
     given = Path(path).absolute()
@@ -96,7 +97,13 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         metadata = {key: metadata[key] for key in metadata if key not in gguf_file.SPLIT_KEYS}
         makers: dict[str, Maker] = {name: partial(entries.__getitem__, name) for name in entries}
         return Checkpoint(given, makers, metadata, {})
-    config, settings = folders.configs_in(first.parent)
+    try:
+        config, settings = folders.configs_in(first.parent)
+    except ValueError as fault:
+        if given.is_dir():
+            raise
+        warnings.warn(f"load: {fault} It is ignored.", stacklevel=2)  # it may be another program's
+        config, settings = {}, {}
     with blaming(given):
         return Checkpoint(given, recognise(entries, settings), metadata, config)
 

@@ -98,3 +98,5 @@ def blaming(culprit: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{culprit}: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"{culprit}: {error}") from None

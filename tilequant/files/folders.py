@@ -85,7 +85,7 @@ def model_in(folder: Path) -> Path:
     """The index, or the file or first shard, of the one model in a folder."""
     # macOS leaves a hidden "._" twin of each file on other file systems.
     paths = [path for path in folder.iterdir() if path.name[0] != "."]
-    for pattern in (f"model{INDEX}", "model.safetensors", f"*{INDEX}", "*.safetensors", "*.gguf"):
+    for pattern in ("model.safetensors", f"model{INDEX}", f"*{INDEX}", "*.safetensors", "*.gguf"):
         found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}
         if len(found) == 1:
             return found.pop()

@@ -1,7 +1,7 @@
 """Finds the quantized layers among a safetensors checkpoint's arrays, by their names."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,10 @@ from . import integer_layouts as integers
 from . import native
 from .entries import Entry, Maker, Packed, quoted
 from .layers import Layer
+
+
+class UnreadLayers(UserWarning):
+    """Codes and scales come as plain arrays, which are not the model's weights."""
 
 
 class Layout(NamedTuple):
@@ -97,12 +101,18 @@ def recognise(entries: Mapping[str, Entry], settings: Mapping[str, Any]) -> dict
         name, make = owners.get(part) or (part, partial(entries.__getitem__, part))
         if makers.setdefault(name, make) is not make:
             raise ValueError(f"it holds {quoted(name)} both as an array and as a quantized layer.")
-    if stray := next((name for name in makers if name.endswith(_SIGNS_OF_A_LAYER)), None):
-        method = settings.get("quant_method")
-        cause = f"quant_method {quoted(method)} is not read" if method else "no config describes it"
-        message = f"load: {quoted(stray)} is part of a quantized layer, but {cause}."
-        warnings.warn(f"{message} Such parts are given as they are stored.", stacklevel=4)
+    if doubt := _doubt(makers, settings.get("quant_method"), bool(owners)):
+        warnings.warn(f"load: {doubt}. Its parts are given as they are stored.", UnreadLayers, 3)
     return makers
+
+
+def _doubt(names: Iterable[str], method: object, has_layers: bool) -> str | None:
+    cause = f"quant_method {quoted(method)} is not read" if method else "no config describes it"
+    if stray := next((name for name in names if name.endswith(_SIGNS_OF_A_LAYER)), None):
+        return f"{quoted(stray)} is part of a quantized layer, but {cause}"
+    if method and not has_layers:
+        return f"no layer of quant_method {quoted(method)} is recognised in this model"
+    return None
 
 
 def _layers(

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import gguf_file, native, safetensors_file
+from . import folders, gguf_file, native, safetensors_file
 from .checkpoint import Checkpoint
 from .entries import Entry, Maker, blaming, entry_of, quoted
 
@@ -31,7 +31,7 @@ def save(
     metadata  text, numbers and lists. By default, what `load` returned keeps its own.
 
     >>> w = tq.quantize(np.ones((4, 256)), "q4_k")
-    >>> tq.save(folder / "w.gguf", {"w": w}, metadata={"general.architecture": "mine"})
+    >>> tq.save("w.gguf", {"w": w}, metadata={"general.architecture": "mine"})
     """
     if isinstance(path, Mapping):
         raise TypeError("save: the path comes first, and then the tensors.")
@@ -39,6 +39,11 @@ def save(
     if (write := _WRITERS.get(target.suffix.lower())) is None:
         raise ValueError(
             f"save: {target} must end in .gguf or .safetensors, to say which to write."
+        )
+    if isinstance(tensors, Checkpoint) and len(folders.siblings(target)) > 1:
+        raise ValueError(
+            f"save: {target} is named as one of several shards, but one whole file is written. "
+            "Drop the numbers from its name."
         )
     if metadata is None:
         metadata = tensors.metadata if isinstance(tensors, Checkpoint) else {}
@@ -73,7 +78,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     """
     if target.exists() and not target.is_file():
         raise ValueError("it is not a regular file.")
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    draft = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.partial")
     try:
         with draft.open("xb") as file:
             if target.exists():
@@ -87,4 +92,5 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
             raise OSError(error.errno, error.strerror, str(target)) from None
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it was renamed, or could not be made
+            draft.unlink()

@@ -9,9 +9,10 @@ from torch import nn
 from ..dispatch import checked_options
 from ..encoding import quantize, recipe_for
 from ..format import Format
-from ..presets import as_format, fitting
+from ..presets import as_format, fitting, misfit
 from ..tensor import QuantizedTensor
 from .layers import Conv2d, Embedding, Linear
+from .module import QuantizedModule
 
 _KINDS = nn.Linear, nn.Embedding, nn.Conv2d
 
@@ -27,7 +28,8 @@ def quantize_(
     """Replace each `nn.Linear`, `nn.Embedding` and `nn.Conv2d` inside `module`, in place.
 
     It returns, by name, what became of each layer that it had to leave or give another format.
-    Tied weights stay tied. `method` is as in `quantize`, and `activations` as in `matmul`.
+    Replaced layers that shared a weight still do. `method` is as in `quantize`, and `activations`
+    as in `matmul`.
 
     exclude  patterns for the names of layers to leave, such as "lm_head" or "*.router".
              A module's name leaves all inside it.
@@ -50,9 +52,12 @@ def quantize_(
     # Only names are held, so that each layer's floats are freed once it is replaced.
     names = [name for name, _ in module.named_modules(remove_duplicate=False)]
     excluded = _matching(names, patterns)
+    quantized = {name for name in names if isinstance(module.get_submodule(name), QuantizedModule)}
     replacer, report = _Replacer(format, method, activations), {}
     for name in names:
         layer = module.get_submodule(name)
+        if name in quantized and name not in excluded:
+            report[name] = f"left: it is already {layer.weight.format}"
         if name in excluded or not _has_matrix(layer):
             continue
         try:
@@ -63,7 +68,7 @@ def quantize_(
         parent, _, child = name.rpartition(".")
         setattr(module.get_submodule(parent), child, replacement)
         if (w := replacement.weight).format != format:
-            report[name] = f"{w.format} instead: {_misfit(format, w.shape[-1])}"
+            report[name] = f"{w.format} instead: {misfit(format, w.shape[-1])}"
     return report
 
 
@@ -83,10 +88,6 @@ def _has_matrix(layer: nn.Module) -> bool:
     return any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
 
 
-def _misfit(format: Format, columns: int) -> str:
-    return f"rows of {columns} are not whole {format} blocks"
-
-
 class _Replacer:
     def __init__(self, format: Format, method: str | None, activations: str | None) -> None:
         self._format, self._method, self._activations = format, method, activations
@@ -99,6 +100,7 @@ class _Replacer:
             made = Linear(w, layer.bias, activations=self._activations)
         elif isinstance(layer, nn.Embedding):
             made = Embedding(w)
+            made.padding_idx = layer.padding_idx
         else:
             settings = "stride", "padding", "dilation", "padding_mode"
             made = Conv2d(w, layer.bias, **{name: getattr(layer, name) for name in settings})
@@ -109,7 +111,7 @@ class _Replacer:
             return done[1]
         values = weight.detach().movedim(1, -1)
         if (format := fitting(self._format, values.shape[-1])) is None:
-            raise ValueError(_misfit(self._format, values.shape[-1]))
+            raise ValueError(misfit(self._format, values.shape[-1]))
         w = quantize(values, format, method=self._method)
         self._done[id(weight)] = weakref.ref(weight), w
         return w

@@ -87,6 +87,7 @@ class Embedding(QuantizedModule):
             raise TypeError(f"Embedding: cannot decode to {dtype}. Use a float of 16 bits or more.")
         super().__init__(weight, None, dtype)
         self.num_embeddings, self.embedding_dim = weight.shape
+        self.padding_idx: int | None = None  # models read it, though it affects only training
 
     def _require_fitting(self, w: Any) -> None:
         super()._require_fitting(w)
@@ -125,7 +126,7 @@ class Conv2d(QuantizedModule):
         super().__init__(weight, bias)
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"Conv2d: padding_mode is one of {_PADDING_MODES}: {padding_mode!r}.")
-        self.out_channels, self.in_channels = weight.shape[0], weight.shape[-1]
+        self.out_channels, self.in_channels, self.groups = weight.shape[0], weight.shape[-1], 1
         self.kernel_size, self.padding, self.padding_mode = weight.shape[1:3], padding, padding_mode
         self.stride = per_axis("Conv2d", "stride", stride, 2, least=1)
         self.dilation = per_axis("Conv2d", "dilation", dilation, 2, least=1)
