@@ -31,6 +31,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("shape", shapes, ids=lambda at: "{}x{}".format(*at), scope="module")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    """Making weights takes longer than timing them, and pytest does not always group by shape."""
+
+    def weights_of(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return item.path, given.get("shape", ()), given.get("dtype", "")
+
+    yield  # to pytest's own ordering
+    items.sort(key=weights_of)
+
+
 @pytest.fixture
 def record(benchmark, request):
     """`record(group, engine, seconds, **facts)` files a time for the closing table and reports.

@@ -76,9 +76,10 @@ def read_bandwidth() -> float:
 
 @functools.cache
 def copy_bandwidth() -> float:
-    """Counting the bytes read and the bytes written."""
+    """Counting the bytes read and written, by the faster of the driver's copy and a kernel."""
     source, target = torch.randn(2, 1 << 27, device="cuda")
-    return 2 * source.nbytes / _seconds([lambda: target.copy_(source)])
+    ways = lambda: target.copy_(source), lambda: torch.neg(source, out=target)
+    return 2 * source.nbytes / min(_seconds([way]) for way in ways)
 
 
 @functools.cache
