@@ -131,6 +131,15 @@ def test_quantize_spares_the_parts_of_an_unknown_layout(capsys, tmp_path):
     assert tq.load(path)["l.zero"].dtype == np.float32
 
 
+def test_quantize_does_not_guess_past_a_broken_config(capsys, tmp_path):
+    tq.save(path := tmp_path / "a.safetensors", {"l.zero": weights(4, 64)})
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"},}')
+    before = path.read_bytes()
+    assert main(["quantize", str(path), str(path), "--format", "q4_0"]) == 1
+    assert "config.json" in capsys.readouterr().err
+    assert path.read_bytes() == before
+
+
 def test_quantize_claims_no_work_that_it_did_not_do(capsys, model):
     found = json_from(capsys, "quantize", model, model, "--format", "q8_0", "--include", "[op]*")
     assert "already q8_0" in found["notes"]["packed.weight"]

@@ -98,6 +98,14 @@ def test_a_whole_model_comes_before_an_index_beside_it(tmp_path):
     assert list(tq.load(tmp_path)) == ["w"]
 
 
+def test_an_index_that_lists_model_safetensors_opens_every_file(tmp_path):
+    places = {"a": "model.safetensors", "b": "model_extra.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    for name, file in places.items():
+        tq.save(tmp_path / file, {name: np.ones(2)})
+    assert list(tq.load(tmp_path)) == ["a", "b"]
+
+
 def test_a_broken_config_stops_a_folder_but_not_a_named_file(tmp_path):
     tq.save(path := tmp_path / "w.safetensors", {"w": np.ones(2)})
     (tmp_path / "config.json").write_text("// another program's")

@@ -14,7 +14,7 @@ from ..tensor import QuantizedTensor
 from . import containers, folders, gguf_file, gguf_tensors, safetensors_file
 from .containers import Contents
 from .entries import Entry, Maker, Opaque, Packed, blaming, quoted
-from .recognition import recognise
+from .recognition import UnreadLayers, recognise
 
 
 class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
@@ -102,7 +102,8 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     except ValueError as fault:
         if given.is_dir():
             raise
-        warnings.warn(f"load: {fault} It is ignored.", stacklevel=2)  # it may be another program's
+        # It may be another program's, or it may have described quantized layers.
+        warnings.warn(f"load: {fault} It is ignored.", UnreadLayers, 2)
         config, settings = {}, {}
     with blaming(given):
         return Checkpoint(given, recognise(entries, settings), metadata, config)

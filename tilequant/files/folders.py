@@ -85,7 +85,10 @@ def model_in(folder: Path) -> Path:
     """The index, or the file or first shard, of the one model in a folder."""
     # macOS leaves a hidden "._" twin of each file on other file systems.
     paths = [path for path in folder.iterdir() if path.name[0] != "."]
-    for pattern in ("model.safetensors", f"model{INDEX}", f"*{INDEX}", "*.safetensors", "*.gguf"):
+    index, whole = folder / f"model{INDEX}", folder / "model.safetensors"
+    if index.is_file() and whole in indexed(index).values():  # then it is only one of the shards
+        return index
+    for pattern in (whole.name, index.name, f"*{INDEX}", "*.safetensors", "*.gguf"):
         found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}
         if len(found) == 1:
             return found.pop()

@@ -13,7 +13,7 @@ from .layers import Layer
 
 
 class UnreadLayers(UserWarning):
-    """Codes and scales come as plain arrays, which are not the model's weights."""
+    """Codes and scales may come as plain arrays, which are not the model's weights."""
 
 
 class Layout(NamedTuple):
