@@ -68,15 +68,21 @@ class Int8Tiles:
 
         @inline
         def levels(group: Cursor, step: int, quad: int) -> Tile:
-            return decode(read_quad(group[0], group[1], group[2] + step, quad))
+            weights, panel, first = group
+            return decode(read_quad(weights, panel, first + step, quad))
 
         @inline
         def terms(group: Cursor, step: int, part: int) -> tuple[Tile, Tile]:
-            cursor = group[0], group[1], (group[2] + step) * STRAND + part * span
+            weights, panel, first = group
+            cursor = weights, panel, (first + step) * STRAND + part * span
             scale = filled(Line, scale_of(cursor))
             return scale, filled(Line, shift_of(cursor, scale))
 
-        ahead = inline(lambda group, step: look_ahead(group[0], group[1], group[2] + step))
+        @inline
+        def ahead(group: Cursor, step: int) -> None:
+            weights, panel, first = group
+            look_ahead(weights, panel, first + step)
+
         return _Source(levels, terms, ahead)
 
     def _staged(self) -> _Source:

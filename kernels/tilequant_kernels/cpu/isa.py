@@ -61,7 +61,8 @@ class Isa:
             return self.float32
         if self.matrix and self.has_matrix_unit_for(scheme):
             return self.matrix
-        if self.cheap_rows and scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1:
+        is_cheap_to_decode = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
+        if self.cheap_rows and is_cheap_to_decode:
             return self.int8._replace(fewest_staged=self.cheap_rows)
         return self.int8
 
@@ -93,6 +94,7 @@ _AVX2 = Isa(
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
     float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )
+# Spans of 16 never reach the matrix unit, and keep the Ice Lake's tiles.
 _AMX = replace(
     _AVX512,
     name="amx",
@@ -111,6 +113,7 @@ _AVX_VNNI = replace(
 _NEON = Isa(
     "neon", ("neon", "dotprod"), 128, 16, "sdot", Heights(4, (2, 1), 4, 3), Heights(6, (2, 1), 6, 5)
 )
+# Untuned: it is there to be correct on any processor.
 _GENERIC = Isa("generic", (), 128, 16, "portable", Heights(2, (1,), 2, 2), Heights(2, (1,), 2, 2))
 
 ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENERIC)}  # best first

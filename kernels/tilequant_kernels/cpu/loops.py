@@ -12,7 +12,7 @@ from numba.types import float32, int64, uint8
 from ..encode.job import RUN
 from ..layout.fields import Field
 from ..layout.scheme import Scheme
-from ..strands import STRAND, Cursor
+from ..strands import STRAND
 from ..unroll import unroll
 from .activations import Record
 from .amx import AmxTiles, with_tile_registers
@@ -27,6 +27,8 @@ from .segments import Segment
 from .tiles import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
 from .transfer import row_decoder
 from .vec import copy_bytes, load, scratch, store, zeros
+
+Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
 
 
 class Tiles(Protocol):
@@ -63,18 +65,19 @@ def _panel_bytes(tiles: Tiles) -> int:
 def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
     """Make `finish(job, segment, order, lines, rows, panel)`: scale, add bias, store what exists.
 
-    `lines` holds a line of sums for each of the segment's `rows`, a (first, count) pair. `order`
-    lists the result's rows, with -1 for none. If it is null they follow one another.
+    `lines` holds a line of sums for each of the segment's `rows`. `order` lists the result's rows,
+    with -1 for none. If it is null they follow one another.
     """
     lanes, Line = isa.panel_rows, Vec(float32, isa.panel_rows)
 
     @inline
     def finish(
-        job: Product, segment: Segment, order: Address, lines: Address, rows: Cursor, panel: int
+        job: Product, segment: Segment, order: Address, lines: Address, rows: Extent, panel: int
     ) -> None:
-        column, position = panel * lanes - segment.first, segment.position + rows[0]
+        first_row, height = rows
+        column, position = panel * lanes - segment.first, segment.position + first_row
         skipped, end = max(-column, 0), min(job.n - column, lanes)
-        for index in range(min(rows[1], segment.rows - rows[0])):
+        for index in range(min(height, segment.rows - first_row)):
             line = lines + 4 * lanes * index
             sums = load(Line, line)
             if has_outer:
@@ -126,7 +129,7 @@ def _tallest_tile(tiles: Tiles, heights: tuple[int, ...]) -> Callable[..., int]:
     tile, shorter = tiles.fused(height), _tallest_tile(tiles, heights[1:])
 
     @inline
-    def cover(operands: Cursor, rows: int, lines: Address) -> int:
+    def cover(operands: tuple, rows: int, lines: Address) -> int:
         if rows < fewest:
             return shorter(operands, rows, lines)
         store(tile(*operands), lines, line_bytes)
@@ -166,9 +169,10 @@ def _staged_or_fused(tiles: Tiles) -> Task:
     fill_panel, panel_bytes = tiles.stager(), _panel_bytes(tiles)
 
     @inline
-    def fill(weights: Panels, _: Segment, panels: Cursor, steps: Cursor, stage: Address) -> None:
-        for panel in range(panels[1]):
-            fill_panel(weights, panels[0] + panel, steps[0], steps[1], stage + panel * panel_bytes)
+    def fill(weights: Panels, _: Segment, panels: Extent, steps: Extent, stage: Address) -> None:
+        (first_panel, width), (first_step, depth) = panels, steps
+        for panel in range(width):
+            fill_panel(weights, first_panel + panel, first_step, depth, stage + panel * panel_bytes)
 
     look_ahead = step_prefetcher(tiles.scheme, tiles.isa, 2 * STAGE_DEPTH // STRAND)
     multiply_staged = _staged_block(tiles, fill, look_ahead, bool(tiles.scheme.outer))
@@ -177,7 +181,8 @@ def _staged_or_fused(tiles: Tiles) -> Task:
     def multiply(job: Product, task: int) -> None:
         segment, first_panel, panel_limit = locate(job, task)
         strips = (segment.rows + strip_rows - fewest_left) // strip_rows
-        strips *= segment.rows >= fewest_staged
+        if segment.rows < fewest_staged:
+            strips = 0
         if strips:
             multiply_staged(job, segment, strips, first_panel, panel_limit - first_panel)
         for panel in range(first_panel, panel_limit):
@@ -193,18 +198,20 @@ def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
     line_bytes, panel_bytes, Run = 4 * lanes, 4 * STAGE_DEPTH * lanes, Vec(float32, RUN)
 
     @inline
-    def put(line: Cursor, column: int, values: Tile) -> None:
-        panel, lane = divmod(column - line[1], lanes)
-        store(values, line[0] + panel * panel_bytes + 4 * lane)
+    def put(line: tuple[Address, int], column: int, values: Tile) -> None:
+        address, left = line
+        panel, lane = divmod(column - left, lanes)
+        store(values, address + panel * panel_bytes + 4 * lane)
 
     decode_row = row_decoder(scheme, field, isa, put)
 
     @routine
     def fill(
-        weights: Panels, segment: Segment, panels: Cursor, steps: Cursor, stage: Address
+        weights: Panels, segment: Segment, panels: Extent, steps: Extent, stage: Address
     ) -> None:
-        left, right = panels[0] * lanes, (panels[0] + panels[1]) * lanes
-        for row in range(steps[0] * STRAND, (steps[0] + steps[1]) * STRAND):
+        (first_panel, width), (first_step, depth) = panels, steps
+        left, right = first_panel * lanes, (first_panel + width) * lanes
+        for row in range(first_step * STRAND, (first_step + depth) * STRAND):
             if segment.low <= row < segment.high:
                 decode_row(
                     weights, row, left // STRAND, (right + STRAND - 1) // STRAND, (stage, left)
@@ -224,12 +231,13 @@ def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
 
     @routine
     def fill(
-        weights: Panels, segment: Segment, panels: Cursor, steps: Cursor, stage: Address
+        weights: Panels, segment: Segment, panels: Extent, steps: Extent, stage: Address
     ) -> None:
-        for panel in range(panels[0], panels[0] + panels[1]):
-            fill_panel(weights, panel, steps[0], steps[1], stage)
-            for line in range(steps[1] * STRAND):
-                if not segment.low <= steps[0] * STRAND + line < segment.high:
+        (first_panel, width), (first_step, depth) = panels, steps
+        for panel in range(first_panel, first_panel + width):
+            fill_panel(weights, panel, first_step, depth, stage)
+            for line in range(depth * STRAND):
+                if not segment.low <= first_step * STRAND + line < segment.high:
                     store(zeros(Line), stage + line * line_bytes)
             stage += STAGE_DEPTH * line_bytes
 
@@ -252,7 +260,7 @@ def _always_staged(tiles: Tiles, fill: Callable[..., None], has_outer: bool) -> 
 def _staged_block(
     tiles: Tiles, fill: Callable[..., None], look_ahead: Callable[..., None], has_outer: bool
 ) -> Callable[..., None]:
-    """`fill(weights, segment, (first panel, panels), (first step, steps), stage)` decodes."""
+    """`fill(weights, segment, panels, steps, stage)` decodes an extent of panels and of steps."""
     isa, strip_rows, record_bytes = tiles.isa, tiles.heights.staged, tiles.record.nbytes
     line_bytes, panel_bytes, depth = 4 * isa.panel_rows, _panel_bytes(tiles), STAGE_DEPTH // STRAND
     staged_tile, finish = tiles.staged(look_ahead), finisher(has_outer, isa)

@@ -25,7 +25,7 @@ class _Bound:
     """What every plan needs to fill in its job."""
 
     memory: object = None  # the weights' arrays, which must outlast a call on another thread
-    _TAIL = struct.Struct("9q")  # the fields of `Product` from `x` on
+    _TAIL = struct.Struct("q" * len(Product._field_defaults))  # the fields from `x` on
 
     def __init__(self, panels: Panels, plan: Plan) -> None:
         self._problem, self._lanes = plan.problem, host_isa().panel_rows
@@ -126,5 +126,8 @@ class HostConvolution(_Bound):
     def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
         stages, (_bias, *biasing) = np.empty(self._stage_bytes + 64, np.uint8), self._padded(bias)
         aligned = address_of(stages) + 63 & -64
-        tail = self._TAIL.pack(address_of(x), address_of(out), *biasing, 0, 0, 0, aligned, 0)
+        order = sources = segments = strips = 0  # a window finds the rows
+        tail = self._TAIL.pack(
+            address_of(x), address_of(out), *biasing, order, sources, segments, aligned, strips
+        )
         pool.run(self._convolve, self._head + tail + self._rest, self._tasks, self._threads)
