@@ -10,7 +10,6 @@ from collections.abc import Callable
 import ceilings
 
 Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
-LONG_ENOUGH = 1.5  # seconds, after which an engine sits out
 SHORTEST_RACE = 0.5
 _LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
 
@@ -47,8 +46,7 @@ class Race:
         end = time.perf_counter() + SHORTEST_RACE
         while (rounds := rounds - 1) >= 0 or time.perf_counter() < end:
             for engine, calls in self.turns.items():
-                if sum(self._times[engine]) < LONG_ENOUGH:
-                    self._times[engine].append(self._turn(calls))
+                self._times[engine].append(self._turn(calls))
 
     def _turn(self, calls: Turn) -> float:
         wait_for_quiet()

@@ -8,7 +8,9 @@ reads the `--benchmark-json` of an earlier run instead.
 
 import argparse
 import collections
+import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,11 +19,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import pytest
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
+PEERS = {"cpu": ("ggml", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
 
 
 class Cell(NamedTuple):
@@ -131,7 +133,8 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
     parts = [
         f"# Results: {device['description']}",
         f"Written by `benchmarks/report.py`, by the [method](../performance.md). "
-        f"N x K is {', '.join(shapes)}.",
+        f"N x K is {', '.join(shapes)}. GGML types with blocks of 256 skip any K that they do "
+        "not divide.",
         "## Speed",
         "A cell is the peer's time over ours: the geometric mean over the shapes, then the worst "
         "shape in brackets. Losses are bold.",
@@ -169,22 +172,29 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
     return path
 
 
+def measured(backend: str) -> dict:
+    if missing := [name for name in PEERS[backend] if not importlib.util.find_spec(name)]:
+        raise SystemExit(f"Install {', '.join(missing)} first, or the page would lack a peer.")
+    if backend == "cuda":
+        subprocess.run([sys.executable, HERE / "precompile.py"], check=True)
+    # NumPy asks for huge pages, so our weights have them. This gives them to the peers' too.
+    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
+    with tempfile.TemporaryDirectory() as scratch:
+        times = Path(scratch, "times.json")
+        options = HERE / f"test_{backend}_matmul.py", "--all-shapes", f"--benchmark-json={times}"
+        if subprocess.call([sys.executable, "-m", "pytest", *options], env=environment):
+            raise SystemExit("The benchmarks failed, so nothing was written.")
+        return json.loads(times.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["cpu", "cuda"])
     parser.add_argument("--times", type=Path)
     parser.add_argument("--name")
     arguments = parser.parse_args()
-    if arguments.backend == "cuda" and not arguments.times:
-        subprocess.run([sys.executable, HERE / "precompile.py"], check=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        times = arguments.times or Path(scratch, "times.json")
-        suite = HERE / f"test_{arguments.backend}_matmul.py"
-        if not arguments.times and pytest.main(
-            [str(suite), "--all-shapes", f"--benchmark-json={times}"]
-        ):
-            raise SystemExit("The benchmarks failed, so nothing was written.")
-        results = json.loads(times.read_text())
+    times = arguments.times
+    results = json.loads(times.read_text()) if times else measured(arguments.backend)
     folder = HERE.parent / "docs" / "results"
     folder.mkdir(exist_ok=True)
     print(page(results, folder, arguments.name))

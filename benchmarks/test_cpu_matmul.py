@@ -153,4 +153,6 @@ def test_against_numpy(benchmark, record, shape, m):
     x, names = activations_for(m, shape), [name for name in FLOAT_FORMATS if fits(name, shape)]
     turns = {f"tilequant {name}": ours(name, shape, x, None) for name in names}
     turns["NumPy dense"] = [lambda w=w: x @ w for w in dense(shape)[: copies(shape, m)]]
-    race(benchmark, record, shape, x, "float32", turns)
+    # OpenBLAS would take every core, whatever the container's quota or our setting.
+    with pytest.importorskip("threadpoolctl").threadpool_limits(tq.get_num_threads()):
+        race(benchmark, record, shape, x, "float32", turns)

@@ -13,6 +13,7 @@ import pytest
 
 import tilequant as tq
 from racing import Race, seconds_of, wait_for_quiet
+from tilequant_kernels.cpu.tiles import FEW_ROWS, TASK_ROWS
 
 FIRST_PRODUCT = """
 import pickle, sys, time, numpy as np
@@ -111,7 +112,8 @@ def test_all_threads_against_one(benchmark, record, activations):
         run()
 
     run()  # which may compile
-    contest = Race({"one_thread q4_0": [lambda: on(1)], "tilequant q4_0": [lambda: on(count)] * 3})
+    alone, together = [lambda: on(1)] * 3, [lambda: on(count)] * 3
+    contest = Race({"one_thread q4_0": alone, "tilequant q4_0": together})
     benchmark.pedantic(contest.run, (3,))
     for engine, seconds in contest.seconds.items():
         record(f"{count} threads, M = 512, activations={activations}", engine, seconds)
@@ -139,7 +141,8 @@ def test_ten_times_the_size(benchmark, record, activations):
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_neighbouring_values_of_m(benchmark, record, activations):
     """Records the pair whose times differ most, beyond the ratio of their rows."""
-    w, rows = weights(4096, 4096), [*range(1, 41), 288, 289]
+    w = weights(4096, 4096)
+    rows = [*range(1, FEW_ROWS + 2), TASK_ROWS, TASK_ROWS + 1]  # across each change of plan
     contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
     contest.turns[1][0]()  # which may compile
     benchmark.pedantic(contest.run, (9,))
