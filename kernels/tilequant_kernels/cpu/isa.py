@@ -90,7 +90,7 @@ _AVX2 = Isa(
     dot="narrow",
     # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
     int8=Heights(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
-    cheap_rows=12,
+    cheap_rows=12,  # on a Zen 4, fused is 4 to 26% faster at 8 rows, and about even at 12
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
     float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )
@@ -107,7 +107,8 @@ _AVX_VNNI = replace(
     name="avxvnni",
     needs=(*_AVX2.needs, "avxvnni"),
     dot="vnni",
-    int8=Heights(6, (4, 2, 1), 10, 4),  # twelve chains, since no product waits in a register
+    # Twelve chains, since no product waits in a register. The thresholds are unmeasured.
+    int8=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=4),
 )
 # Unmeasured: AVX2's sums take the same share of NEON's registers.
 _NEON = Isa(
