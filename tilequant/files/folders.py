@@ -86,8 +86,8 @@ def model_in(folder: Path) -> Path:
     # macOS leaves a hidden "._" twin of each file on other file systems.
     paths = [path for path in folder.iterdir() if path.name[0] != "."]
     index, whole = folder / f"model{INDEX}", folder / "model.safetensors"
-    if index.is_file() and whole in indexed(index).values():  # then it is only one of the shards
-        return index
+    if whole.is_file() and index.is_file() and whole in indexed(index).values():
+        return index  # since model.safetensors is only one of the shards
     for pattern in (whole.name, index.name, f"*{INDEX}", "*.safetensors", "*.gguf"):
         found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}
         if len(found) == 1:
