@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
-PEERS = {"cpu": ("ggml", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
+PEERS = {"cpu": ("ggml", "onnx", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
 
 
 class Cell(NamedTuple):
