@@ -1,5 +1,6 @@
 """What a script pays besides the arithmetic: starting, calling, sharing cores, and odd sizes."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -11,6 +12,7 @@ import time
 import numpy as np
 import pytest
 
+import ceilings
 import tilequant as tq
 from racing import Race, seconds_of, wait_for_quiet
 from tilequant_kernels.cpu.tiles import FEW_ROWS, TASK_ROWS
@@ -105,16 +107,23 @@ def test_idle_threads(benchmark, record):
 
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_all_threads_against_one(benchmark, record, activations):
-    run, count = product(normal(512, 4096), weights(14336, 4096), activations), tq.get_num_threads()
+    """The ceiling, which only multiplies, shows how much the machine's cores add at best."""
+    runs = {
+        "q4_0": product(normal(512, 4096), weights(14336, 4096), activations),
+        "ceiling": ceilings.multiplying(activations or "float32"),
+    }
+    count, turns = tq.get_num_threads(), {}
 
-    def on(threads):
+    def on(threads, run):
         tq.set_num_threads(threads)
         run()
 
-    run()  # which may compile
-    alone, together = [lambda: on(1)] * 3, [lambda: on(count)] * 3
-    contest = Race({"one_thread q4_0": alone, "tilequant q4_0": together})
-    benchmark.pedantic(contest.run, (3,))
+    for name, run in runs.items():
+        run()  # which may compile
+        turns[f"one_thread {name}"] = [functools.partial(on, 1, run)] * 3
+        turns[f"tilequant {name}"] = [functools.partial(on, count, run)] * 3
+    contest = Race(turns)
+    benchmark.pedantic(contest.run, (5,))
     for engine, seconds in contest.seconds.items():
         record(f"{count} threads, M = 512, activations={activations}", engine, seconds)
 

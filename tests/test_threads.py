@@ -54,3 +54,21 @@ print(states())
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux")
 def test_idle_workers_go_to_sleep():
     assert run_python(IDLE) == "SS"
+
+
+ON_ONE_CORE = """
+import os, numpy as np, tilequant as tq
+from tilequant_kernels.cpu import pool
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+*locks, which_core = pool._function_addresses()
+pool._function_addresses = lambda: [*locks, which_core * {knows_its_core}]
+x, w = np.ones((8, 512), "f"), tq.quantize(np.ones((512, 512)), "q4_0")
+tq.set_num_threads(5)
+print(all((step * x @ w.T == step * 512).all() for step in range(200)))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+@pytest.mark.parametrize("knows_its_core", [True, False], ids=["linux", "as on macos"])
+def test_workers_that_share_the_callers_core_finish_every_task(knows_its_core):
+    assert run_python(ON_ONE_CORE.format(knows_its_core=knows_its_core)) == "True"

@@ -23,13 +23,12 @@ from .primitives import I32, I64, Definition, Value, call, primitive
 
 # The board that threads share, in bytes. Each thread has a seat, and the caller's is the first.
 UNFINISHED, BUSY = 0, 64  # counters have a cache line each
-ENTRY, JOB, THREADS = 128, 136, 144
+ENTRY, JOB, THREADS, LEADER_CORE = 128, 136, 144, 152
 SEATS, SEAT_BYTES = 192, 64
 UNCLAIMED, LIMIT = 0, 8  # in a seat: how many of its share of tasks are left, and where that ends
 ASLEEP, LOCK = 16, 24
 
 SPINS = 1 << 12  # 0.1 to 0.3 ms: bridges the Python between two products, then frees the core
-SPINS_PER_YIELD = 64
 NAP_MICROSECONDS = 50
 
 
@@ -39,7 +38,7 @@ class _Crew(NamedTuple):
     board: Address
     wait: Address
     wake: Address
-    give_way: Address  # the system's call that lets another thread have this core
+    which_core: Address  # the system's call for the number of this thread's core, if it has one
     held_lock: Address  # never released: waiting for it is a nap
 
 
@@ -76,10 +75,11 @@ def _post(address: Any, number: Any) -> Definition:
 
 @primitive
 def _call(function: Any, *arguments: Any) -> Definition:
+    """The result means something only if the function returns a C int."""
+
     def emit(b: Any, row: int, address: Value, *values: Value) -> Value:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
-        b.call(b.inttoptr(address, kind.as_pointer()), values)
-        return I64(0)
+        kind = ir.FunctionType(I32, [I64] * len(values))
+        return b.sext(b.call(b.inttoptr(address, kind.as_pointer()), values), I64)
 
     return types.int64, emit
 
@@ -114,24 +114,42 @@ def _take_tasks(board: Address, number: int) -> None:
             _fetch_add(board + UNFINISHED, -done)
 
 
+@inline
+def _core(crew: _Crew) -> int:
+    return _call(crew.which_core) if crew.which_core else -1
+
+
+@inline
+def _wake_sleepers(crew: _Crew) -> None:
+    """Each one that wakes joins in, since it may have taken the core of the one that woke it."""
+    first = crew.board + SEATS
+    for seat in range(first, first + _peek(crew.board + THREADS) * SEAT_BYTES, SEAT_BYTES):
+        if _peek(seat + ASLEEP) and _peek(seat + UNCLAIMED) > 0 and _exchange(seat + ASLEEP, 0):
+            _call(crew.wake, _peek(seat + LOCK))
+
+
+@inline
+def _gets_task_soon(crew: _Crew, seat: Address) -> bool:
+    """It never yields: a spinning BLAS would keep the core, where a wake-up takes it at once."""
+    holds_up_leader = 0 <= _core(crew) == _peek(crew.board + LEADER_CORE)
+    for _ in range(1 if holds_up_leader else SPINS):
+        if _peek(seat + UNCLAIMED) > 0:
+            return True
+        _relax()
+    return False
+
+
 def _worker() -> Task:
     @inline
     def serve(crew: _Crew, number: int) -> None:
-        seat, idle = crew.board + SEATS + number * SEAT_BYTES, 0
+        seat = crew.board + SEATS + number * SEAT_BYTES
         while True:
-            if _peek(seat + UNCLAIMED) > 0:
+            if _gets_task_soon(crew, seat):
                 _take_tasks(crew.board, number)
-                idle = 0
-            elif idle < SPINS:
-                _relax()
-                idle += 1
-                # Beside a spinning BLAS, a worker is often woken on its leader's own core.
-                if idle % SPINS_PER_YIELD == 0:
-                    _call(crew.give_way)
             else:  # a job posted just now is missed, which costs only time
                 _exchange(seat + ASLEEP, 1)
                 _call(crew.wait, _peek(seat + LOCK), -1, 0)
-                idle = 0
+                _wake_sleepers(crew)
 
     return serve
 
@@ -158,14 +176,13 @@ def _share_out(crew: _Crew, phase: Phase, job: Address, threads: int) -> None:
     _post(board + ENTRY, entry)
     _post(board + JOB, job)
     _post(board + THREADS, threads)
+    _post(board + LEADER_CORE, _core(crew))
     _post(board + UNFINISHED, tasks)
     for number in range(threads):
         seat, limit = board + SEATS + number * SEAT_BYTES, (number + 1) * tasks // threads
         _post(seat + LIMIT, limit)
         _post(seat + UNCLAIMED, limit - number * tasks // threads)
-    for seat in range(board + SEATS, board + SEATS + threads * SEAT_BYTES, SEAT_BYTES):
-        if _peek(seat + ASLEEP) and _exchange(seat + ASLEEP, 0):
-            _call(crew.wake, _peek(seat + LOCK))
+    _wake_sleepers(crew)
     _take_tasks(board, 0)
     waited = 0
     while _peek(board + UNFINISHED):
@@ -197,11 +214,11 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 
 def _function_addresses() -> list[Address]:
     if sys.platform == "win32":
-        give_way = ctypes.windll.kernel32.SwitchToThread
+        which_core = ctypes.windll.kernel32.GetCurrentProcessorNumber
     else:
-        give_way = ctypes.CDLL(None).sched_yield
+        which_core = getattr(ctypes.CDLL(None), "sched_getcpu", 0)  # macOS lacks it
     python = ctypes.pythonapi
-    functions = python.PyThread_acquire_lock_timed, python.PyThread_release_lock, give_way
+    functions = python.PyThread_acquire_lock_timed, python.PyThread_release_lock, which_core
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
