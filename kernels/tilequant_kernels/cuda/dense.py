@@ -30,6 +30,7 @@ from .portable import (
 from .slabs import LANE_CELLS, SLAB, SLOTS, STEP, TILE
 
 WARPS = 4  # of a block. They lie side by side, so that it touches long runs of each row
+_CHUNK_SLOTS = (*SLOTS, *((row, SLAB + column) for row, column in SLOTS))
 _BASIC = ops_for(0)
 _from_half, _from_bits, _to_bits = _BASIC.from_half, _BASIC.from_bits, _BASIC.to_bits
 
@@ -56,7 +57,7 @@ def _is_whole(matrix: Dense, slab: int, tile: int) -> bool:
 
 
 def values_loader(kind: int) -> Callable[..., None]:
-    """Make `load_values(values, first, matrix, slab, tile, lane)`. Outside the matrix are zeros."""
+    """Make `load_values(values, matrix, chunk, tile, lane)`. Outside the matrix are zeros."""
     size = 4 if kind == FLOAT32 else 2
 
     @device
@@ -70,24 +71,21 @@ def values_loader(kind: int) -> Callable[..., None]:
         return _from_bits(u32(word << 16 & 0xFFFF0000)), _from_bits(word & 0xFFFF0000)
 
     @device
-    def load_values(
-        values: Any, first: int, matrix: Dense, slab: int, tile: int, lane: int
-    ) -> None:
-        top, left = corner_of(lane, slab, tile)
+    def load_values(values: Any, matrix: Dense, chunk: int, tile: int, lane: int) -> None:
+        top, left = corner_of(lane, 2 * chunk, tile)
         corner = top * matrix.columns + left
-        if kind != FLOAT64 and _is_whole(matrix, slab, tile):
-            for pair in unroll(STRAND // 2):
-                row, column = SLOTS[2 * pair]
+        # With a branch for each slab, the second's loads would wait for the first's: 20% slower.
+        if kind != FLOAT64 and _is_whole(matrix, 2 * chunk + 1, tile):
+            for pair in unroll(STRAND):
+                row, column = _CHUNK_SLOTS[2 * pair]
                 address = matrix.address + size * (corner + row * matrix.columns + column)
-                values[first + 2 * pair], values[first + 2 * pair + 1] = load_pair(address)
+                values[2 * pair], values[2 * pair + 1] = load_pair(address)
             return
-        for slot in unroll(STRAND):
-            row, column = SLOTS[slot]
+        for slot in unroll(2 * STRAND):
+            row, column = _CHUNK_SLOTS[slot]
             index = corner + row * matrix.columns + column
             is_inside = top + row < matrix.rows and left + column < matrix.columns
-            values[first + slot] = (
-                load_float(matrix.address, index, kind) if is_inside else np.float32(0)
-            )
+            values[slot] = load_float(matrix.address, index, kind) if is_inside else np.float32(0)
 
     return load_values
 

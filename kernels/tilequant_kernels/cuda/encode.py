@@ -106,23 +106,12 @@ def _keys_at(job: Job, length: int, row: int, column: int) -> Address:
     return job.keys + 8 * (row * across + column // length) if is_inside else 0
 
 
-def _chunk_loader(kind: int) -> Callable[..., None]:
-    load_values = values_loader(kind)
-
-    @device
-    def load_chunk(values: Any, job: Job, tile: int, chunk: int, lane: int) -> None:
-        load_values(values, 0, job.x, 2 * chunk, tile, lane)
-        load_values(values, STRAND, job.x, 2 * chunk + 1, tile, lane)
-
-    return load_chunk
-
-
 def measure_blocks(capability: int, length: int, kind: int) -> Kernel:
-    load_chunk, span, no_values = _chunk_loader(kind), gcd(length, CHUNK), 2 * NO_VALUES
+    load_values, span, no_values = values_loader(kind), gcd(length, CHUNK), 2 * NO_VALUES
 
     def kernel(job: Job) -> None:
         (tile, chunk, lane), values = _place_of(job), registers(no_values)
-        load_chunk(values, job, tile, chunk, lane)
+        load_values(values, job.x, chunk, tile, lane)
         for at in unroll(2 * CHUNK // span):
             (part, row), top = divmod(at, 2), corner_of(lane, 0, tile)[0]
             low, high = _keys_of(values, span, part, row)
@@ -215,7 +204,7 @@ def encode_blocks(
     capability: int, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool, is_measured: bool
 ) -> Kernel:
     length = scheme.grids[0].block or WHOLE_ROW
-    load_chunk, span = _chunk_loader(kind), gcd(length, CHUNK)
+    load_values, span = values_loader(kind), gcd(length, CHUNK)
     code_block = _block_coder(_HeldCells(scheme, ops_for(capability)), recipe, kind, sums_halves)
     held_code = device(
         lambda cells, at, row, column: cells[(column // span * 2 + row) * MAX_GRIDS + at]
@@ -240,7 +229,7 @@ def encode_blocks(
         if tile * TILE >= job.x.rows:
             return
         values, codes, cells = registers(no_values), registers(no_codes), registers(no_cells)
-        load_chunk(values, job, tile, chunk, lane)
+        load_values(values, job.x, chunk, tile, lane)
         greatest, refused, top = u32(0), u32(0), corner_of(lane, 0, tile)[0]
         for at in unroll(2 * CHUNK // span):
             part, row = divmod(at, 2)
@@ -263,7 +252,8 @@ def encode_blocks(
         if lane % QUAD == 0:
             store_header(cells, weights, chunk, tile, lane // QUAD)
 
-    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4)
+    # On an H100 a fifth block gains up to 7%, but a codebook's search loses as much.
+    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4 if scheme.codebook else 5)
 
 
 def _blocks(x: View) -> int:
