@@ -38,22 +38,26 @@ def test_the_default_count_respects_affinity():
 IDLE = """
 import pathlib, threading, time, numpy as np, tilequant as tq
 tq.set_num_threads(3)
-np.ones((8, 512), "f") @ tq.quantize(np.ones((512, 512)), "q4_0").T
+x, w = np.ones((8, 512), "f"), tq.quantize(np.ones((512, 512)), "q4_0")
+x @ w.T
 workers = [thread for thread in threading.enumerate() if thread.name.startswith("tilequant")]
-def states():
-    stats = (pathlib.Path(f"/proc/self/task/{thread.native_id}/stat") for thread in workers)
-    return "".join(stat.read_text().rpartition(") ")[2][0] for stat in stats)
-for _ in range(6000):
-    time.sleep(0.01)
-    if states() == "SS":
-        break
-print(states())
+def statuses(key):
+    files = (pathlib.Path(f"/proc/self/task/{thread.native_id}/status") for thread in workers)
+    return [file.read_text().partition(f"\\n{key}:")[2].split()[0] for file in files]
+def holds_soon(condition):
+    return any(time.sleep(0.01) or condition() for _ in range(6000))
+print(holds_soon(lambda: statuses("State") == ["S", "S"]))
+time.sleep(0.1)
+sleeps = statuses("voluntary_ctxt_switches")
+print(holds_soon(lambda: (x @ w.T).all() and all(
+    now != before for now, before in zip(statuses("voluntary_ctxt_switches"), sleeps)
+)))
 """
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux")
-def test_idle_workers_go_to_sleep():
-    assert run_python(IDLE) == "SS"
+def test_idle_workers_go_to_sleep_and_a_product_wakes_them():
+    assert run_python(IDLE).split() == ["True", "True"]
 
 
 ON_ONE_CORE = """

@@ -121,7 +121,7 @@ def _core(crew: _Crew) -> int:
 
 @inline
 def _wake_sleepers(crew: _Crew) -> None:
-    """Each one that wakes joins in, since it may have taken the core of the one that woke it."""
+    """A woken worker helps to wake the rest, since it may have taken its waker's core."""
     first = crew.board + SEATS
     for seat in range(first, first + _peek(crew.board + THREADS) * SEAT_BYTES, SEAT_BYTES):
         if _peek(seat + ASLEEP) and _peek(seat + UNCLAIMED) > 0 and _exchange(seat + ASLEEP, 0):

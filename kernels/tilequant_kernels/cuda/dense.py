@@ -1,7 +1,7 @@
 """Moves a strand's values between registers and a dense matrix of floats.
 
-Slots 2i and 2i + 1 are neighbours in a row, so where a slab lies whole and aligned inside the
-matrix they go together.
+Slots 2i and 2i + 1 are neighbours in a row, so they go together where the slab to store, or the
+chunk to load, lies whole and aligned inside the matrix.
 """
 
 from collections.abc import Callable

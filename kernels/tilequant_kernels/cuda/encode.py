@@ -252,8 +252,9 @@ def encode_blocks(
         if lane % QUAD == 0:
             store_header(cells, weights, chunk, tile, lane // QUAD)
 
-    # On an H100 a fifth block gains up to 7%, but a codebook's search loses as much.
-    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4 if scheme.codebook else 5)
+    # On an H100 a fifth block gains up to 7%, spills and all. A codebook's search loses as much.
+    resident = 5 if capability == 90 and not scheme.codebook else 4
+    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=resident)
 
 
 def _blocks(x: View) -> int:
