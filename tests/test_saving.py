@@ -98,12 +98,25 @@ def test_a_whole_model_comes_before_an_index_beside_it(tmp_path):
     assert list(tq.load(tmp_path)) == ["w"]
 
 
-def test_an_index_that_lists_model_safetensors_opens_every_file(tmp_path):
+@pytest.fixture
+def unnumbered_shards(tmp_path):
     places = {"a": "model.safetensors", "b": "model_extra.safetensors"}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     for name, file in places.items():
         tq.save(tmp_path / file, {name: np.ones(2)})
-    assert list(tq.load(tmp_path)) == ["a", "b"]
+    return tmp_path
+
+
+def test_an_index_that_lists_model_safetensors_opens_every_file(unnumbered_shards):
+    assert list(tq.load(unnumbered_shards)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "model_extra.safetensors"])
+def test_a_whole_model_is_not_saved_over_an_unnumbered_shard(unnumbered_shards, monkeypatch, file):
+    monkeypatch.chdir(unnumbered_shards)
+    with pytest.raises(ValueError, match="several shards"):
+        tq.save(file, tq.load(unnumbered_shards))
+    assert list(tq.load(unnumbered_shards)) == ["a", "b"]
 
 
 def test_a_broken_config_stops_a_folder_but_not_a_named_file(tmp_path):

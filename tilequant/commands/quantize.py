@@ -114,7 +114,7 @@ def quantize_file(
             return _requantized(model._makers[name](), formats[name], method, announce)
 
         makers: dict[str, Maker] = {name: functools.partial(make, name) for name in formats}
-        converted = Checkpoint(Path(target), model._makers | makers, {}, {})
+        converted = Checkpoint(Path(target), model._shards, model._makers | makers, {}, {})
         metadata = _metadata(model, format, is_gguf) if formats else model.metadata
         save(target, converted, metadata=metadata)
 

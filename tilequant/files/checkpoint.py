@@ -38,10 +38,15 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
     config: dict[str, Any]
 
     def __init__(
-        self, path: Path, makers: dict[str, Maker], metadata: dict[str, Any], config: dict[str, Any]
+        self,
+        path: Path,
+        shards: list[Path],
+        makers: dict[str, Maker],
+        metadata: dict[str, Any],
+        config: dict[str, Any],
     ) -> None:
         self.path, self.metadata, self.config = path, metadata, config
-        self._makers = makers
+        self._shards, self._makers = shards, makers
         self._in_use: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def __getitem__(self, name: str) -> QuantizedTensor | np.ndarray:
@@ -96,7 +101,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         gguf_tensors.join_tensor_scales(entries)
         metadata = {key: metadata[key] for key in metadata if key not in gguf_file.SPLIT_KEYS}
         makers: dict[str, Maker] = {name: partial(entries.__getitem__, name) for name in entries}
-        return Checkpoint(given, makers, metadata, {})
+        return Checkpoint(given, shards, makers, metadata, {})
     try:
         config, settings = folders.configs_in(first.parent)
     except ValueError as fault:
@@ -106,7 +111,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         warnings.warn(f"load: {fault} It is ignored.", UnreadLayers, 2)
         config, settings = {}, {}
     with blaming(given):
-        return Checkpoint(given, recognise(entries, settings), metadata, config)
+        return Checkpoint(given, shards, recognise(entries, settings), metadata, config)
 
 
 def _open(path: Path) -> tuple[bool, Contents]:

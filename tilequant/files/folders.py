@@ -52,6 +52,13 @@ def siblings(path: Path) -> list[Path]:
     return shards if int(own) == 0 or shards[0].exists() else shards[1:]  # gpt-oss counts from 0
 
 
+def is_shard(path: Path, known: list[Path]) -> bool:
+    """Whether `path` is one of several, by its name or among the `known` files of a model."""
+    # Only folders are resolved, since a link to a shard can be replaced without harm.
+    files = {file.parent.resolve() / file.name for file in known}
+    return len(siblings(path)) > 1 or files > {path.parent.resolve() / path.name}
+
+
 def places_for(path: Path) -> dict[str, Path] | None:
     """What the index says, if `path` is one, or is a shard that the one beside it lists."""
     if path.name.endswith(".index.json"):

@@ -40,10 +40,10 @@ def save(
         raise ValueError(
             f"save: {target} must end in .gguf or .safetensors, to say which to write."
         )
-    if isinstance(tensors, Checkpoint) and len(folders.siblings(target)) > 1:
+    if isinstance(tensors, Checkpoint) and folders.is_shard(target, tensors._shards):
         raise ValueError(
             f"save: {target} is named as one of several shards, but one whole file is written. "
-            "Drop the numbers from its name."
+            "Choose a new name, without shard numbers."
         )
     if metadata is None:
         metadata = tensors.metadata if isinstance(tensors, Checkpoint) else {}
