@@ -92,8 +92,9 @@ def test_a_whole_model_is_not_saved_over_one_of_its_shards(tmp_path, suffix):
         tq.save(tmp_path / f"m-00001-of-00002{suffix}", tq.load(path))
 
 
-def test_a_whole_model_comes_before_an_index_beside_it(tmp_path):
-    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"w": "gone"}}')
+@pytest.mark.parametrize("stale", [{"w": "gone"}, {"renamed": "model.safetensors"}])
+def test_a_whole_model_comes_before_an_index_beside_it(tmp_path, stale):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": stale}))
     tq.save(tmp_path / "model.safetensors", {"w": np.ones(2)})
     assert list(tq.load(tmp_path)) == ["w"]
 

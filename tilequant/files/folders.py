@@ -93,7 +93,7 @@ def model_in(folder: Path) -> Path:
     # macOS leaves a hidden "._" twin of each file on other file systems.
     paths = [path for path in folder.iterdir() if path.name[0] != "."]
     index, whole = folder / f"model{INDEX}", folder / "model.safetensors"
-    if whole.is_file() and index.is_file() and whole in indexed(index).values():
+    if whole.is_file() and index.is_file() and {whole} < set(indexed(index).values()):
         return index  # since model.safetensors is only one of the shards
     for pattern in (whole.name, index.name, f"*{INDEX}", "*.safetensors", "*.gguf"):
         found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}

@@ -42,8 +42,8 @@ def save(
         )
     if isinstance(tensors, Checkpoint) and folders.is_shard(target, tensors._shards):
         raise ValueError(
-            f"save: {target} is named as one of several shards, but one whole file is written. "
-            "Choose a new name, without shard numbers."
+            f"save: {target} names one of several shards, but one whole file is written. "
+            f"Choose another name, such as whole{target.suffix}."
         )
     if metadata is None:
         metadata = tensors.metadata if isinstance(tensors, Checkpoint) else {}
