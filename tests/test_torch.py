@@ -211,6 +211,14 @@ def test_excluding_a_module_leaves_all_inside_it_and_a_typo_changes_nothing():
     assert (type(model.inner[0]), type(model.head)) == (nn.Linear, Linear)
 
 
+@pytest.mark.parametrize("name", ["0", "1", "1.0"])
+def test_a_shared_block_is_excluded_by_either_name(name):
+    block = nn.Sequential(nn.Linear(32, 32))
+    model = nn.Sequential(block, block, nn.Linear(32, 2))
+    quantize_(model, "int8", exclude=name)
+    assert (type(block[0]), type(model[2])) == (nn.Linear, Linear)
+
+
 def test_a_state_dict_that_does_not_fit_changes_no_weights():
     layer = Linear(w := quantized("int4", 4, 64))
     wrong = {

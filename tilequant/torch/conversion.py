@@ -51,7 +51,8 @@ def quantize_(
 
     # Only names are held, so that each layer's floats are freed once it is replaced.
     names = [name for name, _ in module.named_modules(remove_duplicate=False)]
-    excluded = _matching(names, patterns)
+    left = {_place(module, name) for name in _matching(names, patterns)}
+    excluded = {name for name in names if _place(module, name) in left}
     quantized = {name for name in names if isinstance(module.get_submodule(name), QuantizedModule)}
     replacer, report = _Replacer(format, method, activations), {}
     for name in names:
@@ -65,11 +66,16 @@ def quantize_(
         except ValueError as obstacle:
             report[name] = f"left: {obstacle}"
             continue
-        parent, _, child = name.rpartition(".")
-        setattr(module.get_submodule(parent), child, replacement)
+        setattr(*_place(module, name), replacement)
         if (w := replacement.weight).format != format:
             report[name] = f"{w.format} instead: {misfit(format, w.shape[-1])}"
     return report
+
+
+def _place(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The parent and attribute that hold a layer. In a shared block, two names have one place."""
+    parent, _, child = name.rpartition(".")
+    return module.get_submodule(parent), child
 
 
 def _matching(names: list[str], patterns: list[str]) -> set[str]:
