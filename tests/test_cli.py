@@ -228,3 +228,14 @@ def test_a_usage_error_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["quantize", "in.gguf"])
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_a_terminal_gets_a_progress_bar_with_plain_names(model, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # rich then takes any stream for a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["quantize", model, model, "--format", "q8_0", "--include", "*title*"]) == 0
+    drawn = capsys.readouterr().err
+    assert "\N{BOX DRAWINGS HEAVY HORIZONTAL}" in drawn
+    assert "[bold red]x[/]" in drawn
+    assert "\x07" not in drawn

@@ -61,6 +61,22 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
         assert not any(division in text for division in ("div.s64", "div.u64", "div.rn"))
 
 
+@pytest.mark.parametrize("rows", [(9, 16), (4096, 4001)])
+def test_a_new_m_in_the_same_tiles_never_recompiles(monkeypatch, rows):
+    from tilequant_kernels.cuda import build
+    from tilequant_kernels.cuda.product import kernel_of
+
+    w = tq.quantize(np.zeros((4096, 1024), F32), "int4")
+
+    def cubin_for(m):
+        make, options = kernel_of(tq.explain(np.zeros((m, 1024), F16), w.T, target="sm_90"))
+        return build.cubin(make, 90, *options)
+
+    first = cubin_for(rows[0])
+    monkeypatch.setattr(build, "to_ptx", lambda *_: pytest.fail("It compiled again."))
+    assert cubin_for(rows[1]) == first
+
+
 @pytest.mark.parametrize(
     ("name", "activations", "instruction"),
     [("int4", "int8", "k32.s32.s8.s8"), ("mxfp4", "fp8", "k32.f32.e4m3.e4m3")],
