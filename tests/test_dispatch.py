@@ -85,6 +85,13 @@ def test_threads_never_split_the_contraction(isa):
         assert explain("q4_0", 512, target=isa).partitioning.count(0, K) == 1
 
 
+@every_isa
+def test_one_row_gets_threads_for_reading_the_weights(isa):
+    with threads(16):
+        plan = tq.explain(np.ones(576), quantized("q8_0", 1536, 576).T, target=isa)
+    assert plan.tuning.threads == 16
+
+
 def test_the_default_target_is_the_host():
     host = tq.devices()[0]
     assert host.name == "cpu"

@@ -118,6 +118,20 @@ def test_the_thread_count_changes_no_bit(name, activations):
         assert len(results) == 1
 
 
+@pytest.mark.parametrize("activations", [None, "int8"])
+@pytest.mark.parametrize(("name", "k"), [("q4_1", 9024), ("int4", 9001)])
+def test_threads_that_share_the_packing_of_long_rows_change_no_bit(name, k, activations):
+    w, ends = quantized(name, 150, k), np.array([700, 701, k])
+    for x in (gaussian(m, k) for m in (1, 3, 19)):
+        results = set()
+        for count in (1, 3, 16):
+            with threads(count):
+                y = tq.matmul(x, w.T, activations=activations)
+                results.add(y.tobytes() + tq.grouped_matmul(x, w.T, ends).tobytes())
+        assert len(results) == 1
+        assert_close(y, reference_product(x, w), tolerance_of(activations))
+
+
 @every_kernel
 def test_very_large_and_very_small_activations(name, activations):
     w = quantized(name, 37, 256)

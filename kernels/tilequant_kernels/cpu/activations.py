@@ -73,8 +73,16 @@ class Record(NamedTuple):
         return Record(span, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
 
 
+@inline
+def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
+    """Its steps. A piece is whole groups, so the number of pieces cannot change a scale."""
+    groups = (stop - start + GROUP_STEPS - 1) // GROUP_STEPS
+    first, limit = piece * groups // pieces, (piece + 1) * groups // pieces
+    return start + first * GROUP_STEPS, start + limit * GROUP_STEPS
+
+
 def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -> Task:
-    """Each task packs one strip. With a `dot`, each group is rounded to int8.
+    """Each task packs some whole groups of one strip. With a `dot`, they are rounded to int8.
 
     Columns outside the segment's range become zeros.
     """
@@ -82,17 +90,20 @@ def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -
     write_group = _rounder(record, dot, unit) if dot else _copier(record)
 
     @inline
-    def pack_strip(job: Product, task: int) -> None:
-        number, strip = divmod(task, job.segment_strips)
+    def pack_piece(job: Product, task: int) -> None:
+        strips_before, piece = divmod(task, job.strip_pieces)
+        number, strip = divmod(strips_before, job.segment_strips)
         segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Group)
         (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
+        begin, end = _piece_of(start, stop, piece, job.strip_pieces)
+        passed = segment.records + first * (stop - start) + (begin - start) * height
         for row in range(height):
             source = segment.position + first + row
             if job.sources:
                 source = load(int64, job.sources + 8 * source)
             line = job.x + 4 * (source * job.k - segment.shift)
-            target = job.records + (segment.records + first * (stop - start) + row) * record_bytes
-            for step in range(start, stop, GROUP_STEPS):
+            target = job.records + (passed + row) * record_bytes
+            for step in range(begin, end, GROUP_STEPS):
                 steps, column = min(GROUP_STEPS, stop - step), step * STRAND
                 low, high = max(segment.low, column), min(segment.high, column + GROUP)
                 values = line + 4 * column
@@ -103,7 +114,7 @@ def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -
                 write_group(values, steps, target, height * record_bytes)
                 target += GROUP_STEPS * height * record_bytes
 
-    return pack_strip
+    return pack_piece
 
 
 def _copier(record: Record) -> Callable[..., None]:

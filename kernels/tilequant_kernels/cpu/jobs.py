@@ -28,6 +28,7 @@ class Product(NamedTuple):
     segments: Address = 0
     records: Address = 0
     segment_strips: int = 0
+    strip_pieces: int = 0
 
 
 NO_PRODUCT = Product(NO_PANELS, 0, 0, 0, 0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..layout.packing import ceil_div
 from ..plan import Plan
+from ..strands import STRAND
 from ..windows import window_at, window_tables
 from . import activations, convolution, loops, pool
 from .activations import Record
@@ -16,6 +17,7 @@ from .jobs import NO_PRODUCT, Product
 from .native import address_of, compiled, host_isa, pack_job
 from .panels import Panels
 from .segments import Schedule, schedule
+from .tiles import strip_pieces
 
 _SMALL_SCRATCH = 4 << 20  # bytes that are not worth saving
 _NO_TABLE = np.zeros(0, np.int64)
@@ -89,16 +91,18 @@ class HostProduct(_Bound):
 
     def _runner(self, segments: np.ndarray) -> Callable[..., None]:
         """Make `run(x, out, *more fields)`, for all of the segments but the last."""
-        start, stop = (int(segments[at, -1]) * self._record_bytes for at in (0, -1))
-        count, nbytes = len(segments) - 1, stop - start + self._overrun * self._record_bytes
-        packing = pool.Phase(self._pack, count * self._strips)
+        count, first, limit = len(segments) - 1, int(segments[0, -1]), int(segments[-1, -1])
+        start = first * self._record_bytes
+        nbytes = (limit - first + self._overrun) * self._record_bytes
+        pieces = strip_pieces(count * self._strips, (limit - first) * STRAND, self._threads)
+        packing = pool.Phase(self._pack, count * self._strips * pieces)
         multiplying = pool.Phase(self._multiply, count * self._segment_tasks)
         run_phases = pool.prepared(packing, multiplying, self._threads)
         head, pack_tail, strips = self._head, self._TAIL.pack, self._strips
 
         def run(x: np.ndarray, out: np.ndarray, *fields: int) -> None:
             records = np.empty(nbytes, np.uint8)
-            places = address_of(segments), address_of(records) - start, strips
+            places = address_of(segments), address_of(records) - start, strips, pieces
             run_phases(head + pack_tail(address_of(x), address_of(out), *fields, *places))
 
         return run
@@ -126,8 +130,7 @@ class HostConvolution(_Bound):
     def from_host(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray) -> None:
         stages, (_bias, *biasing) = np.empty(self._stage_bytes + 64, np.uint8), self._padded(bias)
         aligned = address_of(stages) + 63 & -64
-        order = sources = segments = strips = 0  # a window finds the rows
-        tail = self._TAIL.pack(
-            address_of(x), address_of(out), *biasing, order, sources, segments, aligned, strips
-        )
+        order = sources = segments = strips = pieces = 0  # a window finds the rows
+        places = order, sources, segments, aligned, strips, pieces
+        tail = self._TAIL.pack(address_of(x), address_of(out), *biasing, *places)
         pool.run(self._convolve, self._head + tail + self._rest, self._tasks, self._threads)

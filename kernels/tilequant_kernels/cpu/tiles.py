@@ -21,6 +21,8 @@ STAGE_PIXELS = 1024  # 32 channels of each take half of that L2
 FEW_ROWS = 64  # their `x` stays in L2 anyway, so fewer columns can keep an int8 stage in L1
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
 SMALLEST_TASK = 1 << 17  # products; a few microseconds, about what handing a task over costs
+SMALLEST_PIECE = 1 << 12  # values of `x`, which take about as long to pack
+ROWS_WHILE_READING = 4  # fewer rows save little time, since the weights must still be read
 
 
 class Tasks(NamedTuple):
@@ -30,6 +32,12 @@ class Tasks(NamedTuple):
     rows: int
     columns: int
     patch: tuple[int, ...] = ()
+
+
+def strip_pieces(strips: int, values: int, threads: int) -> int:
+    """Into how many pieces to cut each strip of `x` along K, so that every thread packs some."""
+    strips = max(1, strips)
+    return max(1, min(ceil_div(threads, strips), values // strips // SMALLEST_PIECE))
 
 
 def plan_product(
@@ -51,7 +59,8 @@ def plan_product(
         most = max(1, problem.rows_per_matrix if is_even else m)
         rows = round_up(ceil_div(most, ceil_div(most, TASK_ROWS)), strip_rows)
         segments = max(1, ceil_div(m, rows), min(m, problem.matrices))
-    tasks = min(TASKS_PER_THREAD * device.processors, m * n * k // SMALLEST_TASK)
+    work = max(m, ROWS_WHILE_READING) * n * k
+    tasks = min(TASKS_PER_THREAD * device.processors, work // SMALLEST_TASK)
     whole = max(isa.panel_rows, STRAND * problem.across)
     columns = round_up(max(1, n * segments // max(1, tasks)), whole)
     widest = STAGE_COLUMNS
