@@ -21,6 +21,7 @@ from support import (
     reference_product,
     threads,
 )
+from tilequant_kernels.cpu.tiles import pieces_per_strip
 
 # Each compiles for seconds, so a format is left out if these already reach all of its parts.
 MULTIPLIED = [
@@ -121,15 +122,19 @@ def test_the_thread_count_changes_no_bit(name, activations):
 @pytest.mark.parametrize("activations", [None, "int8"])
 @pytest.mark.parametrize(("name", "k"), [("q4_1", 9024), ("int4", 9001)])
 def test_threads_that_share_the_packing_of_long_rows_change_no_bit(name, k, activations):
+    assert pieces_per_strip(1, 3 * k, 16) > 3
     w, ends = quantized(name, 150, k), np.array([700, 701, k])
+    in_group = np.searchsorted(ends, np.arange(k), "right") == np.arange(3)[:, None, None]
     for x in (gaussian(m, k) for m in (1, 3, 19)):
         results = set()
         for count in (1, 3, 16):
             with threads(count):
                 y = tq.matmul(x, w.T, activations=activations)
-                results.add(y.tobytes() + tq.grouped_matmul(x, w.T, ends).tobytes())
+                by_depth = tq.grouped_matmul(x, w.T, ends)
+                results.add(y.tobytes() + by_depth.tobytes())
         assert len(results) == 1
         assert_close(y, reference_product(x, w), tolerance_of(activations))
+        assert_close(by_depth, reference_product(x * in_group, w))
 
 
 @every_kernel

@@ -75,7 +75,7 @@ class Record(NamedTuple):
 
 @inline
 def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
-    """Its steps. A piece is whole groups, so the number of pieces cannot change a scale."""
+    """A range of steps, which may be empty or pass `stop`: whole groups, so no scale changes."""
     groups = (stop - start + GROUP_STEPS - 1) // GROUP_STEPS
     first, limit = piece * groups // pieces, (piece + 1) * groups // pieces
     return start + first * GROUP_STEPS, start + limit * GROUP_STEPS
@@ -96,13 +96,13 @@ def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -
         segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Group)
         (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
         begin, end = _piece_of(start, stop, piece, job.strip_pieces)
-        passed = segment.records + first * (stop - start) + (begin - start) * height
+        first_record = segment.records + first * (stop - start) + (begin - start) * height
         for row in range(height):
             source = segment.position + first + row
             if job.sources:
                 source = load(int64, job.sources + 8 * source)
             line = job.x + 4 * (source * job.k - segment.shift)
-            target = job.records + (passed + row) * record_bytes
+            target = job.records + (first_record + row) * record_bytes
             for step in range(begin, end, GROUP_STEPS):
                 steps, column = min(GROUP_STEPS, stop - step), step * STRAND
                 low, high = max(segment.low, column), min(segment.high, column + GROUP)

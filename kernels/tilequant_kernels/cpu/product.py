@@ -17,7 +17,7 @@ from .jobs import NO_PRODUCT, Product
 from .native import address_of, compiled, host_isa, pack_job
 from .panels import Panels
 from .segments import Schedule, schedule
-from .tiles import strip_pieces
+from .tiles import pieces_per_strip
 
 _SMALL_SCRATCH = 4 << 20  # bytes that are not worth saving
 _NO_TABLE = np.zeros(0, np.int64)
@@ -91,10 +91,11 @@ class HostProduct(_Bound):
 
     def _runner(self, segments: np.ndarray) -> Callable[..., None]:
         """Make `run(x, out, *more fields)`, for all of the segments but the last."""
-        count, first, limit = len(segments) - 1, int(segments[0, -1]), int(segments[-1, -1])
-        start = first * self._record_bytes
-        nbytes = (limit - first + self._overrun) * self._record_bytes
-        pieces = strip_pieces(count * self._strips, (limit - first) * STRAND, self._threads)
+        first_record, record_limit = (int(segments[at, -1]) for at in (0, -1))
+        count, record_count = len(segments) - 1, record_limit - first_record
+        start = first_record * self._record_bytes
+        nbytes = (record_count + self._overrun) * self._record_bytes
+        pieces = pieces_per_strip(count * self._strips, record_count * STRAND, self._threads)
         packing = pool.Phase(self._pack, count * self._strips * pieces)
         multiplying = pool.Phase(self._multiply, count * self._segment_tasks)
         run_phases = pool.prepared(packing, multiplying, self._threads)

@@ -22,7 +22,7 @@ FEW_ROWS = 64  # their `x` stays in L2 anyway, so fewer columns can keep an int8
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
 SMALLEST_TASK = 1 << 17  # products; a few microseconds, about what handing a task over costs
 SMALLEST_PIECE = 1 << 12  # values of `x`, which take about as long to pack
-ROWS_WHILE_READING = 4  # fewer rows save little time, since the weights must still be read
+FREE_ROWS = 4  # up to about this many, a product takes only the time to read its weights
 
 
 class Tasks(NamedTuple):
@@ -34,8 +34,8 @@ class Tasks(NamedTuple):
     patch: tuple[int, ...] = ()
 
 
-def strip_pieces(strips: int, values: int, threads: int) -> int:
-    """Into how many pieces to cut each strip of `x` along K, so that every thread packs some."""
+def pieces_per_strip(strips: int, values: int, threads: int) -> int:
+    """Into how many pieces to cut each strip of `x` along K, if threads outnumber strips."""
     strips = max(1, strips)
     return max(1, min(ceil_div(threads, strips), values // strips // SMALLEST_PIECE))
 
@@ -59,7 +59,7 @@ def plan_product(
         most = max(1, problem.rows_per_matrix if is_even else m)
         rows = round_up(ceil_div(most, ceil_div(most, TASK_ROWS)), strip_rows)
         segments = max(1, ceil_div(m, rows), min(m, problem.matrices))
-    work = max(m, ROWS_WHILE_READING) * n * k
+    work = max(m, FREE_ROWS) * n * k
     tasks = min(TASKS_PER_THREAD * device.processors, work // SMALLEST_TASK)
     whole = max(isa.panel_rows, STRAND * problem.across)
     columns = round_up(max(1, n * segments // max(1, tasks)), whole)
