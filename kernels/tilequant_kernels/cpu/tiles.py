@@ -22,7 +22,7 @@ FEW_ROWS = 64  # their `x` stays in L2 anyway, so fewer columns can keep an int8
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
 SMALLEST_TASK = 1 << 17  # products; a few microseconds, about what handing a task over costs
 SMALLEST_PIECE = 1 << 12  # values of `x`, which take about as long to pack
-FREE_ROWS = 4  # up to about this many, a product takes only the time to read its weights
+FREE_ROWS = 4  # on 16 cores, this many take no longer than reading the weights
 
 
 class Tasks(NamedTuple):
