@@ -7,14 +7,14 @@ import numpy as np
 from numba.types import float32, int32, uint8
 
 import tilequant as tq
-from tilequant_kernels.cpu import pool
-from tilequant_kernels.cpu.isa import ByteLevels, Dot
-from tilequant_kernels.cpu.jit import Task, inline
-from tilequant_kernels.cpu.native import address_of, compiled, host_isa, pack_job
-from tilequant_kernels.cpu.primitives import Vec
-from tilequant_kernels.cpu.simd import byte_dot
-from tilequant_kernels.cpu.vec import add_outer, load, prefetch, splat, store, zeros
-from tilequant_kernels.unroll import unroll
+from tilequant_kernels.cpu.intrinsics.isa import ByteLevels, Dot
+from tilequant_kernels.cpu.intrinsics.isa_ops import byte_dot
+from tilequant_kernels.cpu.intrinsics.njit import Task, inline
+from tilequant_kernels.cpu.intrinsics.primitives import Vec
+from tilequant_kernels.cpu.intrinsics.vec import add_outer, load, prefetch, splat, store, zeros
+from tilequant_kernels.cpu.runtime import pool
+from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_job
+from tilequant_kernels.jit.unroll import unroll
 
 _SOURCE = Path(__file__).read_text()  # part of the cache's key, which covers only the package
 _STREAMS, _AHEAD = 4, 2048  # the fastest of 1 to 8 streams, and of 0 to 4096 bytes

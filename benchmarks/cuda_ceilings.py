@@ -10,11 +10,11 @@ from numba import cuda
 
 import tilequant as tq
 from graphs import Replay, copies
-from tilequant_kernels.cuda.instructions import STREAMED, words_loader
-from tilequant_kernels.cuda.kernel import Kernel
-from tilequant_kernels.cuda.portable import follower, registers, store
-from tilequant_kernels.cuda.runtime import runtime
-from tilequant_kernels.unroll import unroll
+from tilequant_kernels.cuda.intrinsics.instructions import STREAMED, words_loader
+from tilequant_kernels.cuda.intrinsics.portable import follower, registers, store
+from tilequant_kernels.cuda.runtime.current import runtime
+from tilequant_kernels.cuda.runtime.kernel import Kernel
+from tilequant_kernels.jit.unroll import unroll
 
 _SOURCE = Path(__file__).read_text()  # part of the cache's key, which covers only the package
 _THREADS, _LOADS = 256, 4

@@ -19,12 +19,13 @@ import torch
 import humming_peer
 import test_cuda_matmul as suite
 import tilequant as tq
-from tilequant import dispatch
-from tilequant_kernels.cpu.matrix import HostMatrix
-from tilequant_kernels.cuda import build, planning
-from tilequant_kernels.cuda.product import kernel_of
+from tilequant.ops import dispatch
+from tilequant_kernels.cpu.storage.matrix import HostMatrix
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.launch import kernel_of
+from tilequant_kernels.cuda.runtime import build
 from tilequant_kernels.layout.target import Device
-from tilequant_kernels.problem import Problem
+from tilequant_kernels.planning.problem import Problem
 
 
 def cubins(gpu: Device) -> set[tuple]:

@@ -12,11 +12,13 @@ import multiprocessing
 import sys
 
 import tilequant as tq
-from tilequant.gpu_arrays import library_of
-from tilequant_kernels.cuda import build, planning
-from tilequant_kernels.cuda.product import kernel_of
+from tilequant.core.hardware import bind
+from tilequant.interop.gpu_arrays import library_of
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.launch import kernel_of
+from tilequant_kernels.cuda.runtime import build
 from tilequant_kernels.layout.target import cuda_device
-from tilequant_kernels.problem import Problem
+from tilequant_kernels.planning.problem import Problem
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (2880, 2880), (1024, 4096)]
 SHAPES += [(1536, 576)]  # where the start is most of the time
@@ -74,7 +76,7 @@ def main(*cases: str) -> None:
         for plan in some:
             m, (shape, splits) = plan.problem.m, plan.tuning[:2]
             x, y = (torch.randn(m, size, device="cuda", dtype=torch.half) for size in (k, n))
-            calls = [functools.partial(run, w._storage.bind(plan), x, y) for w in weights]
+            calls = [functools.partial(run, bind(w._storage, plan), x, y) for w in weights]
             replay = Replay(calls, m)
             replay()
             print(case, n, k, m, shape, splits, f"{1e6 * replay.seconds:.2f}", sep=";")

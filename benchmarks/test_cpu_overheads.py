@@ -15,7 +15,7 @@ import pytest
 import ceilings
 import tilequant as tq
 from racing import Race, seconds_of, wait_for_quiet
-from tilequant_kernels.cpu.tiles import FEW_ROWS, TASK_ROWS
+from tilequant_kernels.cpu.gemm.planning import FEW_ROWS, TASK_ROWS
 
 FIRST_PRODUCT = """
 import pickle, sys, time, numpy as np

@@ -171,9 +171,9 @@ def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, m, engine):
     if name in FORMATS and not fits(name, k):
         pytest.skip("K is not whole blocks")
     if variant == ["serial"]:
-        monkeypatch.setattr("tilequant_kernels.cuda.launch.dependent_launch", False)
+        monkeypatch.setattr("tilequant_kernels.cuda.runtime.launch.dependent_launch", False)
     if variant == ["mma.sync"]:
-        monkeypatch.setattr("tilequant_kernels.cuda.planning.WGMMA_CAPABILITY", None)
+        monkeypatch.setattr("tilequant_kernels.cuda.gemm.planning.WGMMA_CAPABILITY", None)
     x = torch.randn(m, k, device="cuda").to(getattr(torch, dtype))
     benchmark.group = f"{torch.cuda.get_device_name()}, {dtype}, N = {n}, K = {k}, M = {m}"
     seconds = timed(benchmark, LIBRARIES[library](x, n, k, name, *variant), x, n, k)

@@ -17,23 +17,29 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import tilequant as tq
-from tilequant.dispatch import strategies
-from tilequant_kernels.cpu import activations, blocks, convolution, loops, transfer
-from tilequant_kernels.cpu import encode as cpu_encode
-from tilequant_kernels.cpu import resampling as cpu_resample
-from tilequant_kernels.cpu.isa import ISAS, ByteLevels, Dot
-from tilequant_kernels.cpu.jit import optimized
-from tilequant_kernels.cpu.jobs import NO_PRODUCT
-from tilequant_kernels.cuda import build, copying, gathering, listing, planning, rounding, writers
-from tilequant_kernels.cuda import encode as cuda_encode
-from tilequant_kernels.cuda import resampling as cuda_resample
-from tilequant_kernels.cuda import transfer as cuda_transfer
-from tilequant_kernels.cuda.portable import FLOAT16, FLOAT32
-from tilequant_kernels.cuda.product import kernel_of
+from tilequant.ops.dispatch import strategies
+from tilequant_kernels.cpu import resample as cpu_resample
+from tilequant_kernels.cpu.gemm import conv, loops, pack_x
+from tilequant_kernels.cpu.gemm.params import NO_PRODUCT
+from tilequant_kernels.cpu.intrinsics.isa import ISAS, ByteLevels, Dot
+from tilequant_kernels.cpu.intrinsics.njit import optimized
+from tilequant_kernels.cpu.quantize import blocks
+from tilequant_kernels.cpu.quantize import encode as cpu_encode
+from tilequant_kernels.cpu.storage import pack
+from tilequant_kernels.cuda import resample as cuda_resample
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.grouped import gather_x, sort_rows
+from tilequant_kernels.cuda.gemm.launch import kernel_of
+from tilequant_kernels.cuda.gemm.sm90 import quantize_x
+from tilequant_kernels.cuda.intrinsics.portable import FLOAT16, FLOAT32
+from tilequant_kernels.cuda.quantize import encode as cuda_encode
+from tilequant_kernels.cuda.runtime import build, strided_copy
+from tilequant_kernels.cuda.storage import pack as cuda_transfer
+from tilequant_kernels.cuda.storage import writers
 from tilequant_kernels.layout.target import cuda_device
-from tilequant_kernels.problem import Listing, Problem
-from tilequant_kernels.resampling import NO_RESAMPLING
-from tilequant_kernels.windows import Convolution
+from tilequant_kernels.planning.conv_windows import Convolution
+from tilequant_kernels.planning.problem import Listing, Problem
+from tilequant_kernels.planning.resample import NO_RESAMPLING
 
 Listings = Iterator[tuple[str, Callable[[], str]]]
 
@@ -108,11 +114,11 @@ def cuda_listings() -> Listings:
         "dequantize": (cuda_transfer.read_values, scheme, FLOAT16),
         "gather rows": (cuda_transfer.pick_rows, scheme),
         "row factors": (writers.write_factors, scheme),
-        "sort": (listing.list_rows, 8, 64),
-        "gather x": (gathering.gather_rows, 80),
-        "x to int8": (rounding.round_rows, "float16", "int8"),
-        "x to fp8": (rounding.round_rows, "bfloat16", "fp8"),
-        "copy": (copying.copy_elements,),
+        "sort": (sort_rows.list_rows, 8, 64),
+        "gather x": (gather_x.gather_rows, 80),
+        "x to int8": (quantize_x.round_rows, "float16", "int8"),
+        "x to fp8": (quantize_x.round_rows, "bfloat16", "fp8"),
+        "copy": (strided_copy.copy_elements,),
         "resample": (cuda_resample.resample_values,),
     }
     for label, (make, *options) in others.items():
@@ -136,17 +142,17 @@ def cpu_listings() -> Listings:
     isa, format = ISAS["avx2"], FORMATS["q4_k"]
     scheme, nvfp4 = format.scheme, FORMATS["nvfp4"]
     dot = Dot.of(isa, scheme, ByteLevels.of(scheme, scheme.field))
-    x_blocks = activations.Record.of(scheme, dot), activations.Record.of(scheme, None)
+    x_blocks = pack_x.Record.of(scheme, dot), pack_x.Record.of(scheme, None)
     operands = nvfp4.scheme, nvfp4.scheme.field, isa
     others = {
         "transposed": (loops.multiply_across, NO_PRODUCT, *operands),
         "k-grouped": (loops.multiply_part, NO_PRODUCT, *operands),
-        "conv": (convolution.convolve, convolution.NO_CONVOLVING, *operands),
-        "x to int8": (activations.pack_strips, NO_PRODUCT, x_blocks[0], 4, dot, 1.0),
-        "pack x": (activations.pack_strips, NO_PRODUCT, x_blocks[1], 6, None, 1.0),
-        "pack": (transfer.write_codes, transfer.NO_TRANSFER, 5, isa),
-        "unpack": (transfer.read_codes, transfer.NO_TRANSFER, 7, isa),
-        "dequantize": (transfer.read_values, transfer.NO_TRANSFER, FORMATS["q6_k"].scheme, isa),
+        "conv": (conv.convolve, conv.NO_CONVOLVING, *operands),
+        "x to int8": (pack_x.pack_strips, NO_PRODUCT, x_blocks[0], 4, dot, 1.0),
+        "pack x": (pack_x.pack_strips, NO_PRODUCT, x_blocks[1], 6, None, 1.0),
+        "pack": (pack.write_codes, pack.NO_TRANSFER, 5, isa),
+        "unpack": (pack.read_codes, pack.NO_TRANSFER, 7, isa),
+        "dequantize": (pack.read_values, pack.NO_TRANSFER, FORMATS["q6_k"].scheme, isa),
         "resample": (cpu_resample.resample_pixels, NO_RESAMPLING),
     }
     for one in (format, nvfp4):

@@ -11,7 +11,7 @@ import numpy as np
 
 import tilequant as tq
 from random_products import Case
-from tilequant_kernels.cpu import matrix
+from tilequant_kernels.cpu.storage import matrix
 
 _protect = ctypes.CDLL(None).mprotect
 

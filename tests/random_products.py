@@ -13,7 +13,7 @@ import numpy as np
 
 import tilequant as tq
 from support import BF16, ELEMENTS, EVERY_FORMAT, STRIDES, TOLERANCES, columns_for, threads, weights
-from tilequant.dispatch import strategies
+from tilequant.ops.dispatch import strategies
 
 SIZES = 1, 1, 2, 3, 5, 7, 12, 15, 16, 17, 23, 31, 32, 33, 49, 65, 130
 DEPTHS = 1, 15, 16, 31, 32, 33, 96, 127, 129, 255, 256, 257, 544, 1025

@@ -12,7 +12,7 @@ import tilequant as tq
 from surface import PUBLIC, members
 
 # These run a command, or need an optional library, as soon as they are imported.
-NOT_IMPORTED = ["tilequant.__main__", "tilequant.gpu_sources"]
+NOT_IMPORTED = ["tilequant.__main__", "tilequant.create.gpu_source"]
 NAMES = {"np": np, "tq": tq, **{name: getattr(tq.layout, name) for name in tq.layout.__all__}}
 if importlib.util.find_spec("torch"):
     NAMES["torch"] = importlib.import_module("torch")

@@ -13,10 +13,11 @@ import pytest
 
 import tilequant as tq
 from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
-from tilequant_kernels.cpu import loops, native
-from tilequant_kernels.cpu.isa import ISAS
-from tilequant_kernels.cpu.jit import optimized
-from tilequant_kernels.cpu.jobs import NO_PRODUCT
+from tilequant_kernels.cpu.gemm import loops
+from tilequant_kernels.cpu.gemm.params import NO_PRODUCT
+from tilequant_kernels.cpu.intrinsics.isa import ISAS
+from tilequant_kernels.cpu.intrinsics.njit import optimized
+from tilequant_kernels.cpu.runtime import loader
 
 pytestmark = pytest.mark.cpu_kernels
 
@@ -97,9 +98,9 @@ def test_the_largest_int8_sums():
     ("isa", "instruction"), [("amx", "tdpbssd"), ("avxvnni", "{vex}\tvpdpbusd")]
 )
 def test_instruction_sets_that_may_be_absent_compile(isa, instruction):
-    if not native._target()[0].startswith("x86_64") or "NUMBA_CPU_NAME" in os.environ:
+    if not loader._target()[0].startswith("x86_64") or "NUMBA_CPU_NAME" in os.environ:
         pytest.skip("needs x86's assembler, and only once")
-    native._machine()
+    loader._machine()
     features = ",".join(f"+{name}" for name in ISAS[isa].needs)
     machine = llvm.Target.from_default_triple().create_target_machine("x86-64", features)
     scheme = tq.FORMATS["q4_0"].scheme
@@ -155,8 +156,8 @@ def test_an_arm_host_gets_neon_though_llvm_omits_its_dot_product(
     graviton2 = "aarch64-unknown-linux-gnu", "neoverse-n1", "+aes,+crc,+fp-armv8,+lse,+neon,-sve"
     codegen = SimpleNamespace(magic_tuple=lambda: graviton2)
     target = SimpleNamespace(target_context=SimpleNamespace(codegen=lambda: codegen))
-    monkeypatch.setattr(native, "cpu_target", target)
-    monkeypatch.setattr(native, "_target", native._target.__wrapped__)
-    monkeypatch.setattr(native, "_has_arm_dot_product", lambda: has_dot_product)
-    monkeypatch.setattr(native.numba.config, "CPU_FEATURES", chosen_features)
-    assert native.host_isa.__wrapped__().name == isa
+    monkeypatch.setattr(loader, "cpu_target", target)
+    monkeypatch.setattr(loader, "_target", loader._target.__wrapped__)
+    monkeypatch.setattr(loader, "_has_arm_dot_product", lambda: has_dot_product)
+    monkeypatch.setattr(loader.numba.config, "CPU_FEATURES", chosen_features)
+    assert loader.host_isa.__wrapped__().name == isa

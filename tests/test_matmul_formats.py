@@ -21,7 +21,7 @@ from support import (
     reference_product,
     threads,
 )
-from tilequant_kernels.cpu.tiles import pieces_per_strip
+from tilequant_kernels.cpu.gemm.planning import pieces_per_strip
 
 # Each compiles for seconds, so a format is left out if these already reach all of its parts.
 MULTIPLIED = [

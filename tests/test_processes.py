@@ -64,14 +64,14 @@ def test_a_warm_cache_is_only_read(cache):
 
 NEW_SHAPES = """
 import numpy as np, tilequant as tq
-from tilequant_kernels.cpu import native
+from tilequant_kernels.cpu.runtime import loader
 tq.set_num_threads(2)
 counts = set()
 for m, n, k in [(1, 512, 512), (7, 33, 96), (600, 5, 2048), (64, 700, 32)]:
     w = tq.from_parts("q4_0", np.zeros((n, k), "u1"), np.ones((n, k // 32)))
     for activations in None, "int8":
         assert (tq.matmul(np.ones((m, k)), w.T, activations=activations) < -7 * k).all()
-    counts.add(len(native._loaded))
+    counts.add(len(loader._loaded))
 print(len(counts))
 """
 
@@ -96,7 +96,7 @@ def test_truncated_files_are_rebuilt(cache):
 
 def test_an_edited_decoder_takes_effect(cache, tmp_path):
     package = Path(tilequant_kernels.__file__).parent
-    decoders = shutil.copytree(package, tmp_path / "edited" / package.name) / "decoders.py"
+    decoders = shutil.copytree(package, tmp_path / "edited" / package.name) / "codec/decoders.py"
     source, line = decoders.read_text(), "return to_float(code ^ sign) - excess"
     assert line in source
     decoders.write_text(source.replace(line, f"{line} - excess"))

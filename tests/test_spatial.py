@@ -117,12 +117,12 @@ def test_resample(shape, size, mode):
 
 
 def test_a_new_size_compiles_nothing():
-    from tilequant_kernels.cpu import native
+    from tilequant_kernels.cpu.runtime import loader
 
     tq.resample(normal(1, 300, 4), 999)
-    compiled = len(native._loaded)
+    compiled = len(loader._loaded)
     tq.resample(normal(2, 5, 6, 7), (11, 3), mode="linear")
-    assert len(native._loaded) == compiled
+    assert len(loader._loaded) == compiled
 
 
 W, X = tq.quantize(np.ones((2, 3, 3, 4)), "int8"), np.ones((1, 5, 5, 4))

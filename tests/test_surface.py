@@ -10,7 +10,7 @@ from surface import MODULES, lines
 def test_the_public_api_is_as_pinned():
     pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
     has_torch = any(module.__name__ == "tilequant.torch" for module in MODULES)
-    assert list(lines()) == [line for line in pinned if has_torch or ".torch." not in line]
+    assert sorted(lines()) == sorted(line for line in pinned if has_torch or ".torch." not in line)
 
 
 def test_the_kernels_never_import_the_public_package():

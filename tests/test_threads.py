@@ -5,7 +5,7 @@ import os
 import pytest
 
 from support import run_python
-from tilequant_kernels.threads import quotas
+from tilequant_kernels.cpu.runtime.thread_count import quotas
 
 V1 = "4:memory:/other\n1:cpu,cpuacct:/docker/one\n0::/\n"
 
@@ -62,7 +62,7 @@ def test_idle_workers_go_to_sleep_and_a_product_wakes_them():
 
 ON_ONE_CORE = """
 import os, numpy as np, tilequant as tq
-from tilequant_kernels.cpu import pool
+from tilequant_kernels.cpu.runtime import pool
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 *locks, which_core = pool._function_addresses()
 pool._function_addresses = lambda: [*locks, which_core * {knows_its_core}]

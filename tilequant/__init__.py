@@ -6,21 +6,21 @@
 array([64., 64., 64., 64., 64., 64., 64., 64.], dtype=float32)
 """
 
-from tilequant_kernels.plan import Plan
+from tilequant_kernels.planning.plan import Plan
 
-from . import layout
-from .convolution import conv
-from .encoding import quantize
+from . import layout, pickling  # noqa: F401
+from .convert.parts import Parts
+from .core.format import Format
+from .core.hardware import devices, get_num_threads, set_num_threads
+from .core.presets import FORMATS
+from .create.concatenate import concatenate
+from .create.from_arrays import from_parts, frombuffer
+from .create.quantize import quantize
 from .files import Checkpoint, load, save
-from .format import Format
-from .grouping import grouped_matmul, routed_matmul
-from .hardware import devices, get_num_threads, set_num_threads
-from .indexing import concatenate
-from .interleaved import frombuffer
-from .parts import Parts, from_parts
-from .presets import FORMATS
-from .product import explain, matmul
-from .resampling import resample
+from .ops.conv import conv
+from .ops.grouped import grouped_matmul, routed_matmul
+from .ops.matmul import explain, matmul
+from .ops.resample import resample
 from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
 """The descriptors that kernels are built from. docs/descriptors.md shows each kind."""
 
+from tilequant_kernels.codec.packing import Packing
 from tilequant_kernels.layout.axes import (
     EXPERT,
     GROUP,
@@ -43,7 +44,6 @@ from tilequant_kernels.layout.numbers import (
     UE4M3,
     UE8M0,
 )
-from tilequant_kernels.layout.packing import Packing
 from tilequant_kernels.layout.projection import (
     AxisMap,
     DynamicDivisor,
@@ -53,8 +53,13 @@ from tilequant_kernels.layout.projection import (
 )
 from tilequant_kernels.layout.target import Device, TargetProperties
 
-from .facts import BlockQuantFact
-from .panels import PackedBlockQuantFact, PackedFormat, extract_value, simulate_precision_loss
+from .core.facts import BlockQuantFact
+from .create.tract_panels import (
+    PackedBlockQuantFact,
+    PackedFormat,
+    extract_value,
+    simulate_precision_loss,
+)
 
 __all__ = [  # noqa: RUF022
     # Numbers

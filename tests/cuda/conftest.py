@@ -1,9 +1,9 @@
 import pytest
 
 import tilequant as tq
-from tilequant_kernels.cuda import planning
-from tilequant_kernels.cuda.discovery import SIMULATED
-from tilequant_kernels.cuda.tiles import FewRows
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.configs import FewRows
+from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 
 
 def pytest_runtest_setup(item):

@@ -35,7 +35,7 @@ def ragged_columns(format, about):
 
 def to_device(array):
     """A dense device array, through the runtime so that the simulator has one too."""
-    from tilequant_kernels.cuda.runtime import runtime
+    from tilequant_kernels.cuda.runtime.current import runtime
 
     array = np.ascontiguousarray(array)
     with runtime.using("cuda:0"):

@@ -5,10 +5,10 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16
-from tilequant_kernels.cuda.discovery import SIMULATED
+from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.layout.target import cuda_device
-from tilequant_kernels.problem import Listing, Problem
-from tilequant_kernels.windows import Convolution
+from tilequant_kernels.planning.conv_windows import Convolution
+from tilequant_kernels.planning.problem import Listing, Problem
 
 pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATED, reason="the simulator compiles nothing")
@@ -36,7 +36,7 @@ CASES = [
 
 
 def compiled(make, capability, *options):
-    from tilequant_kernels.cuda import build
+    from tilequant_kernels.cuda.runtime import build
 
     text = build.to_ptx(make(capability, *options), capability)
     code, log = build.assemble(text, capability)
@@ -47,7 +47,7 @@ def compiled(make, capability, *options):
 
 @pytest.mark.parametrize(("target", "name", "m", "dtype", "instruction"), CASES)
 def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
-    from tilequant_kernels.cuda.product import kernel_of
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
 
     format = ALL_FORMATS[name]
     w = tq.quantize(np.zeros((0, 4096), F32), format)
@@ -63,8 +63,8 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
 
 @pytest.mark.parametrize("rows", [(9, 16), (4096, 4001)])
 def test_a_new_m_in_the_same_tiles_never_recompiles(monkeypatch, rows):
-    from tilequant_kernels.cuda import build
-    from tilequant_kernels.cuda.product import kernel_of
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+    from tilequant_kernels.cuda.runtime import build
 
     w = tq.quantize(np.zeros((4096, 1024), F32), "int4")
 
@@ -82,26 +82,28 @@ def test_a_new_m_in_the_same_tiles_never_recompiles(monkeypatch, rows):
     [("int4", "int8", "k32.s32.s8.s8"), ("mxfp4", "fp8", "k32.f32.e4m3.e4m3")],
 )
 def test_the_8_bit_kernels_compile(name, activations, instruction):
-    from tilequant_kernels.cuda import planning, rounding
-    from tilequant_kernels.cuda.product import kernel_of
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+    from tilequant_kernels.cuda.gemm.sm90 import quantize_x
 
     device, scheme = cuda_device(90, 132), tq.FORMATS[name].scheme
     problem, field = Problem(4096, 28672, 8192, "float16"), scheme.field.read_on(device).placed()
     plan = planning.plan_product(device, scheme, field, problem, rounding=activations)
     make, options = kernel_of(plan)
     assert instruction in compiled(make, 90, *options)
-    assert ".local" not in compiled(rounding.round_rows, 90, "bfloat16", activations)
+    assert ".local" not in compiled(quantize_x.round_rows, 90, "bfloat16", activations)
 
 
 @pytest.mark.parametrize("capability", [80, 120])
 def test_the_blocked_kernel_compiles(capability):
-    from tilequant_kernels.cuda import blocked, planning
-    from tilequant_kernels.cuda.product import kernel_of
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+    from tilequant_kernels.cuda.gemm.sm80 import large_m
 
     device, scheme = cuda_device(capability, 108), tq.FORMATS["nvfp4"].scheme
     problem, field = Problem(4096, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
     make, options = kernel_of(planning.plan_product(device, scheme, field, problem))
-    assert make is blocked.multiply_blocked
+    assert make is large_m.multiply_blocked
     assert ("cvt.rn.f16x2.e2m1x2" in compiled(make, capability, *options)) == (capability == 120)
 
 
@@ -124,8 +126,8 @@ WINDOW = Convolution((8, 1, 14, 14), (1, 1, 3, 3), (1,) * 4, (0, 0, 1, 1), (1,) 
     ],
 )
 def test_other_ways_of_addressing_compile(capability, problem, instruction):
-    from tilequant_kernels.cuda import planning
-    from tilequant_kernels.cuda.product import kernel_of
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
 
     device, scheme = cuda_device(capability, 100), tq.FORMATS["mxfp4"].scheme
     plan = planning.plan_product(device, scheme, scheme.field.read_on(device).placed(), problem)
@@ -134,26 +136,27 @@ def test_other_ways_of_addressing_compile(capability, problem, instruction):
 
 
 def test_the_kernels_that_list_rows_compile():
-    from tilequant_kernels.cuda import gathering, listing
+    from tilequant_kernels.cuda.gemm.grouped import gather_x, sort_rows
 
-    assert "atom.shared" in compiled(listing.list_rows, 80, 8, 64)
-    assert "griddepcontrol" in compiled(gathering.gather_rows, 90, 80)
+    assert "atom.shared" in compiled(sort_rows.list_rows, 80, 8, 64)
+    assert "griddepcontrol" in compiled(gather_x.gather_rows, 90, 80)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "q5_1"])
 def test_the_portable_kernels_compile(name):
-    from tilequant_kernels.cuda import encode, transfer, writers
-    from tilequant_kernels.cuda.portable import FLOAT16
+    from tilequant_kernels.cuda.intrinsics.portable import FLOAT16
+    from tilequant_kernels.cuda.quantize import encode
+    from tilequant_kernels.cuda.storage import pack, writers
 
     format = tq.FORMATS[name]
     for make in (
-        transfer.write_band,
-        transfer.read_band,
-        transfer.pick_rows,
+        pack.write_band,
+        pack.read_band,
+        pack.pick_rows,
         writers.write_factors,
     ):
         assert "st.global" in compiled(make, 75, format.scheme)
-    assert ".local" not in compiled(transfer.read_values, 75, format.scheme, FLOAT16)
+    assert ".local" not in compiled(pack.read_values, 75, format.scheme, FLOAT16)
     text = compiled(encode.encode_blocks, 75, format.scheme, format.recipe, FLOAT16, False, False)
     assert ".local" not in text
     if name == "q5_1":  # which multiplies and adds, and divides nowhere but in its rule

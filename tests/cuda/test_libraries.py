@@ -168,8 +168,8 @@ def test_more_than_65535_batches_and_routes(torch):
 
 
 def test_running_out_of_memory_raises(w):
-    from tilequant.facts import BlockQuantFact
-    from tilequant.hardware import allocate
+    from tilequant.core.facts import BlockQuantFact
+    from tilequant.core.hardware import allocate
 
     with pytest.raises(MemoryError, match="out of memory"):
         allocate("cuda:0", BlockQuantFact("int4", (1 << 21, 1 << 21)))

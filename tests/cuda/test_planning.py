@@ -10,10 +10,10 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS
 from tilequant.layout import K, M, N
-from tilequant_kernels.cuda.planning import many_rows_tilings
-from tilequant_kernels.cuda.slabs import Geometry
-from tilequant_kernels.cuda.tiles import Stage
-from tilequant_kernels.problem import Problem
+from tilequant_kernels.cuda.gemm.configs import Stage
+from tilequant_kernels.cuda.gemm.planning import many_rows_tilings
+from tilequant_kernels.cuda.storage.layout import Geometry
+from tilequant_kernels.planning.problem import Problem
 
 
 def plan(name, target, m=1, dtype=np.float16, n=32, k=256, **options):

@@ -16,7 +16,7 @@ from gpu_support import (
     to_device,
 )
 from support import CHECKPOINTS
-from tilequant.gpu_arrays import Library
+from tilequant.interop.gpu_arrays import Library
 
 pytestmark = pytest.mark.portable
 

@@ -7,8 +7,8 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
-from tilequant_kernels.cuda import planning
-from tilequant_kernels.cuda.narrowing import narrowing_of
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import narrowing_of
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,10 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from random_products import KINDS, Case
-from tilequant.dispatch import strategies
-from tilequant_kernels.cuda import planning
-from tilequant_kernels.cuda.tiles import MOST_SPLITS, Blocked
+from tilequant.core.hardware import bind
+from tilequant.ops.dispatch import strategies
+from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.configs import MOST_SPLITS, Blocked
 
 pytestmark = pytest.mark.gpu
 
@@ -50,7 +51,7 @@ def test_every_wgmma_tiling_of_a_wide_format(name, number):
     assert len(tilings) == len(planning.MANY_ROWS) * MOST_SPLITS
     for tiling in tilings[number * MOST_SPLITS :][:MOST_SPLITS]:
         y = np.full((300, 301), np.nan, x.dtype)
-        on_gpu._storage.bind(replace(plan, tuning=tiling)).from_host(x, None, y)
+        bind(on_gpu._storage, replace(plan, tuning=tiling)).from_host(x, None, y)
         assert_product(y, x, w)
 
 
@@ -115,7 +116,7 @@ def test_the_kernels_for_cards_without_wgmma(number, turn):
     plan = tq.explain(x, on_gpu.T, target="sm_80")
     tilings = list(planning.streaming_tilings(gpu, plan.scheme, plan.problem))
     y = np.full((150, 301), np.nan, dtype)
-    on_gpu._storage.bind(replace(plan, device=gpu, tuning=tilings[number])).from_host(x, bias, y)
+    bind(on_gpu._storage, replace(plan, device=gpu, tuning=tilings[number])).from_host(x, bias, y)
     assert_product(y, x, w, bias)
 
 

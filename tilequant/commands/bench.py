@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..encoding import quantize
-from ..facts import fact_for
-from ..hardware import host
-from ..product import matmul
+from tilequant.core.facts import fact_for
+from tilequant.core.hardware import host
+from tilequant.create.quantize import quantize
+from tilequant.ops.matmul import matmul
+
 from .output import print_json, print_table, progress
 from .timing import copies, rest_after_blas, seconds
 

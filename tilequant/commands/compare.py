@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..encoding import quantize, recipe_for
-from ..files import load
-from ..files.entries import Entry, blaming, quoted
-from ..format import Format
-from ..hardware import host
-from ..presets import as_format, fitting
-from ..product import matmul
+from tilequant.core.format import Format
+from tilequant.core.hardware import host
+from tilequant.core.presets import as_format, fitting
+from tilequant.create.quantize import quantize, recipe_for
+from tilequant.files import load
+from tilequant.files.entries import Entry, blaming, quoted
+from tilequant.interop import host_arrays
+from tilequant.ops.matmul import matmul
+
 from .output import print_json, print_table, printable, progress, size_text
 from .timing import copies, rest_after_blas, seconds
 from .weights import Choice, source_of, stored_shape
@@ -33,7 +34,7 @@ def _samples(weights: dict[str, Entry]) -> dict[str, np.ndarray]:
     for at in np.linspace(0, len(names) - 1, min(SAMPLES, len(names))).astype(int):
         source = source_of(weights[names[at]])
         rows = min(prod(source.shape[:-1]), max(1, SAMPLE_VALUES // source.shape[-1]))
-        samples[names[at]] = arrays.as_float32(source.values(slice(0, rows)))
+        samples[names[at]] = host_arrays.as_float32(source.values(slice(0, rows)))
     return samples
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from ..files import Checkpoint
-from ..files.entries import Opaque, type_name
+from tilequant.files import Checkpoint
+from tilequant.files.entries import Opaque, type_name
+
 from .output import print_table, size_text
 
 

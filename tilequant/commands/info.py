@@ -4,15 +4,15 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-from tilequant_kernels import cache
-from tilequant_kernels.cuda import discovery
+from tilequant import __version__
+from tilequant.core.hardware import devices
+from tilequant.core.presets import FORMATS
+from tilequant_kernels.cuda.runtime import discovery
+from tilequant_kernels.jit import cache
 from tilequant_kernels.layout.fields import Quant
 from tilequant_kernels.layout.numbers import E2M1, E4M3
 from tilequant_kernels.layout.target import Device
 
-from .. import __version__
-from ..hardware import devices
-from ..presets import FORMATS
 from .output import print_json, print_table, printable
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..files import load
+from tilequant.files import load
+
 from .contents import described, print_formats, size_cells, summary
 from .output import print_json, print_table, printable
 

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tilequant_kernels.storage import Band
+from tilequant.core.facts import BlockQuantFact
+from tilequant.core.format import Format
+from tilequant.core.presets import FORMATS, as_format, fitting, misfit
+from tilequant.create.quantize import quantize_source, recipe_for
+from tilequant.files import Checkpoint, load, save
+from tilequant.files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
+from tilequant.files.gguf_tensors import as_stored
+from tilequant.files.recognition import UnreadLayers
+from tilequant_kernels.storage.base import Band
 
-from ..encoding import quantize_source, recipe_for
-from ..facts import BlockQuantFact
-from ..files import Checkpoint, load, save
-from ..files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
-from ..files.gguf_tensors import as_stored
-from ..files.recognition import UnreadLayers
-from ..format import Format
-from ..presets import FORMATS, as_format, fitting, misfit
 from .contents import described, print_formats, summary
 from .output import print_json, printable, progress, size_text
 from .weights import Choice, source_of, stored_shape

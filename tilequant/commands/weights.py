@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.storage import Band
-
-from .. import arrays
-from ..facts import BlockQuantFact
-from ..files.entries import Entry, Packed
-from ..indexing import regrouped
-from ..sources import HostSource
-from ..tensor import assemble
+from tilequant.core.facts import BlockQuantFact
+from tilequant.core.indexing import regrouped
+from tilequant.create.host_source import HostSource
+from tilequant.files.entries import Entry, Packed
+from tilequant.interop import host_arrays
+from tilequant.tensor import assemble
+from tilequant_kernels.storage.base import Band
 
 SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
 # Matrices that are not multiplied, routers, and what llama.cpp can run only as floats.
@@ -47,7 +46,7 @@ class Choice(NamedTuple):
         def matches(patterns: Sequence[str]) -> bool:
             return any(fnmatchcase(name, pattern) for pattern in patterns)
 
-        is_float = isinstance(entry, np.ndarray) and entry.dtype.name in arrays.FLOAT_NAMES
+        is_float = isinstance(entry, np.ndarray) and entry.dtype.name in host_arrays.FLOAT_NAMES
         if not (is_float or isinstance(entry, Packed)) or len(entry.shape) < 2 or 0 in entry.shape:
             return False
         is_usual = stored_shape(entry)[-1] >= SHORTEST_ROW and not matches(NOT_WEIGHTS)
@@ -62,7 +61,7 @@ class _DecodedSource(HostSource):
     """Decodes a band at a time, since the whole in float32 would dwarf the file's own tensors."""
 
     def __init__(self, entry: Packed) -> None:
-        self._entry, self.shape, self.dtype = entry, entry.fact.shape, arrays.FLOAT32
+        self._entry, self.shape, self.dtype = entry, entry.fact.shape, host_arrays.FLOAT32
 
     def is_ready(self) -> bool:
         return False

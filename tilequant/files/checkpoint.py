@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor import QuantizedTensor
+from tilequant.tensor import QuantizedTensor
+
 from . import containers, folders, gguf_file, gguf_tensors, safetensors_file
 from .containers import Contents
 from .entries import Entry, Maker, Opaque, Packed, blaming, quoted

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.storage import Band, bands
-
-from .. import arrays
-from ..facts import BlockQuantFact
-from ..tensor import QuantizedTensor, assemble
+from tilequant.core.facts import BlockQuantFact
+from tilequant.interop import host_arrays
+from tilequant.tensor import QuantizedTensor, assemble
+from tilequant_kernels.storage.base import Band, bands
 
 
 class Packed(NamedTuple):
@@ -76,7 +75,9 @@ Maker = Callable[[], Entry]
 def entry_of(tensor: Any) -> Entry:
     if isinstance(tensor, QuantizedTensor):
         return Packed.of(tensor)
-    return arrays.as_numpy("save", "it", tensor.cpu() if arrays.is_torch(tensor) else tensor)
+    return host_arrays.as_numpy(
+        "save", "it", tensor.cpu() if host_arrays.is_torch(tensor) else tensor
+    )
 
 
 def type_name(entry: Entry) -> str:

@@ -4,10 +4,10 @@ from math import gcd, prod
 
 import numpy as np
 
-from tilequant_kernels.layout.packing import ceil_div
+from tilequant.core.format import BLOCK_MULTIPLE, Format
+from tilequant.core.presets import FORMATS
+from tilequant_kernels.layout.counting import ceil_div
 
-from ..format import BLOCK_MULTIPLE, Format
-from ..presets import FORMATS
 from .containers import checked_shape, json_object
 from .entries import Packed
 from .integer_layouts import configured_tiles, signed_zeros, with_zeros

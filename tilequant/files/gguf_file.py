@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, BinaryIO
 
-from tilequant_kernels.layout.packing import round_up
+from tilequant_kernels.layout.counting import round_up
 
 from . import containers
 from .containers import LONGEST_HEADER, MOST_TENSORS, Contents, require_within

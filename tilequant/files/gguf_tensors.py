@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilequant.convert.block_bytes import block_reader, blocks_of
+from tilequant.core.facts import BlockQuantFact
+from tilequant.core.format import Format
+from tilequant.core.presets import FORMATS
 from tilequant_kernels.layout.numbers import as_dtype
-from tilequant_kernels.storage import Band
+from tilequant_kernels.storage.base import Band
 
-from ..facts import BlockQuantFact
-from ..format import Format
-from ..interleaved import block_reader, blocks_of
-from ..presets import FORMATS
 from .containers import chunks
 from .entries import Entry, Opaque, Packed, type_name
 

@@ -5,22 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.layout.packing import ceil_div
+from tilequant.convert import bitstreams
+from tilequant.core.format import Block, Format
+from tilequant.core.presets import FORMATS
+from tilequant_kernels.layout.counting import ceil_div
 
-from .. import bitstreams
-from ..format import Block, Format
-from ..presets import FORMATS
 from .entries import Packed, quoted
-from .layers import (
-    FLOATS,
-    CodeReader,
-    Layer,
-    Shape,
-    blocked,
-    count,
-    packed_from,
-    stream_reader,
-)
+from .layers import FLOATS, CodeReader, Layer, Shape, blocked, count, packed_from, stream_reader
 
 _WORDS = "int32", "int16", "int8", "int64"
 _AWQ_SLOTS = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight output columns

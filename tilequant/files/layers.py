@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.layout.packing import ceil_div
+from tilequant.convert import bitstreams
+from tilequant.convert.parts import band_reader
+from tilequant.core.facts import BlockQuantFact
+from tilequant.core.format import Block, Format
+from tilequant.core.presets import FORMATS
+from tilequant_kernels.layout.counting import ceil_div
 
-from .. import bitstreams
-from ..facts import BlockQuantFact
-from ..format import Block, Format
-from ..parts import band_reader
-from ..presets import FORMATS
 from .entries import Entry, Opaque, Packed, quoted
 
 Shape = tuple[int, ...]

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.layout.packing import ceil_div
+from tilequant.convert import bitstreams
+from tilequant.convert.block_bytes import block_reader, blocks_of
+from tilequant.convert.portable import describe, restore_format
+from tilequant.core.facts import BlockQuantFact
+from tilequant.core.format import Format
+from tilequant_kernels.layout.counting import ceil_div
 
-from .. import bitstreams
-from ..facts import BlockQuantFact
-from ..format import Format
-from ..interleaved import block_reader, blocks_of
-from ..pickling import describe, restore_format
 from .containers import checked_shape, json_object
 from .entries import Packed, entry_of, quoted
 from .layers import Layer, packed_from

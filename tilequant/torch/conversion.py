@@ -6,11 +6,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ..dispatch import checked_options
-from ..encoding import quantize, recipe_for
-from ..format import Format
-from ..presets import as_format, fitting, misfit
-from ..tensor import QuantizedTensor
+from tilequant.core.format import Format
+from tilequant.core.presets import as_format, fitting, misfit
+from tilequant.create.quantize import quantize, recipe_for
+from tilequant.ops.dispatch import checked_options
+from tilequant.tensor import QuantizedTensor
+
 from .layers import Conv2d, Embedding, Linear
 from .module import QuantizedModule
 

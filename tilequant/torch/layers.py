@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..dispatch import checked_options
-from ..product import matmul
-from ..spatial import per_axis
-from ..tensor import QuantizedTensor
+from tilequant.ops.dispatch import checked_options
+from tilequant.ops.matmul import matmul
+from tilequant.ops.spatial import per_axis
+from tilequant.tensor import QuantizedTensor
+
 from . import ops
 from .module import QuantizedModule
 

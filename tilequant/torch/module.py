@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import arrays
-from ..files import native
-from ..files.entries import Packed
-from ..tensor import QuantizedTensor, require_quantized
+from tilequant.core.tensor_base import require_quantized
+from tilequant.files import native
+from tilequant.files.entries import Packed
+from tilequant.interop import host_arrays
+from tilequant.tensor import QuantizedTensor
+
 from . import ops
 
 # Each tensor's copies by device, so that layers with tied weights stay tied when they move.
@@ -39,9 +41,11 @@ _TYPED: weakref.WeakValueDictionary[tuple, _TypedWeight] = weakref.WeakValueDict
 
 
 def _as_tensor(array: Any) -> Tensor:
-    if arrays.is_torch(array):
+    if host_arrays.is_torch(array):
         return array
-    return arrays.in_kind(torch.empty(0), np.array(arrays.as_floats("bias", "bias", array)))
+    return host_arrays.in_kind(
+        torch.empty(0), np.array(host_arrays.as_floats("bias", "bias", array))
+    )
 
 
 class QuantizedModule(nn.Module):
@@ -109,7 +113,7 @@ class QuantizedModule(nn.Module):
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         for name, array in native.arrays_of(f"{prefix}weight", Packed.of(self._weight)).items():
-            destination[name] = arrays.in_kind(self._key, array)
+            destination[name] = host_arrays.in_kind(self._key, array)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import gpu_arrays
-from ..convolution import conv
-from ..product import matmul
-from ..tensor import QuantizedTensor
+from tilequant.interop import gpu_arrays
+from tilequant.ops.conv import conv
+from tilequant.ops.matmul import matmul
+from tilequant.tensor import QuantizedTensor
 
 
 def attach(key: Tensor, weights: QuantizedTensor) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
-from .packing import ceil_div
+from .counting import ceil_div
 
 Axis = int
 

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from .axes import Axis, shown
-from .packing import ceil_div
+from .counting import ceil_div
 from .projection import AxisMap, DynamicScale, Projection, scale_bound
 
 

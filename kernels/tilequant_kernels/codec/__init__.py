@@ -1,0 +1,1 @@
+"""What stored bits mean, on any device: schemes, decoders, and the rules that encode."""

@@ -1,0 +1,1 @@
+"""The CPU's matrix product: planner, launcher, loop nests, micro-kernels and epilogue."""

@@ -1,0 +1,169 @@
+"""The staged int8 tile on Intel's matrix unit. Its sums equal the vector tile's, bit for bit.
+
+Four tile registers take turns at sums, two at 16 records' levels, and two at a staged step of
+half a panel. They are not renamed, so taking turns is what lets their work overlap.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.types import float32, int32, uint8
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.strands import STRAND, Cursor
+from tilequant_kernels.cpu.intrinsics.isa import Isa
+from tilequant_kernels.cpu.intrinsics.njit import Task, inline
+from tilequant_kernels.cpu.intrinsics.primitives import I8, Definition, Tile, Value, Vec, primitive
+from tilequant_kernels.cpu.intrinsics.vec import (
+    add_outer,
+    convert,
+    fma,
+    load,
+    scratch,
+    side_by_side,
+    splat,
+    store,
+    zeros,
+)
+from tilequant_kernels.cpu.storage.layout import QUAD, Share
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.fields import Field
+
+from .microkernel_int8 import Int8Tiles
+from .pack_x import GROUP_STEPS
+
+SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
+SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
+STORE_LAG, SCALE_LAG = 1, 3  # spans; a sum takes 52 cycles, and a store some 200 more
+FETCHES = GROUP_STEPS // 2  # the most steps that half a tile looks ahead from
+
+_SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // QUAD, ROW_BYTES)] * 2
+_CONFIGURATION = struct.pack(
+    "<B15x8H16x8B8x", 1, *(width for _, width in _SHAPES), *(rows for rows, _ in _SHAPES)
+)
+
+
+def _one_of(*texts: str) -> Callable[..., Any]:
+    """Make `run(choice, *integers)`. Tile registers are named in the text, so each has its own."""
+
+    @primitive
+    def run(*kinds: Any) -> Definition:
+        def emit(b: Any, row: int, choice: Value, *values: Value) -> Value:
+            kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+            for number, text in enumerate(texts):
+                with b.if_then(b.icmp_signed("==", choice, choice.type(number))):
+                    b.asm(kind, text, "r," * len(values) + "~{memory}", values, side_effect=True)
+            return I8(0)
+
+        return types.int8, emit
+
+    return run
+
+
+_configure, _save_configuration = _one_of("ldtilecfg ($0)"), _one_of("sttilecfg ($0)")
+_clear = _one_of(*(f"tilezero %tmm{sums}" for sums in SUMS))
+_store = _one_of(*(f"tilestored %tmm{sums}, ($0,$1)" for sums in SUMS))
+_add_product = _one_of(
+    *(
+        f"tileloadd ($0,$1), %tmm{x}; tileloadd ($2,$3), %tmm{w}; "
+        f"tdpbssd %tmm{w}, %tmm{x}, %tmm{sums}"
+        for sums in SUMS
+        for x, w in OPERANDS
+    )
+)
+
+
+def with_tile_registers(task: Task) -> Task:
+    """The thread's own shapes are put back: ggml sets them once, and faults if they change."""
+    Configuration, words = Vec(uint8, 64), struct.unpack("8q", _CONFIGURATION)
+
+    @inline
+    def configured(job: Any, index: int) -> None:
+        configuration, theirs = scratch(Configuration), scratch(Configuration)
+        _save_configuration(0, theirs)
+        for word in unroll(8):
+            store(words[word], configuration + 8 * word)
+        _configure(0, configuration)
+        task(job, index)
+        _configure(0, theirs)
+
+    return configured
+
+
+class AmxTiles(Int8Tiles):
+    def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
+        super().__init__(scheme, field, isa)
+        self.staged_bias = 0  # the unit takes signed weights
+
+    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
+        half_tile, Floats = self._half_tile(look_ahead), Vec(float32, SIDE, SIDE)
+        x_scale, stride = self.record.scale, self.record.nbytes
+
+        @inline
+        def matrix_tile(
+            stage: Address, steps: int, records: Address, step_bytes: int, share: Share
+        ) -> Tile:
+            left = half_tile((stage, steps, records, step_bytes), share, 0)
+            right = half_tile((stage + ROW_BYTES, steps, records, step_bytes), share, FETCHES)
+            scales = splat(Floats, records + x_scale, stride)
+            return side_by_side(left * scales, right * scales)
+
+        return matrix_tile
+
+    def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
+        """While the unit multiplies one span, the vector units scale an earlier one."""
+        span_steps, x_total, stride = self.record.span_steps, self.record.total, self.record.nbytes
+        spans, is_affine = GROUP_STEPS // span_steps, self.scheme.is_affine
+        line_bytes, sum_bytes = 4 * self.isa.panel_rows, SIDE * ROW_BYTES
+        staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // QUAD * line_bytes
+        Floats, Words, Line = Vec(float32, SIDE, SIDE), Vec(int32, SIDE, SIDE), Vec(float32, SIDE)
+        AllSums, turns = Vec(uint8, spans * sum_bytes), spans + SCALE_LAG
+
+        @inline
+        def multiply(group: Cursor, span: int) -> None:
+            stage, steps, records, step_bytes = group
+            _clear(span % 4)
+            for later in unroll(span_steps):
+                step = span * span_steps + later
+                x, w = records + step * step_bytes, stage + step * staged_bytes
+                choice = 2 * (span % 4) + step % 2 if step < steps else -1
+                _add_product(choice, x, stride, w, line_bytes)
+
+        @inline
+        def take_turn(group: Cursor, turn: int, sums: Address, total: Tile) -> Tile:
+            stage, steps, records, step_bytes = group
+            if turn < spans:
+                multiply(group, turn)
+            span, step = turn - STORE_LAG, (turn - SCALE_LAG) * span_steps
+            if 0 <= span < spans:
+                _store(span % 4, sums + span * sum_bytes, ROW_BYTES)
+            if 0 <= step < steps:
+                scale = stage + step * staged_bytes + scale_at
+                products = load(Words, sums + (turn - SCALE_LAG) * sum_bytes, ROW_BYTES)
+                total = fma(convert(products, float32), load(Line, scale), total)
+                if is_affine:
+                    x_sums = records + step * step_bytes + x_total
+                    total = add_outer(total, load(Line, scale + line_bytes), x_sums, stride)
+            return total
+
+        @inline
+        def fetch_in_turn(share: Share, fetched: int, turn: int) -> None:
+            """Asked for all at once, the lines would stall the core: 20% slower at 16 rows."""
+            for fetch in unroll(FETCHES):
+                step = share.first + (fetched + fetch) * share.stride
+                if turn == fetch * turns // FETCHES and step < share.limit:
+                    look_ahead(share.weights, share.panel, step)
+
+        @inline
+        def half_tile(group: Cursor, share: Share, fetched: int) -> Tile:
+            total, sums = zeros(Floats), scratch(AllSums)
+            for turn in unroll(turns):
+                fetch_in_turn(share, fetched, turn)
+                total = take_turn(group, turn, sums, total)
+            return total
+
+        return half_tile

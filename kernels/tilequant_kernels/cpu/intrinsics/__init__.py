@@ -1,0 +1,1 @@
+"""The vocabulary of CPU kernels: instruction sets, register tiles and their operations."""

@@ -1,0 +1,162 @@
+"""The instruction sets, their tile sizes, and how each multiplies bytes."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.layout.fields import Field, Placed
+
+GROUP = 256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
+
+
+DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
+
+
+class Heights(NamedTuple):
+    """MR: how many rows of `x` the register tiles take.
+
+    staged         of the tile that reads a decoded stage
+    fused          of those that decode as they multiply, which cover all other rows
+    fewest_staged  below this many rows, storing a stage costs more than decoding again
+    fewest_left    from this many rows, a short last strip is faster on the staged tile
+    """
+
+    staged: int
+    fused: tuple[int, ...]
+    fewest_staged: int
+    fewest_left: int
+
+
+@dataclass(frozen=True)
+class Isa:
+    """An instruction set, and the register tiles that suit it.
+
+    needs       LLVM's names for the features that it takes
+    panel_rows  NR: weight rows side by side, one to a 32-bit lane
+    cheap_rows  `fewest_staged` for int8 where a shift and a mask are all the decoding there is
+    ahead       how many steps ahead the fused tiles prefetch weights
+    matrix      the int8 tiles where a matrix unit multiplies the stage
+    """
+
+    name: str
+    needs: tuple[str, ...]
+    register_bits: int
+    panel_rows: int
+    dot: DotKind
+    int8: Heights
+    float32: Heights
+    cheap_rows: int = 0
+    ahead: int = 8  # 512 bytes of each stream: on a Zen 4, twice that is 12% slower at one row
+    matrix: Heights | None = None
+
+    def has_matrix_unit_for(self, scheme: Scheme) -> bool:
+        """Each span's sums leave the unit through memory, which a span of 16 cannot repay."""
+        return self.matrix is not None and scheme.span(STRAND) == STRAND
+
+    def heights(self, scheme: Scheme, rounded: bool) -> Heights:
+        if not rounded:
+            return self.float32
+        if self.matrix and self.has_matrix_unit_for(scheme):
+            return self.matrix
+        is_cheap_to_decode = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
+        if self.cheap_rows and is_cheap_to_decode:
+            return self.int8._replace(fewest_staged=self.cheap_rows)
+        return self.int8
+
+
+# A panel is two registers wide on x86, so each broadcast activation is used twice. The figures
+# behind these choices are from benchmarks/test_cpu_matmul.py on an Ice Lake.
+_AVX512 = Isa(
+    name="avx512vnni",
+    needs=("avx512vnni", "avx512bw", "avx512vl"),
+    register_bits=512,
+    panel_rows=32,
+    dot="vnni",
+    # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
+    int8=Heights(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
+    ahead=4,  # the same 512 bytes
+    cheap_rows=48,  # fused is 27% faster at 16 rows, and even at 64
+    # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
+    float32=Heights(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
+)
+_AVX2 = Isa(
+    name="avx2",
+    needs=("avx2", "fma", "f16c"),
+    register_bits=256,
+    panel_rows=16,
+    dot="narrow",
+    # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
+    int8=Heights(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
+    cheap_rows=12,  # on a Zen 4, fused is 4 to 26% faster at 8 rows, and about even at 12
+    # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
+    float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
+)
+# Spans of 16 never reach the matrix unit, and keep the Ice Lake's tiles.
+_AMX = replace(
+    _AVX512,
+    name="amx",
+    needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
+    matrix=Heights(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
+    ahead=16,  # on a Xeon 8 to 32 are alike, and 8% faster than none
+)
+_AVX_VNNI = replace(
+    _AVX2,
+    name="avxvnni",
+    needs=(*_AVX2.needs, "avxvnni"),
+    dot="vnni",
+    # Twelve chains, since no product waits in a register. The thresholds are unmeasured.
+    int8=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=4),
+)
+# Unmeasured: AVX2's sums take the same share of NEON's registers.
+_NEON = Isa(
+    "neon", ("neon", "dotprod"), 128, 16, "sdot", Heights(4, (2, 1), 4, 3), Heights(6, (2, 1), 6, 5)
+)
+# Untuned: it is there to be correct on any processor.
+_GENERIC = Isa("generic", (), 128, 16, "portable", Heights(2, (1,), 2, 2), Heights(2, (1,), 2, 2))
+
+ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENERIC)}  # best first
+
+
+class ByteLevels(NamedTuple):
+    """A scheme's centred levels as int8: `level = table[code] * unit`."""
+
+    table: np.ndarray
+    unit: float
+
+    @staticmethod
+    def of(scheme: Scheme, field: Field) -> "ByteLevels | None":
+        """None unless the levels are small integers that arithmetic or a byte shuffle finds."""
+        if isinstance(field, Placed) or not (scheme.has_integer_codes or field.bits <= 4):
+            return None
+        for unit in (1.0, 0.5):
+            if np.isin(scheme.levels / unit, np.arange(-128, 128)).all():
+                return ByteLevels((scheme.levels / unit).astype(np.int64), unit)
+        return None
+
+
+class Dot(NamedTuple):
+    """A way to multiply four weight bytes by four activation bytes in each 32-bit lane.
+
+    span  the columns that are summed as integers before a scale is applied
+    bias  x86 wants unsigned weights, so this is added to each level, and the activations carry
+          a correction that takes it out again
+    """
+
+    kind: DotKind
+    span: int
+    bias: int = 0
+
+    @staticmethod
+    def of(isa: Isa, scheme: Scheme, levels: ByteLevels) -> "Dot":
+        bias, reach = max(0, -int(levels.table.min())), int(abs(levels.table).max())
+        span = scheme.span(GROUP)
+        if isa.dot != "narrow":
+            return Dot(isa.dot, span, bias * (isa.dot == "vnni"))
+        # Summing in int16 halves the work. Each sum gets half of a span's products.
+        fitting = [
+            length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15
+        ]
+        return Dot("narrow", min(span, fitting[0]), bias) if fitting else Dot("signed", span)

@@ -1,0 +1,1 @@
+"""The CPU's encoders, with the searches that only the CPU has."""

@@ -1,0 +1,1 @@
+"""Compiles, caches and loads CPU kernels, and runs them on a pool of threads."""

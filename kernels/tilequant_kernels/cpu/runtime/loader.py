@@ -1,0 +1,127 @@
+"""Compiles tasks for this processor, keeps their machine code on disk, and loads it.
+
+A task is `task(job, index)`: piece `index` of the work that `job`, a named tuple of integers,
+describes. Its machine code needs neither the interpreter nor its lock.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+from numba.core.registry import cpu_target
+
+from tilequant_kernels.cpu.intrinsics.isa import ISAS, Isa
+from tilequant_kernels.cpu.intrinsics.njit import Task, optimized
+from tilequant_kernels.jit.cache import cached, digest
+from tilequant_kernels.jit.params import Address, flatten
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and its hwcap.h for arm64
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # and xstate.rst
+
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
+
+
+@functools.cache
+def _target() -> tuple[str, str, str]:
+    """Numba's triple, processor and features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES set."""
+    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    if is_arm and numba.config.CPU_FEATURES is None and _has_arm_dot_product():
+        features = f"{features},+neon,+dotprod".lstrip(",")
+    return triple, processor, features
+
+
+def _has_arm_dot_product() -> bool:
+    """Ask the system, because LLVM's list of the host's features leaves this one out."""
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return sys.platform == "darwin"  # every Arm Mac has it
+
+
+def processor_name() -> str:
+    return _target()[1]
+
+
+@functools.cache
+def host_isa() -> Isa:
+    features = _target()[2].split(",")
+    present = (isa for isa in ISAS.values() if all(f"+{n}" in features for n in isa.needs))
+    return next(isa for isa in present if isa.matrix is None or _may_use_tile_registers())
+
+
+def _may_use_tile_registers() -> bool:
+    """Linux saves AMX's registers only for a process that has asked."""
+    request = _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, request))
+
+
+def _machine() -> Any:
+    triple, processor, features = _target()
+    # LLVM's models of Zen hoist broadcasts until the tiles spill, and can double the compile time.
+    processor = "x86-64" if processor.startswith("znver") else processor
+    llvm.initialize_native_asmparser()  # for inline assembly
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, opt=3, jit=True)
+
+
+@functools.cache
+def _engine() -> Any:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    # Never freed: the pool's threads run its code until the process ends.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def address_of(array: Any) -> Address:
+    """`array.ctypes.data`, five times faster: NumPy's C API puts it first after the header."""
+    return _word_at(id(array) + _HEADER_BYTES).value
+
+
+def pack_job(job: tuple) -> bytes:
+    """A job's bytes, as its task reads them."""
+    numbers = flatten(job)
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+_loaded: dict[tuple, Address] = {}
+
+
+def compiled(make: Callable[..., Task], example: tuple, *options: Any) -> Address:
+    """The C entry point of the task `make(*options)`, for jobs shaped like `example`."""
+    key = (make, *options)
+    if key not in _loaded:
+        with _compiling:
+            if key not in _loaded:
+                _loaded[key] = _load(make, example, options)
+    return _loaded[key]
+
+
+def _load(make: Callable[..., Task], example: tuple, options: tuple) -> Address:
+    key = (make.__module__, make.__name__, options, _target())
+    name = f"{make.__name__}_{digest(key)}"
+    versions = numba.__version__, llvmlite.__version__
+
+    def build() -> bytes:
+        machine = _machine()
+        return machine.emit_object(optimized(make(*options), example, name, machine))
+
+    code = cached((key, versions), build)
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return _engine().get_function_address(name)

@@ -1,0 +1,1 @@
+"""The GPU's matrix product: planner, launcher, three tiers of kernels and one epilogue."""

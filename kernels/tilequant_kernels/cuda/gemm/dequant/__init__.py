@@ -1,0 +1,1 @@
+"""Turns packed weights into the tensor cores' A operand, in registers."""

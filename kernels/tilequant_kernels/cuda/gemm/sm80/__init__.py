@@ -1,0 +1,1 @@
+"""The `mma.sync` kernels, for every card from sm_80."""

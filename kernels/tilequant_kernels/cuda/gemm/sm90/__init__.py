@@ -1,0 +1,1 @@
+"""The `wgmma` kernel, for Hopper: a TMA producer and consumer warpgroups."""

@@ -1,0 +1,218 @@
+"""The PTX instructions that the tensor-core kernels use, by name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.layout.numbers import BF16, F16, FloatFormat
+
+from .isa import TENSOR_MAP, pieces
+from .ptx import device, on_each_half, ptx, vector
+
+Instruction = Callable[..., Any]
+Floats = tuple[np.float32, ...]
+
+# Bits.
+and_xor = ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", "r", "rrr", pure=True)  # (a & b) ^ c
+bit_select = ptx("lop3.b32 $0, $1, $2, $3, 0xE4;", "r", "rrr", pure=True)  # a where c, else b
+permute_bytes = ptx("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
+lane_zero_has = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")  # ptxas knows it is uniform
+
+
+class Halves(NamedTuple):
+    """Arithmetic on pairs of 16-bit floats. sm_80 has only `fma` for bfloat16, so all use that."""
+
+    number: FloatFormat
+    name: str  # as PTX spells the type
+    fma: Instruction
+    pack: Instruction  # (low, high), from float32
+    mma: Instruction  # (a, b, sums), m16n8k16
+    unpack: Instruction  # to float32
+
+    def pair(self, value: float) -> int:
+        """The bits of `value` in both halves."""
+        return int(np.array(value).astype(self.number.dtype).view(np.uint16)) * 0x10001
+
+
+@functools.cache
+def halves_of(dtype: str) -> Halves:
+    number, name = (F16, "f16") if dtype == "float16" else (BF16, "bf16")
+    operands = f"{vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)}"
+    mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
+    return Halves(
+        number,
+        name,
+        fma=ptx(f"fma.rn.{name}x2 $0, $1, $2, $3;", "r", "rrr", pure=True),
+        pack=ptx(f"cvt.rn.{name}x2.f32 $0, $2, $1;", "r", "ff", pure=True),
+        mma=ptx(mma, "ffff", "rrrrrrffff", pure=True),
+        unpack=on_each_half(f"cvt.f32.{name}", "ff"),
+    )
+
+
+convert_e2m1 = ptx(  # sm_100a and sm_120a: each byte's two codes become a pair of float16
+    "{.reg .b8 b0, b1, b2, b3; mov.b32 {b0, b1, b2, b3}, $4;"
+    + "".join(f"cvt.rn.f16x2.e2m1x2 ${byte}, b{byte};" for byte in range(4))
+    + "}",
+    "rrrr",
+    "r",
+    pure=True,
+)
+
+# Two words, each with one half twice. As operands of arithmetic on halves, they cost nothing.
+doubled_halves = ptx(
+    "{.reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b};}",
+    "rr",
+    "r",
+    pure=True,
+)
+
+# sm_89: four bytes of E4M3, from two pairs of float16 or from four float32.
+_TO_E4M3 = "{{.reg .b16 a, b; {0} a, {1}; {0} b, {2}; mov.b32 $0, {{a, b}};}}"
+to_e4m3 = ptx(_TO_E4M3.format("cvt.rn.satfinite.e4m3x2.f16x2", "$1", "$2"), "r", "rr", pure=True)
+floats_to_e4m3 = ptx(
+    _TO_E4M3.format("cvt.rn.satfinite.e4m3x2.f32", "$2, $1", "$4, $3"), "r", "ffff", pure=True
+)
+larger_halves = ptx("max.u16x2 $0, $1, $2;", "r", "rr", pure=True)  # sm_90
+warp_maximum = ptx("redux.sync.max.u32 $0, $1, -1;", "r", "r")
+
+# Memory.
+STREAMED = "global.nc.L1::no_allocate"  # each weight is read once, so leave L1 to `x`
+
+
+def _if(guard: int, text: str) -> str:
+    return f"{{.reg .pred p; setp.ne.u32 p, ${guard}, 0; {text.replace('@', '@p ')}}}"
+
+
+def words_loader(space: str, words: int, lanes: int) -> Instruction:
+    """Make `load(address, lane, is_wanted)` for one lane's words, stored in pieces.
+
+    Unwanted words are undefined. A tuple cannot be empty, so no words come as one.
+    """
+    if not words:
+        return device(lambda address, lane, is_wanted: (np.uint32(0),))
+    kind, text = "r" if space == "shared" else "l", ""
+    for first, width in pieces(words):
+        operand, size = words + (4, 2, 1).index(width), f".v{width}" * (width > 1)
+        text += f"@ld.{space}{size}.b32 {vector(first, width)}, [${operand}+{4 * lanes * first}];"
+    load = ptx(_if(words + 3, text), "r" * words, 3 * kind + "r", as_tuple=True)
+    return device(
+        lambda at, lane, wanted: load(at + 16 * lane, at + 8 * lane, at + 4 * lane, wanted)
+    )
+
+
+load_four = ptx(f"ld.global.nc.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l", pure=True)
+_ZEROS = "".join(f"mov.b32 ${word}, 0;" for word in range(4))
+load_words_or_zeros = ptx(_if(5, f"{_ZEROS} @ld.global.v4.b32 {vector(0, 4)}, [$4];"), "rrrr", "lr")
+store_words_if = ptx(_if(5, f"@st.global.v4.b32 [$0], {vector(1, 4)};"), "", "lrrrrr")
+load_two = ptx(f"ld.global.v2.f32 {vector(0, 2)}, [$2];", "ff", "l")
+inverse = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a power of two
+copy_sixteen_bytes = ptx(
+    "{.reg .v4 .b32 t; ld.global.v4.b32 t, [$1]; st.global.v4.b32 [$0], t;}", "", "ll"
+)
+load_shared_long = ptx("ld.shared.b64 $0, [$1];", "l", "r")
+store_shared_long = ptx("st.shared.b64 [$0], $1;", "", "rl")
+store_shared_word = ptx("st.shared.b32 [$0], $1;", "", "rr")
+store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
+store_half_if = ptx(_if(2, "@st.global.b16 [$0], $1;"), "", "lhr")
+prefetch_if = ptx(_if(1, "@prefetch.global.L2 [$0];"), "", "lr")
+prefetch_to_l1_if = ptx(_if(1, "@prefetch.global.L1 [$0];"), "", "lr")
+load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")
+store_shared_four = ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", "", "rffff")
+shared_offset = ptx(
+    "{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True
+)
+load_matrices = ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];", "rrrr", "r")
+# (target, source, exists, is_wanted): 16 bytes, or zeros if they do not exist. Caching in L1 (.ca)
+# is up to 1.6 times faster than not (.cg) at 16 rows.
+_COPY = ".reg .pred q; setp.eq.u32 q, $2, 0; @cp.async.ca.shared.global [$0], [$1], 16, q;"
+copy_async_if = ptx(_if(3, _COPY), "", "rlrr")
+copy_past_l1_if = ptx(_if(3, _COPY.replace(".ca.", ".cg.")), "", "rlrr")
+commit_copies = ptx("cp.async.commit_group;")
+
+
+def copies_waiter(in_flight: int) -> Instruction:
+    return ptx(f"cp.async.wait_group {in_flight}; bar.warp.sync -1;")
+
+
+# sm_90: dependent launch, barriers in shared memory, the copy engine (TMA) and clusters.
+let_next_kernel_start = ptx("griddepcontrol.launch_dependents;")
+wait_for_previous_kernel = ptx("griddepcontrol.wait;")
+
+barrier_init = ptx("mbarrier.init.shared.b64 [$0], $1;", "", "rr")
+publish_barriers = ptx("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;")
+barrier_arrive_if = ptx(_if(1, "@mbarrier.arrive.shared.b64 _, [$0];"), "", "rr")
+barrier_expect = ptx("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "", "rr")
+_WAIT = "{{.reg .pred p; AGAIN: mbarrier.try_wait.parity{}.shared.b64 p, [$0], {}; @!p bra AGAIN;}}"
+barrier_wait = ptx(_WAIT.format("", "$1"), "", "rr")
+
+# Only for a lane chosen so does ptxas know that it copies alone, and spare each copy a loop.
+is_elected = ptx("{.reg .pred p; elect.sync _|p, -1; selp.u32 $0, 1, 0, p;}", "r")
+_BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
+copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
+copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
+tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
+prefetch_tensor_map = ptx("prefetch.tensormap [$0];", "", "l")
+
+# Relaxed, because a release would wait for a fence of all memory.
+sync_cluster = ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+send_four = ptx(  # (offset, barrier, rank of a block in the cluster, my rank, four floats)
+    "{.reg .pred p; .reg .u32 t, b; setp.eq.u32 p, $2, $3;"
+    f"@p st.shared.v4.f32 [$0], {vector(4, 4)};"
+    "mapa.shared::cluster.u32 t, $0, $2; mapa.shared::cluster.u32 b, $1, $2;"
+    "@!p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    f" [t], {vector(4, 4)}, [b];}}",
+    "",
+    "rrrrffff",
+)
+wait_for_neighbours = ptx(_WAIT.format(".acquire.cluster", 0), "", "r")
+
+# sm_90a: warpgroup MMA.
+wgmma_fence = ptx("wgmma.fence.sync.aligned;")
+_TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between two teams
+take_turn, give_turn = ptx(_TAKE_TURN.format(0), "", "r"), ptx(_GIVE_TURN.format(0), "", "r")
+
+
+def wgmma(halves: Halves, tokens: int) -> Instruction:
+    """Make `sums = multiply(sums, a, descriptor of b)`, m64 by `tokens` by k16."""
+    count = tokens // 2
+    operands = f"{vector(0, count)}, {vector(2 * count, 4)}, ${2 * count + 4}"
+    shape = f"m64n{tokens}k16.f32.{halves.name}.{halves.name}"
+    text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, 1, 1, 1, 0;"
+    return ptx(text, "f" * count, "rrrrl", tied=True)
+
+
+def byte_wgmma(weights: str, tokens: int) -> Instruction:
+    """Make `sums = multiply(16 registers of a, descriptor of b, my turn, the other's turn)`.
+
+    It sums a chunk in its team's turn, hands the turn over, and waits for the sums.
+    """
+    count, is_int8 = tokens // 2, weights == "s8"
+    types, signs = ("s32.s8.s8", "") if is_int8 else (f"f32.{weights}.e4m3", ", 1, 1")
+    steps = (
+        f"add.s64 b, ${count + 16}, {2 * step};"
+        f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.{types} {vector(0, count)}, "
+        f"{vector(count + 4 * step, 4)}, b, {int(step > 0)}{signs};"
+        for step in range(4)
+    )
+    text = (
+        f"{{.reg .b64 b; {_TAKE_TURN.format(count + 17)} wgmma.fence.sync.aligned; {''.join(steps)}"
+        f"wgmma.commit_group.sync.aligned; {_GIVE_TURN.format(count + 18)}"
+        "wgmma.wait_group.sync.aligned 0;}"
+    )
+    return ptx(text, ("r" if is_int8 else "f") * count, "r" * 16 + "lrr")
+
+
+def register_setter(direction: str, count: int) -> Instruction:
+    """A team gives up registers ("dec"), or takes those given up ("inc")."""
+    return ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+
+
+def wgmma_waiter(in_flight: int) -> Instruction:
+    return ptx(f"wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned {in_flight};")
+
+
+def pinner(letters: str) -> Instruction:
+    """Make `values = pin(values)`, which keeps their producers and users on either side of it."""
+    return ptx("", letters, tied=True)

@@ -1,0 +1,49 @@
+"""Resampling on a GPU: one thread for each value of the result."""
+
+import numpy as np
+from numba import cuda
+
+from tilequant_kernels.cuda.intrinsics.portable import KINDS, device, load_float, store_float
+from tilequant_kernels.cuda.runtime.current import runtime
+from tilequant_kernels.cuda.runtime.kernel import Kernel
+from tilequant_kernels.cuda.runtime.strided_copy import dense
+from tilequant_kernels.cuda.runtime.views import View
+from tilequant_kernels.cuda.runtime.workspace import Workspace
+from tilequant_kernels.layout.counting import ceil_div
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.resample import (
+    NO_RESAMPLING,
+    SPATIAL,
+    Resampling,
+    Resizing,
+    corner_finder,
+)
+
+THREADS = 128
+
+
+def resample_values(capability: int) -> Kernel:
+    place_of, corner_of = corner_finder(device)
+
+    def kernel(job: Resampling) -> None:
+        flat = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
+        pixel, channel = divmod(flat, job.channels)
+        if pixel < job.pixels:
+            place, total = place_of(job, pixel), np.float32(-0.0)
+            for index in range(1 << SPATIAL * job.is_linear):
+                source, weight = corner_of(place, index)
+                if weight or not index:
+                    total += weight * load_float(job.x, source * job.channels + channel, job.kind)
+            store_float(total, job.out, flat, job.kind)
+
+    return Kernel(kernel, NO_RESAMPLING, THREADS)
+
+
+def resample(gpu: Device, resizing: Resizing, x: View, out: View, space: Workspace) -> None:
+    if out.size:
+        with runtime.using(gpu.name), space:
+            source = dense(gpu, x, out.dtype, space)
+            job = resizing.job(
+                x.shape[0], x.shape[-1], source.address, out.address, KINDS[out.dtype]
+            )
+            runtime.launcher(gpu, resample_values)(job, ceil_div(out.size, THREADS), space.stream)

@@ -1,0 +1,1 @@
+"""Compiles, caches and launches CUDA kernels, and manages device memory."""

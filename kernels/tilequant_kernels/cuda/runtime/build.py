@@ -1,0 +1,72 @@
+"""Compiles a kernel to a cubin for any architecture, and caches it. It needs no GPU."""
+
+import functools
+import re
+from importlib.metadata import version
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from tilequant_kernels.cuda.intrinsics.isa import TENSOR_MAP
+from tilequant_kernels.jit.cache import cached
+
+from . import numba_cuda_compat
+from .kernel import Kernel, Maker
+
+ENTRY = "kernel"
+TENSOR_MAP_BYTES = 128
+
+
+@functools.cache
+def _toolchain() -> tuple:
+    return version("numba"), version("numba-cuda"), nvrtc.nvrtcVersion()[1:]
+
+
+def cubin(make: Maker, capability: int, *options: Any) -> bytes:
+    key = make.__module__, make.__name__, capability, options, _toolchain()
+    return cached(
+        key, lambda: assemble(to_ptx(make(capability, *options), capability), capability)[0]
+    )
+
+
+def _architecture(capability: int) -> tuple:
+    """From Hopper on, the instructions that we need are specific to the architecture."""
+    return (*divmod(capability, 10), *"a" * (capability >= 90))
+
+
+def to_ptx(kernel: Kernel, capability: int) -> str:
+    bounds = kernel.threads, kernel.resident
+    text = numba_cuda_compat.to_ptx(
+        kernel.function, kernel.example, _architecture(capability), bounds
+    )
+    text = text.replace(re.findall(r"\.entry (\w+)", text)[0], ENTRY)
+    if TENSOR_MAP in text:
+        first = f"{ENTRY}_param_0"
+        widened = f".param .align 64 .b8 {first}[{TENSOR_MAP_BYTES}],"
+        text = text.replace(f".param .u64 {first},", widened).replace(TENSOR_MAP, first)
+    return text
+
+
+def assemble(text: str, capability: int) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers, spills and lost optimisations.
+
+    nvJitLink assembles relocatable code, in which `setmaxnreg` is ignored. NVRTC assembles whole
+    programs but takes no PTX, so the module is spliced between two empty kernels as inline text.
+    """
+    module = re.sub(r"(?m)^(//|\.(version|target|address_size|common)).*$", "", text)
+    spliced = f"ret; }} {module} .entry after() {{"
+    source = f'__global__ void before() {{ asm volatile(R"ptx({spliced})ptx"); }}'
+    name = "sm_" + "".join(map(str, _architecture(capability)))
+    options = [f"-arch={name}".encode(), b"--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        nvrtc.nvrtcGetProgramLog(
+            program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        )
+        if failure:
+            raise RuntimeError(f"Cannot assemble for {name}: {log.decode()[:2000]}")
+        nvrtc.nvrtcGetCUBIN(program, code := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return bytes(code), log.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,78 @@
+"""The runtime that runs the portable kernels in Numba's CUDA simulator."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from tilequant_kernels.cuda.intrinsics.simulated_ops import Memory, bytes_at
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.target import Device
+
+from .kernel import Launch, Maker
+
+
+class SimulatedArray:
+    """Stands for a Numba device array, whose simulated form has no address."""
+
+    def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+        self._memory = Memory(prod(shape) * dtype.itemsize, fill=0xFF)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = self._memory.address, False
+        return {"shape": self.shape, "strides": self.strides, "data": data, "version": 3}
+
+    def copy_to_host(self) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, self._memory.bytes.copy(), 0, self.strides)
+
+
+class Simulator:
+    def owner(self, address: Address) -> str | None:
+        return "cuda:0"
+
+    def using(self, device: str) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def launcher(self, device: Device, make: Maker, *options: Any) -> Launch:
+        kernel = make(device.capability, *options)
+
+        def launch(job: tuple, blocks: int, stream: int = 0) -> None:
+            with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
+                warnings.simplefilter("ignore", RuntimeWarning)
+                if blocks:
+                    cuda.jit(kernel.function)[blocks, kernel.threads](job)
+
+        return launch
+
+    def allocate(self, nbytes: int, unset: int = 0) -> Memory:
+        memory = Memory(nbytes)
+        memory.bytes[:unset] = 0xFF
+        return memory
+
+    @contextlib.contextmanager
+    def borrow(self, nbytes: int, stream: int = 0) -> Iterator[Address]:
+        memory = Memory(nbytes, fill=0xFF)  # NaN, so that reading it unwritten shows
+        yield memory.address
+
+    def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
+        bytes_at(address, nbytes)[:] = 0
+
+    def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None:
+        bytes_at(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
+
+    def download(self, address: Address, array: np.ndarray) -> None:
+        array.reshape(-1).view(np.uint8)[:] = bytes_at(address, array.nbytes)
+
+    def synchronize(self, stream: int = 0) -> None:
+        """Simulated kernels end before their launch returns."""
+
+    def new_array(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
+    ) -> SimulatedArray:
+        return SimulatedArray(shape, strides, dtype)

@@ -1,0 +1,98 @@
+"""Copies between device arrays of one shape, whatever their strides and float types."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from tilequant_kernels.cuda.intrinsics.portable import KINDS, load, load_float, store_float
+from tilequant_kernels.jit.casts import i64
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.counting import ceil_div
+from tilequant_kernels.layout.target import Device
+
+from .current import runtime
+from .kernel import Kernel
+from .views import View, dense_strides
+from .workspace import Workspace
+
+RANK = 4
+THREADS = 64
+PER_THREAD = 8
+
+
+class Side(NamedTuple):
+    address: Address
+    kind: int
+    strides: tuple[int, ...]  # in elements, innermost first
+
+
+NOWHERE = Side(0, 0, (0,) * RANK)
+
+
+class Copy(NamedTuple):
+    size: int
+    shape: tuple[int, ...]  # innermost first
+    source: Side
+    target: Side
+    addend: Side  # its address may be null
+    picks: Address  # null, or for each place on the innermost axis, the source's as an int32
+
+
+def copy_elements(capability: int) -> Kernel:
+    def kernel(job: Copy) -> None:
+        first = cuda.blockIdx.x * THREADS * PER_THREAD + cuda.threadIdx.x
+        for flat in range(first, min(first + THREADS * PER_THREAD, job.size), THREADS):
+            rest, here, there, extra = flat, 0, 0, 0
+            for axis in range(RANK):
+                rest, index = divmod(rest, job.shape[axis])
+                there += index * job.target.strides[axis]
+                extra += index * job.addend.strides[axis]
+                if axis == 0 and job.picks:
+                    index = i64(load(np.int32, job.picks + 4 * index))
+                here += index * job.source.strides[axis]
+            value = load_float(job.source.address, here, job.source.kind)
+            if job.addend.address:
+                value += load_float(job.addend.address, extra, job.addend.kind)
+            store_float(value, job.target.address, there, job.target.kind)
+
+    return Kernel(kernel, Copy(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE, 0), THREADS)
+
+
+def copy(
+    device: Device,
+    source: View,
+    target: View,
+    stream: int,
+    addend: View | None = None,
+    picks: Address = 0,
+) -> None:
+    if len(source.shape) > RANK:
+        for index in range(source.shape[0]):
+            term = addend and addend.item(index)
+            copy(device, source.item(index), target.item(index), stream, term, picks)
+        return
+    missing = RANK - len(source.shape)
+
+    def side(view: View) -> Side:
+        strides = (stride // view.dtype.itemsize for stride in view.strides[::-1])
+        return Side(view.address, KINDS[view.dtype], (*strides, *[0] * missing))
+
+    job = Copy(
+        source.size,
+        (*source.shape[::-1], *[1] * missing),
+        side(source),
+        side(target),
+        side(addend) if addend else NOWHERE,
+        picks,
+    )
+    runtime.launcher(device, copy_elements)(job, ceil_div(job.size, THREADS * PER_THREAD), stream)
+
+
+def dense(device: Device, view: View, dtype: np.dtype, space: Workspace) -> View:
+    """`view` as a dense array of `dtype`, copied to scratch if it is not one."""
+    if view.dtype == dtype and view.strides == dense_strides(view.shape, dtype.itemsize):
+        return view
+    twin = View.dense(space.take(view.size * dtype.itemsize), view.shape, dtype)
+    copy(device, view, twin, space.stream)
+    return twin

@@ -1,0 +1,130 @@
+"""Moves a strand's values between registers and a dense matrix of floats.
+
+Slots 2i and 2i + 1 are neighbours in a row, so they go together where the slab to store, or the
+chunk to load, lies whole and aligned inside the matrix.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
+from tilequant_kernels.cuda.intrinsics.portable import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    device,
+    exchange,
+    half_bits,
+    load,
+    load_float,
+    ops_for,
+    store,
+    store_float,
+)
+from tilequant_kernels.jit.casts import i64, u32
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.jit.unroll import unroll
+
+from .layout import LANE_CELLS, SLAB, SLOTS, STEP, TILE
+
+WARPS = 4  # of a block. They lie side by side, so that it touches long runs of each row
+_CHUNK_SLOTS = (*SLOTS, *((row, SLAB + column) for row, column in SLOTS))
+_BASIC = ops_for(0)
+_from_half, _from_bits, _to_bits = _BASIC.from_half, _BASIC.from_bits, _BASIC.to_bits
+
+
+class Dense(NamedTuple):
+    address: Address
+    rows: int
+    columns: int
+
+
+NO_DENSE = Dense(0, 0, 0)
+
+
+@device
+def corner_of(lane: int, slab: int, tile: int) -> tuple[int, int]:
+    """The row and column of a strand's first slot."""
+    return i64(tile) * TILE + int(LANE_CELLS[lane, 0]), i64(slab) * SLAB + int(LANE_CELLS[lane, 1])
+
+
+@device
+def _is_whole(matrix: Dense, slab: int, tile: int) -> bool:
+    is_inside = (i64(tile) + 1) * TILE <= matrix.rows and (i64(slab) + 1) * SLAB <= matrix.columns
+    return is_inside and (matrix.address | 2 * matrix.columns) % 8 == 0
+
+
+def values_loader(kind: int) -> Callable[..., None]:
+    """Make `load_values(values, matrix, chunk, tile, lane)`. Outside the matrix are zeros."""
+    size = 4 if kind == FLOAT32 else 2
+
+    @device
+    def load_pair(address: Address) -> tuple[np.float32, np.float32]:
+        if kind == FLOAT32:
+            both = load(np.int64, address)
+            return _from_bits(both & 0xFFFFFFFF), _from_bits(both >> 32 & 0xFFFFFFFF)
+        word = load(np.uint32, address)
+        if kind == FLOAT16:
+            return _from_half(word & 0xFFFF), _from_half(word >> 16)
+        return _from_bits(u32(word << 16 & 0xFFFF0000)), _from_bits(word & 0xFFFF0000)
+
+    @device
+    def load_values(values: Any, matrix: Dense, chunk: int, tile: int, lane: int) -> None:
+        top, left = corner_of(lane, 2 * chunk, tile)
+        corner = top * matrix.columns + left
+        # With a branch for each slab, the second's loads would wait for the first's: 20% slower.
+        if kind != FLOAT64 and _is_whole(matrix, 2 * chunk + 1, tile):
+            for pair in unroll(STRAND):
+                row, column = _CHUNK_SLOTS[2 * pair]
+                address = matrix.address + size * (corner + row * matrix.columns + column)
+                values[2 * pair], values[2 * pair + 1] = load_pair(address)
+            return
+        for slot in unroll(2 * STRAND):
+            row, column = _CHUNK_SLOTS[slot]
+            index = corner + row * matrix.columns + column
+            is_inside = top + row < matrix.rows and left + column < matrix.columns
+            values[slot] = load_float(matrix.address, index, kind) if is_inside else np.float32(0)
+
+    return load_values
+
+
+def values_storer(kind: int) -> Callable[..., None]:
+    """Make `store_values(values, matrix, slab, tile, lane)`."""
+    size, is_paired = 4 if kind == FLOAT32 else 2, kind != FLOAT64 and not SIMULATED
+    joined = device(lambda low, high: np.int64(i64(u32(low)) | i64(high) << 32))
+
+    @device
+    def store_step(values: Any, near: int, address: Address, lane: int) -> None:
+        """One row's columns c, c + 1, c + 8 and c + 9. Four lanes fill each 32-byte sector."""
+        far = near + 4
+        if kind == FLOAT32:
+            store(joined(_to_bits(values[near]), _to_bits(values[near + 1])), address)
+            store(joined(_to_bits(values[far]), _to_bits(values[far + 1])), address + 32)
+            return
+        first = u32(half_bits(values[near], kind) | half_bits(values[near + 1], kind) << 16)
+        second = u32(half_bits(values[far], kind) | half_bits(values[far + 1], kind) << 16)
+        is_odd = lane & 1
+        theirs = exchange(first if is_odd else second, 1)
+        store(joined(theirs, second) if is_odd else joined(first, theirs), address + 12 * is_odd)
+
+    @device
+    def store_values(values: Any, matrix: Dense, slab: int, tile: int, lane: int) -> None:
+        top, left = corner_of(lane, slab, tile)
+        corner = top * matrix.columns + left
+        if is_paired and _is_whole(matrix, slab, tile):
+            for at in unroll(2 * SLAB // STEP):
+                row, step = divmod(at, SLAB // STEP)
+                address = matrix.address + size * (corner + row * matrix.columns + STEP * step)
+                store_step(values, 8 * step + 2 * row, address, lane)
+            return
+        for slot in unroll(STRAND):
+            row, column = SLOTS[slot]
+            if top + row < matrix.rows and left + column < matrix.columns:
+                store_float(
+                    values[slot], matrix.address, corner + row * matrix.columns + column, kind
+                )
+
+    return store_values

@@ -1,0 +1,1 @@
+"""What compiled code needs on any device: the cache, loop unrolling, casts and parameters."""

@@ -1,0 +1,1 @@
+"""Problems and plans: the input and the output of each back end's planner."""

@@ -1,0 +1,213 @@
+"""A convolution as a way to address a matmul: output pixels are its rows, and taps cut its K.
+
+The output is cut into patches. A kernel copies each patch's input into a compacted stage, once,
+and finds its way with three small tables that are the same for every patch.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.layout.compaction import Compaction
+from tilequant_kernels.layout.counting import ceil_div, round_up
+from tilequant_kernels.layout.projection import AxisMap, Projection
+
+RANK = 4  # the batch, then three spatial axes. Absent ones have extent 1.
+OUTPUT, TAP, CHANNEL = range(32, 32 + RANK), range(40, 40 + RANK), 48  # axis labels
+Extents = tuple[int, ...]
+
+
+class Convolution(NamedTuple):
+    """Each field but `channels` has `RANK` entries. The batch is an axis with a window of one."""
+
+    input: Extents
+    window: Extents
+    stride: Extents
+    padding: Extents
+    dilation: Extents
+    channels: int
+
+    @property
+    def output(self) -> Extents:
+        return tuple(
+            (size + 2 * padding - dilation * (window - 1) - 1) // stride + 1
+            for size, window, stride, padding, dilation in zip(*self[:5], strict=True)
+        )
+
+    @property
+    def taps(self) -> int:
+        return prod(self.window)
+
+    @property
+    def padded_channels(self) -> int:
+        """The columns that each tap takes in the folded weights."""
+        return round_up(self.channels, STRAND)
+
+    @property
+    def projection(self) -> Projection:
+        maps = (
+            AxisMap.of((output, stride), (tap, dilation)).shifted(-padding)
+            for output, tap, stride, padding, dilation in zip(OUTPUT, TAP, *self[2:5], strict=True)
+        )
+        return Projection((*OUTPUT, *TAP, CHANNEL), (*maps, AxisMap.of(CHANNEL)))
+
+    def compaction(self, patch: Extents) -> Compaction:
+        tile = dict(zip((*OUTPUT, *TAP, CHANNEL), (*patch, *self.window, STRAND), strict=True))
+        return Compaction.of(self.projection, STRAND, tile)
+
+    def cells(self, patch: Extents) -> int:
+        """The pixels of a patch's stage."""
+        return self.compaction(patch).cells(STRAND)
+
+    def patches(self, patch: Extents) -> int:
+        return prod(map(ceil_div, self.output, patch))
+
+
+@functools.lru_cache(maxsize=1024)
+def best_patch(conv: Convolution, capacity: int, multiple: int, most_cells: int) -> Extents | None:
+    """The patch of at most `capacity` pixels that wastes least, if any one's stage fits.
+
+    Kernels compute whole multiples of `multiple` pixels.
+    """
+
+    def even_cuts(size: int) -> set[int]:
+        return {ceil_div(size, ceil_div(size, most)) for most in range(1, capacity + 1)}
+
+    options = [sorted(even_cuts(max(size, 1))) for size in conv.output]
+    # A stage's extent along one axis does not depend on the others.
+    extents = {cut: conv.compaction((cut,) * RANK).extents for cut in set().union(*options)}
+    patches: list[Extents] = [()]
+    for cuts in options:
+        patches = [(*head, cut) for head in patches for cut in cuts if prod(head) * cut <= capacity]
+
+    def cells(patch: Extents) -> int:
+        return prod(extents[cut][axis] for axis, cut in enumerate(patch))
+
+    def cost(patch: Extents) -> tuple[int, int]:
+        # Decoding the weights costs each patch about as much as 16 more pixels.
+        work = (round_up(prod(patch), multiple) + 16) * conv.taps + cells(patch)
+        return conv.patches(patch) * work, -patch[-1]
+
+    return min((patch for patch in patches if cells(patch) <= most_cells), key=cost, default=None)
+
+
+class Window(NamedTuple):
+    """A convolution as kernels see it. The tables are int32.
+
+    cell_table   [cells, RANK]: each stage pixel's input coordinates, less the patch's own
+    pixel_table  [pixels, RANK + 1]: each output pixel's place in its patch, then its first cell
+    tap_table    [taps]: how many cells further each tap reads
+    """
+
+    input: Extents
+    output: Extents
+    patch: Extents
+    counts: Extents
+    stride: Extents
+    channels: int
+    taps: int
+    pixels: int
+    cells: int
+    cell_table: int
+    pixel_table: int
+    tap_table: int
+
+
+NO_WINDOW = Window._make([(0,) * RANK] * 5 + [0] * 7)
+
+
+def window_tables(conv: Convolution, patch: Extents) -> np.ndarray:
+    """The three tables, end to end."""
+    compaction = conv.compaction(patch)
+    extents, maps = compaction.extents[:RANK], compaction.projection.maps[:RANK]
+
+    def grid(shape: Extents) -> np.ndarray:
+        return np.indices(shape).reshape(RANK, -1)
+
+    def cell_of(axes: range, coordinates: np.ndarray) -> np.ndarray:
+        at = dict(zip(axes, coordinates, strict=True))
+        return np.ravel_multi_index(tuple(map.index(at) for map in maps), extents)
+
+    origins = [origin for origin, _ in Compaction.origins(conv.projection.maps[:RANK], {})]
+    cells = grid(extents).T * compaction.steps[:RANK] + origins
+    pixels = np.column_stack([grid(patch).T, cell_of(OUTPUT, grid(patch))])
+    return np.concatenate([cells.flat, pixels.flat, cell_of(TAP, grid(conv.window))]).astype(
+        np.int32
+    )
+
+
+def window_at(conv: Convolution, patch: Extents, tables: int) -> Window:
+    """Given the address of `window_tables`."""
+    cells, pixels, counts = conv.cells(patch), prod(patch), tuple(map(ceil_div, conv.output, patch))
+    sizes = 4 * RANK * cells, 4 * (RANK + 1) * pixels
+    first, second, third = itertools.accumulate(sizes, initial=tables)
+    return Window(
+        conv.input, conv.output, patch, counts, conv.stride,
+        conv.channels, conv.taps, pixels, cells, first, second, third,
+    )  # fmt: skip
+
+
+class Walker(NamedTuple):
+    """Device functions of a `Window`. Pixels are flat indices, or -1 where there is none.
+
+    corner(window, patch number)         the patch's first output coordinates
+    input_pixel(window, corner, cell)    what a cell of the stage holds
+    output_pixel(window, corner, pixel)  where a pixel of the patch goes
+    first_cell(window, pixel)            where its first tap reads; any pixel past the patch, 0
+    tap_cell(window, tap)
+    """
+
+    corner: Callable[..., Any]
+    input_pixel: Callable[..., int]
+    output_pixel: Callable[..., int]
+    first_cell: Callable[..., int]
+    tap_cell: Callable[..., int]
+
+
+def window_walker(jit: Callable, load: Callable) -> Walker:
+    from tilequant_kernels.jit.casts import i32, i64, u32
+    from tilequant_kernels.jit.unroll import unroll
+
+    @jit
+    def corner(window: Window, number: int) -> Extents:
+        rest, column = divmod(u32(number), u32(window.counts[3]))
+        rest, row = divmod(u32(rest), u32(window.counts[2]))
+        image, plane = divmod(u32(rest), u32(window.counts[1]))
+        a, b, c, d = window.patch
+        return i32(i64(image) * a), i32(i64(plane) * b), i32(i64(row) * c), i32(i64(column) * d)
+
+    @jit
+    def input_pixel(window: Window, corner: Extents, cell: int) -> int:
+        pixel, is_inside = 0, True
+        for axis in unroll(RANK):
+            offset = load(np.int32, window.cell_table + 4 * (RANK * cell + axis))
+            at = i32(corner[axis] * window.stride[axis] + offset)
+            pixel = pixel * window.input[axis] + i64(at)
+            is_inside &= (at >= 0) & (at < i32(window.input[axis]))
+        return pixel if is_inside else -1
+
+    @jit
+    def output_pixel(window: Window, corner: Extents, index: int) -> int:
+        if index >= window.pixels:
+            return -1
+        pixel, is_inside = 0, True
+        for axis in unroll(RANK):
+            at = i32(
+                corner[axis] + load(np.int32, window.pixel_table + 4 * ((RANK + 1) * index + axis))
+            )
+            pixel = pixel * window.output[axis] + i64(at)
+            is_inside &= at < i32(window.output[axis])
+        return pixel if is_inside else -1
+
+    @jit
+    def first_cell(window: Window, index: int) -> int:
+        row = index if index < window.pixels else 0
+        return load(np.int32, window.pixel_table + 4 * ((RANK + 1) * row + RANK))
+
+    tap_cell = jit(lambda window, tap: load(np.int32, window.tap_table + 4 * tap))
+    return Walker(corner, input_pixel, output_pixel, first_cell, tap_cell)

@@ -1,0 +1,1 @@
+"""What the back ends' packed matrices have in common."""

@@ -1,0 +1,120 @@
+"""What the back ends have in common: a matrix is held once, in its device's kernel layout.
+
+It goes in and comes out in bands of rows, one code to a byte. Bands are the only meeting
+point of layouts, so encoders, files and devices add up rather than multiply.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.layout.fields import Float, Fp8, Quant
+from tilequant_kernels.layout.numbers import E4M3, F32
+
+BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
+_TAME_SCALE = 2.0**16  # no narrower field's scales are worth surveying
+
+
+class Band(NamedTuple):
+    """Some rows of a matrix.
+
+    codes  uint8 [rows, columns]
+    grids  the codes of each of the scheme's grids, unsigned [rows, grid width]
+    """
+
+    codes: np.ndarray
+    grids: tuple[np.ndarray, ...]
+
+
+def bands(
+    rows: int, columns: int, multiple: int = BAND_ROWS, count: int = 32, most: int = 1 << 22
+) -> Iterator[slice]:
+    """About `count` slices of rows, which keep temporaries small and let Ctrl-C through."""
+    values = min(max(rows * columns // count, 1 << 17), most)
+    height = round_up(max(1, values // max(1, columns)), multiple)
+    return (slice(start, min(start + height, rows)) for start in range(0, rows, height))
+
+
+def padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """A contiguous matrix, grown with zeros to whole multiples of `rows` and `columns`."""
+    shape = round_up(array.shape[0], rows), round_up(array.shape[1], columns)
+    if shape == array.shape:
+        return np.ascontiguousarray(array)
+    grown = np.zeros(shape, array.dtype)
+    grown[: array.shape[0], : array.shape[1]] = array
+    return grown
+
+
+def outer_scales(scheme: Scheme, grids: tuple[np.ndarray, ...]) -> np.ndarray:
+    """float32 [rows]: the product of the scales that are constant along each row."""
+    product = np.ones(len(grids[0]), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for position in scheme.outer:
+            product *= scheme.grids[position].decode(grids[position][:, 0])
+    return product
+
+
+class Hazards(NamedTuple):
+    """What in a matrix's data would make a shortcut wrong."""
+
+    nan_codes: bool = False  # placement reads E4M3's NaN as 480
+    largest_scale: float = _TAME_SCALE  # on the CPU: times a lift or an int8 sum, it may overflow
+    non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
+    extreme: bool = False  # on a GPU: too large or small for a chunk's scale to bring to 8 bits
+
+    def including(self, scheme: Scheme, band: Band) -> Hazards:
+        nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
+        grids = ((scheme.grids[position], band.grids[position]) for position in scheme.inner)
+        peaks = [
+            float(np.fmax.reduce(abs(grid.decode(codes)), axis=None, initial=0))
+            for grid, codes in grids
+            if isinstance(grid.field, Float | Fp8) and grid.field.format.largest > _TAME_SCALE
+        ]
+        return Hazards(self.nan_codes or bool(nan_codes), max([self.largest_scale, *peaks]))
+
+    def overflows(self, factor: float) -> bool:
+        """Whether a scale times `factor` could pass float32's limit."""
+        return self.largest_scale * factor > F32.largest
+
+
+class Storage(ABC):
+    """A matrix on one device. It is written once, band by band, and then only read."""
+
+    device: str
+
+    def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
+        self.scheme, self.rows, self.columns = scheme, rows, columns
+        self.hazards = Hazards()
+        self.products: dict[Any, Any] = {}  # ready launches, by what they were planned for
+
+    @abstractmethod
+    def write(self, first_row: int, band: Band) -> None:
+        """Store a band. `first_row` is a multiple of `BAND_ROWS`."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Make the written bands visible to every later product."""
+
+    @abstractmethod
+    def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
+        """Room for another matrix on the same device."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray) -> Band:
+        """The rows with these indices, exactly as they were written."""
+
+    @abstractmethod
+    def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
+        """The values, as an array on this device: given `shape`, then transposed to `axes`."""
+
+    def pick(self, rows: Any, out: Any, stream: int = 0) -> None:
+        """Decode the int64 `rows` into `out`: contiguous arrays, or on a GPU dense views.
+
+        On the CPU `out` is float32 and the rows must exist. On a GPU, others give NaN.
+        """
+        raise NotImplementedError

@@ -1,0 +1,100 @@
+"""Convolution weights are stored with a row for each tap, and multiplied with one for each filter.
+
+Folding lays a filter's rows end to end, without loss. It replaces the layout that it came from.
+"""
+
+import threading
+from dataclasses import replace
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.layout.counting import round_up
+
+from .base import Band, Storage, bands
+from .column_permutation import ColumnOrder
+
+_LONGEST_SPAN = 128  # a scale for a whole tap is repeated this often, so few kernels are compiled
+
+
+class Folded(Storage):
+    """Reads as the matrix that it was made from. `matrix` is what products use."""
+
+    def __init__(self, source: Storage, taps: int) -> None:
+        super().__init__(source.scheme, source.rows, source.columns)
+        self.device, self.hazards, self.taps = source.device, source.hazards, taps
+        self.width = round_up(self.columns, STRAND)
+        grids = (
+            replace(g, block=gcd(g.block or _LONGEST_SPAN, self.width)) for g in self.scheme.grids
+        )
+        scheme = replace(self.scheme, grids=tuple(grids))
+        self.matrix = source.like(scheme, self.rows // taps, taps * self.width)
+        for filters in bands(self.matrix.rows, self.matrix.columns):
+            rows = np.arange(filters.start * taps, filters.stop * taps)
+            self.write(filters.start * taps, source.read(rows))
+        self.matrix.finish()
+
+    def write(self, first_row: int, band: Band) -> None:
+        filters, folded = len(band.codes) // self.taps, []
+        for held, old, new in zip(
+            band.grids, self.scheme.grids, self.matrix.scheme.grids, strict=True
+        ):
+            columns = np.minimum(np.arange(0, self.width, new.block), self.columns - 1)
+            folded.append(held[:, columns // (old.block or self.width)].reshape(filters, -1))
+        codes = np.pad(band.codes, ((0, 0), (0, self.width - self.columns))).reshape(filters, -1)
+        self.matrix.write(first_row // self.taps, Band(codes, tuple(folded)))
+
+    def read(self, rows: np.ndarray) -> Band:
+        filters, which = np.unique(rows // self.taps, return_inverse=True)
+        (codes, grids), tap, unfolded = self.matrix.read(filters), rows % self.taps, []
+        for held, old, new in zip(grids, self.scheme.grids, self.matrix.scheme.grids, strict=True):
+            cells = np.arange(0, self.columns, old.block or self.width) // (new.block or 1)
+            by_tap = held.reshape(len(filters), self.taps, new.width(self.width))
+            unfolded.append(by_tap[which, tap][:, cells])
+        codes = codes.reshape(len(filters), self.taps, self.width)[which, tap, : self.columns]
+        return Band(codes, tuple(unfolded))
+
+    def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
+        return self.matrix.like(scheme, rows, columns)
+
+    def unfolded(self) -> Storage:
+        plain = self.like(self.scheme, self.rows, self.columns)
+        for rows in bands(self.rows, self.columns):
+            plain.write(rows.start, self.read(np.arange(rows.start, rows.stop)))
+        plain.finish()
+        return plain
+
+    def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
+        return self.unfolded().dequantize(shape, axes, dtype)
+
+
+class Holder:
+    """The one copy of a tensor's weights, which its views share, in the layout last used."""
+
+    _refolding = threading.Lock()
+
+    def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
+        self.storage, self.order = storage, order
+        self._retired: dict[int, Storage] = {}
+
+    def matrix(self, taps: int = 1) -> Storage:
+        """The weights with each `taps` rows end to end."""
+        held = self.storage
+        if _taps_of(held) != taps:
+            with self._refolding:
+                held = self.storage = self._refolded(self.storage, taps)
+        return held.matrix if isinstance(held, Folded) else held
+
+    def _refolded(self, held: Storage, taps: int) -> Storage:
+        if held.device != "cpu" and (held.matrix if isinstance(held, Folded) else held).products:
+            self._retired[_taps_of(held)] = held  # a captured graph may still read it
+        if _taps_of(held) == taps or taps in self._retired:
+            return self._retired.get(taps, held)
+        return held.unfolded() if isinstance(held, Folded) else Folded(held, taps)
+
+
+def _taps_of(storage: Storage) -> int:
+    return storage.taps if isinstance(storage, Folded) else 1

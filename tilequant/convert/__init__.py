@@ -1,0 +1,1 @@
+"""A tensor's contents as plain arrays and bytes, in both directions."""

@@ -1,0 +1,213 @@
+"""Tensors to and from their parts: unpacked codes, and grids of scales."""
+
+import operator
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilequant.core.facts import BlockQuantFact, fact_for
+from tilequant.core.format import Format
+from tilequant.core.tensor_base import TensorBase, packed
+from tilequant.interop import host_arrays
+from tilequant_kernels.codec.scheme import Grid
+from tilequant_kernels.layout.fields import Field, Float, Fp8, Index
+from tilequant_kernels.layout.numbers import F32, HALVED, FloatFormat, IntegerFormat
+from tilequant_kernels.storage.base import Band, bands
+
+
+class Parts(NamedTuple):
+    """The arguments of `from_parts`, which `from_parts(format, **parts._asdict())` takes back.
+
+    codes         the tensor's shape. int8 for signed integers; otherwise uint8, a float's bits
+    scales        one for each block, in the scale's own dtype, or as uint8 for ggml's scale
+                  bytes. A format with several kinds has a tuple: its scales from fine to
+                  coarse, then any offsets likewise, or sums
+    zeros         uint8, one for each block, if the format has zero points
+    tensor_scale  a float32, if the format has one; shape (..., 1) if joined rows differ in it
+
+    >>> tq.quantize([[127.0, -64.0]], "int8").parts().scales
+    array([[1.]], dtype=float32)
+    """
+
+    codes: np.ndarray
+    scales: Any
+    zeros: np.ndarray | None = None
+    tensor_scale: Any = None
+
+
+def pack_parts(
+    format: str | Format, codes: ArrayLike, scales: Any, zeros: Any, tensor_scale: Any
+) -> TensorBase:
+    """The work of `from_parts`."""
+    given = host_arrays.as_numpy("from_parts", "codes", codes)
+    fact = fact_for("from_parts", format, given.shape)
+    format, flat = fact.format, given.reshape(fact.m, fact.k)
+
+    def codes_of(rows: slice) -> np.ndarray:
+        stored = _as_codes("codes", format.scheme.field, 0, flat[rows])
+        if format.layout and stored.max(initial=0) > format.layout.largest_code:
+            raise ValueError(f"from_parts: {format} has only codes 0 to 2, but got {stored.max()}.")
+        return stored
+
+    grids = _listed_grids(format, scales, zeros, tensor_scale)
+    return packed(fact, "cpu", band_reader(fact, codes_of, grids))
+
+
+def band_reader(
+    fact: BlockQuantFact, codes_of: Callable[[slice], np.ndarray], given: Sequence[Any]
+) -> Callable[[slice], Band]:
+    """From the unsigned codes of flat rows, and the numbers of each of the scheme's grids."""
+    format = fact.format
+    grids = [_checked_grid(fact, position, numbers) for position, numbers in enumerate(given)]
+
+    def band_of(rows: slice) -> Band:
+        indices = np.arange(rows.start, rows.stop)
+        cells = [format._grid_rows(fact.shape, indices)] * len(grids)
+        if format.tensor_scale:
+            cells[-1] = indices % len(grids[-1])
+        return Band(codes_of(rows), tuple(map(operator.getitem, grids, cells)))
+
+    return band_of
+
+
+def _has_tuple_of_scales(format: Format) -> bool:
+    return len(format.scheme.grids) - format.zero_point - format.tensor_scale > 1
+
+
+def _grid_name(format: Format, position: int) -> str:
+    if _has_tuple_of_scales(format):
+        return f"scales[{position}]"
+    return ["scales", *["zeros"] * format.zero_point, "tensor_scale"][position]
+
+
+def _listed_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> Sequence[Any]:
+    optional = {
+        "zeros": (format.zero_point, zeros),
+        "tensor_scale": (format.tensor_scale, tensor_scale),
+    }
+    for name, (is_needed, array) in optional.items():
+        if is_needed != (array is not None):
+            advice = f"needs {name}=" if is_needed else f"has no use for {name}. Leave it out"
+            raise ValueError(f"from_parts: {format} {advice}.")
+    if _has_tuple_of_scales(format):
+        if not isinstance(scales, tuple) or len(scales) != len(format.scheme.grids):
+            roles = ", ".join(f"{grid.role} per {grid.block}" for grid in format.scheme.grids)
+            raise ValueError(f"from_parts: for {format}, scales is a tuple of arrays: {roles}.")
+        return scales
+    return [scales, *(array for is_needed, array in optional.values() if is_needed)]
+
+
+def _checked_grid(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray:
+    """The grid's codes, as [grid rows, width]."""
+    name = _grid_name(fact.format, position)
+    grid, array = (
+        fact.format.scheme.grids[position],
+        host_arrays.as_numpy("from_parts", name, given),
+    )
+    shape = fact.format._grid_shape(fact.shape, position)
+    if name == "tensor_scale":
+        shape = (1,) if array.size == 1 else (*fact.shape[:-1], 1)
+    # One scale for each row, or for the tensor, may come without its axes of length one.
+    is_squeezed = shape[-1] == 1 and (array.shape == shape[:-1] or array.size == prod(shape) == 1)
+    if array.shape != shape and not is_squeezed:
+        raise ValueError(
+            f"from_parts: for {fact.format} codes of shape {fact.shape}, {name} must have shape "
+            f"{shape}, but has {array.shape}."
+        )
+    rows = array.reshape(prod(shape[:-1]), shape[-1])
+    return _as_codes(name, grid.field, grid.zero_point, rows).astype(grid.dtype, copy=False)
+
+
+def _number_of(field: Field) -> IntegerFormat | FloatFormat | None:
+    if isinstance(field, Index):
+        return None
+    return field.format if isinstance(field, Float | Fp8) else field.value_format
+
+
+def _as_codes(name: str, field: Field, zero_point: int, array: np.ndarray) -> np.ndarray:
+    number, mask = _number_of(field), (1 << field.bits) - 1
+    is_integer = array.dtype.kind in "iu" or not array.size
+    is_bits = is_integer and field.bits <= 8 and (name == "codes" or array.dtype == np.uint8)
+    if isinstance(number, FloatFormat) and not is_bits:
+        return _float_bits(name, number, array)
+    low = -(1 << field.bits - 1) if isinstance(number, IntegerFormat) else -zero_point
+    if not is_integer:
+        raise TypeError(f"from_parts: {name} must be integers, but holds {array.dtype}.")
+    if array.size and not low <= array.min() <= array.max() <= low + mask:
+        raise ValueError(
+            f"from_parts: {name} must lie in {low} to {low + mask}, but runs from {array.min()} "
+            f"to {array.max()}. Give one unpacked code for each value."
+        )
+    return (array.astype(np.uint8) + np.uint8(zero_point)) & np.uint8(mask)
+
+
+def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray:
+    if not np.can_cast(array.dtype, float):
+        raise TypeError(f"from_parts: {name} must be real numbers, but holds {array.dtype}.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = array.astype(number.dtype, copy=False)
+        if array.dtype != number.dtype:
+            # Python's floats are wider than any kernel's, so they first round to float32.
+            wanted = array.astype(np.float32)
+            wrong = (stored.astype(np.float32) != wanted) | np.isinf(wanted)
+            if wrong.any():
+                raise _not_held(name, number, array[wrong][0])
+    return stored.view(f"u{stored.itemsize}")
+
+
+def _not_held(name: str, number: FloatFormat, value: np.generic) -> ValueError:
+    if isinstance(value, np.integer) and number.bits <= 8:
+        advice = "If these are the stored bytes, give them as uint8"
+    elif np.isfinite(value.astype(number.dtype).astype(np.float32)):
+        advice = f"To round it, use .astype({str(number.dtype)!r})"
+    else:
+        advice = "Give numbers within its range"
+    return ValueError(
+        f"from_parts: {name} holds {value}, which is not a finite {number} number. {advice}."
+    )
+
+
+def as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
+    """Unsigned codes, in the types that `Parts` gives them."""
+    number = _number_of(field)
+    if isinstance(field, Float | Fp8):
+        # ggml's scale bytes are not quite the floats that they resemble.
+        return codes if field.format in HALVED else codes.view(field.format.dtype)
+    if isinstance(number, IntegerFormat):
+        return (codes << 8 - field.bits).view(np.int8) >> 8 - field.bits
+    return codes.view(np.int8) - np.int8(zero_point) if zero_point else codes
+
+
+def to_parts(tensor: TensorBase) -> Parts:
+    tensor._require_stored_order("parts")
+    fact, format = tensor.fact, tensor.format
+    codes = np.empty((fact.m, fact.k), np.uint8)
+    by_row = [np.empty((fact.m, grid.width(fact.k)), grid.dtype) for grid in format.scheme.grids]
+    for rows in bands(fact.m, fact.k):
+        band = tensor._read(rows)
+        for whole, piece in zip((codes, *by_row), (band.codes, *band.grids), strict=True):
+            whole[rows] = piece
+
+    def gathered(position: int, grid: Grid) -> np.ndarray:
+        shape = format._grid_shape(fact.shape, position)
+        cells = np.zeros((prod(shape[:-1]), shape[-1]), grid.dtype)
+        cells[format._grid_rows(fact.shape, np.arange(fact.m))] = by_row[position]
+        return as_numbers(grid.field, grid.zero_point, cells).reshape(shape)
+
+    count = len(by_row) - format.tensor_scale
+    grids = [gathered(*pair) for pair in enumerate(format.scheme.grids[:count])]
+    return Parts(
+        as_numbers(format.scheme.field, 0, codes).reshape(fact.shape),
+        tuple(grids) if _has_tuple_of_scales(format) else grids[0],
+        grids[1] if format.zero_point else None,
+        _tensor_scale(fact, by_row[-1]) if format.tensor_scale else None,
+    )
+
+
+def _tensor_scale(fact: BlockQuantFact, codes: np.ndarray) -> Any:
+    if (codes != codes[:1]).any():
+        return codes.view(F32.dtype).reshape(*fact.shape[:-1], 1)
+    return codes.view(F32.dtype)[0, 0] if fact.m else np.float32(1)

@@ -1,0 +1,1 @@
+"""Formats, facts, devices, and the data that a quantized tensor holds."""

@@ -1,0 +1,122 @@
+"""The devices that are present, those that can be planned for, and the CPU's thread count."""
+
+import importlib
+import operator
+import re
+from typing import Any
+
+import numpy as np
+
+from tilequant_kernels.cpu.intrinsics.isa import ISAS
+from tilequant_kernels.cpu.runtime import thread_count
+from tilequant_kernels.layout.target import Device, cpu_device, cuda_device
+from tilequant_kernels.planning.plan import Plan
+from tilequant_kernels.storage.base import Storage
+from tilequant_kernels.storage.column_permutation import ColumnOrder
+
+from .facts import BlockQuantFact
+
+_OLDEST_GPU = 70
+# Streaming multiprocessors of a T4, A100, L40S, H100, B200 and RTX 5090, for absent targets.
+_TYPICAL_PROCESSORS = {75: 40, 80: 108, 89: 142, 90: 132, 100: 148, 120: 170}
+
+
+def devices() -> list[Device]:
+    """The CPU, then each usable GPU, with the capabilities that the dispatcher reads.
+
+    >>> devices()[0].name
+    'cpu'
+    """
+    from tilequant_kernels.cuda.runtime import discovery
+
+    return [host(), *discovery.found().devices]
+
+
+def host() -> Device:
+    from tilequant_kernels.cpu.runtime.loader import host_isa, processor_name
+
+    return cpu_device(host_isa().name, thread_count.count, processor_name())
+
+
+def present(op: str, name: Any) -> Device:
+    """The device called "cpu", "cuda" or "cuda:N", by a string, a `Device` or a torch device."""
+    spelt = name.name if isinstance(name, Device) else str(name).lower()
+    if spelt == "cpu":
+        return host()
+    if not (match := re.fullmatch(r"cuda(?::(\d{1,4}))?", spelt)):
+        raise ValueError(f"{op}: no device is called {name!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
+    from tilequant_kernels.cuda.runtime import discovery
+
+    gpus, obstacle = discovery.found()
+    if not gpus:
+        raise RuntimeError(f"{op}: cannot use {spelt!r}. {obstacle}")
+    ordinal = int(match[1]) if match[1] else discovery.current_ordinal()
+    if ordinal >= len(gpus):
+        names = ", ".join(gpu.name for gpu in gpus)
+        raise ValueError(f"{op}: there is no {spelt}. The GPUs here are {names}.")
+    return gpus[ordinal]
+
+
+def imagined(op: str, target: str | Device) -> Device:
+    """A device that need not be present: an instruction set, or a GPU such as "sm_100"."""
+    if isinstance(target, Device):
+        known = imagined(op, target.isa)
+        if (known.backend, known.isa) != (target.backend, target.isa):
+            raise ValueError(f"{op}: a device named {target.name!r} cannot be {target.isa!r}.")
+        return target
+    spelt = str(target).lower()
+    if spelt in ISAS:
+        return cpu_device(spelt, thread_count.count)
+    if (match := re.fullmatch(r"sm_(\d{2,3})[af]?", spelt)) and int(match[1]) >= _OLDEST_GPU:
+        return cuda_device(int(match[1]), _TYPICAL_PROCESSORS.get(int(match[1]), 100))
+    if spelt.startswith(("cpu", "cuda")):
+        return present(op, spelt)
+    raise ValueError(
+        f"{op}: no target is called {target!r}. Use a device, one of {', '.join(ISAS)}, "
+        f"or a GPU architecture from sm_{_OLDEST_GPU} on, such as 'sm_90'."
+    )
+
+
+def allocate(device: str, fact: BlockQuantFact) -> Storage:
+    """Room for a tensor on a device that is present, in that device's kernel layout."""
+    if device == "cpu":
+        from tilequant_kernels.cpu.storage.matrix import HostMatrix
+
+        return HostMatrix(fact.format.scheme, fact.m, fact.k)
+    from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
+
+    return DeviceMatrix(fact.format.scheme, fact.m, fact.k, present("to", device))
+
+
+def bind(matrix: Any, plan: Plan) -> Any:
+    """Compile a plan for a matrix. Its `from_host(x, bias, out)` takes contiguous NumPy arrays."""
+    return importlib.import_module(f"tilequant_kernels.{plan.backend}.backend").bind(matrix, plan)
+
+
+def column_order(device: str, columns: np.ndarray) -> ColumnOrder:
+    if device == "cpu":
+        return ColumnOrder(columns)
+    from tilequant_kernels.cuda.storage.column_permutation import DeviceOrder
+
+    return DeviceOrder(columns, present("to", device))
+
+
+def set_num_threads(n: int) -> None:
+    """Let CPU kernels use up to `n` threads. Results do not depend on it.
+
+    >>> set_num_threads(get_num_threads())
+    """
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"set_num_threads: needs an integer, but got {n!r}.")
+    if not 1 <= n <= thread_count.MAX_THREADS:
+        raise ValueError(f"set_num_threads: needs 1 to {thread_count.MAX_THREADS}, but got {n}.")
+    thread_count.count = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """The CPU kernels' threads: at first, the cores that affinity and container limits allow.
+
+    >>> get_num_threads() >= 1
+    True
+    """
+    return thread_count.count

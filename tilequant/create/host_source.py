@@ -1,0 +1,68 @@
+"""The float arrays that `quantize` reads, a band of rows at a time, wherever they are."""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from tilequant.interop import host_arrays
+from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
+from tilequant_kernels.cpu.runtime import thread_count
+from tilequant_kernels.storage.base import Storage, bands
+
+_SEARCHED_VALUES = 1 << 19  # for each thread; a fifth of a second of the slowest search
+
+
+class HostSource:
+    """An array in host memory, of any float type and strides. It is never copied whole."""
+
+    device = "cpu"
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def is_ready(self) -> bool:
+        return self.dtype == host_arrays.FLOAT32 and self.array.flags.c_contiguous
+
+    def bands(self) -> Iterator[slice]:
+        """Each band costs some Python, so they are larger when they need no conversion."""
+        rows, columns = prod(self.shape[:-1]), self.shape[-1]
+        return bands(rows, columns, count=5 if self.is_ready() and columns % RUN == 0 else 32)
+
+    def searched_bands(self) -> Iterator[slice]:
+        """A search is up to 100 times slower, and Ctrl-C is heard only between bands."""
+        most = _SEARCHED_VALUES * min(thread_count.count, 8)
+        return bands(prod(self.shape[:-1]), self.shape[-1], most=most)
+
+    def values(self, rows: slice) -> np.ndarray:
+        """Flat rows, in the array's own dtype."""
+        array, leading = np.atleast_2d(self.array), self.shape[:-1]
+        if array.ndim == 2:
+            return array[rows]
+        if array.flags.c_contiguous:
+            return array.reshape(prod(leading), self.shape[-1])[rows]
+        return array[np.unravel_index(np.arange(rows.start, rows.stop), leading)]
+
+    def ranges(self, rows: slice, length: int | None) -> np.ndarray:
+        from tilequant_kernels.cpu.quantize.encode import block_ranges
+
+        return block_ranges(host_arrays.as_float32(self.values(rows)), length)
+
+    def encode(
+        self, rows: slice, encoding: Encoding, ranges: np.ndarray | None, target: Storage
+    ) -> Report:
+        from tilequant_kernels.cpu.quantize.encode import encode_band
+
+        band, report = encode_band(host_arrays.as_float32(self.values(rows)), encoding, ranges)
+        target.write(rows.start, band)
+        return report
+
+    def errors(
+        self, rows: slice, encoding: Encoding, ranges: np.ndarray, norms: np.ndarray
+    ) -> np.ndarray:
+        """Each block's squared error under these ranges, once multiplied by its norm."""
+        from tilequant_kernels.cpu.quantize.encode import encode_band
+
+        errors = norms.astype(np.float32, order="C")
+        encode_band(host_arrays.as_float32(self.values(rows)), encoding, ranges, errors)
+        return errors

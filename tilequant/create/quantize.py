@@ -1,0 +1,185 @@
+"""`quantize`: checks the request, settles the scales that span rows, and encodes in bands."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilequant.core import hardware
+from tilequant.core.facts import BlockQuantFact, fact_for
+from tilequant.core.format import Format
+from tilequant.core.presets import as_format
+from tilequant.interop import host_arrays
+from tilequant.tensor import QuantizedTensor
+from tilequant_kernels.codec.encode import recipes
+from tilequant_kernels.codec.encode.recipes import MX_RULES, THOROUGH, Recipe, Rule
+from tilequant_kernels.codec.encode.request import Encoding, Report
+
+from .host_source import HostSource
+
+_NEAR_OVERFLOW = 2.0**126  # only values above this can round to infinity
+# How far a search narrows the range of a block that spans rows. The first is the rule's own.
+_NARROWINGS = np.geomspace(1, 0.25, 16, dtype=np.float32)
+
+
+def quantize(
+    x: Any, format: str | Format, *, method: str | None = None, importance: ArrayLike | None = None
+) -> QuantizedTensor:
+    """Encode floats of shape (..., K) in blocks along the last axis, on the device that has them.
+
+    format      a name from `FORMATS`, in any letter case, or a `Format`
+    method      None is the format owner's recipe. "up" never clips. "floor", "even" and "ceil"
+                are the other MX scale modes. "search" minimises the squared error.
+    importance  shape (K,): the weight of each column's squared error in a search
+
+    >>> tq.quantize(np.linspace(-1, 1, 256).reshape(2, 128), "int4")
+    QuantizedTensor(int4, shape=(2, 128), 4.12 bits per weight, device='cpu')
+    """
+    if isinstance(x, QuantizedTensor):
+        raise TypeError(f"quantize: x is already in {x.format}. To round again, dequantize it.")
+    format = as_format("quantize", format)
+    recipe = recipe_for(format, method, importance is not None)
+    source = _source_of(x, needs_host=bool(recipe.efforts) or recipes.is_nested(format.scheme))
+    return _encoded(source, format, recipe, importance)
+
+
+def quantize_source(source: HostSource, format: Format, method: str | None) -> QuantizedTensor:
+    return _encoded(source, format, recipe_for(format, method), None)
+
+
+def _encoded(
+    source: HostSource, format: Format, recipe: Recipe, importance: Any
+) -> QuantizedTensor:
+    fact = fact_for("quantize", format, source.shape)
+    weights = None if importance is None else _weights(importance, fact.k)
+    sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
+    encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves)
+    encoding, shared = _settle_shared_scales(source, fact, encoding)
+
+    storage, peak = hardware.allocate(source.device, fact), 0.0
+    for rows in source.searched_bands() if encoding.recipe.efforts else source.bands():
+        ranges = None if shared is None else shared[_cells(fact, rows)]
+        report = source.encode(rows, encoding, ranges, storage)
+        _require_held(source, rows, format, report)
+        peak = max(peak, report.peak)
+    storage.finish()
+    tensor = QuantizedTensor(fact, storage, tuple(range(len(fact.shape))))
+    if peak > _NEAR_OVERFLOW and not np.isfinite(np.asarray(tensor)).all():
+        raise _too_large(format, peak)
+    return tensor
+
+
+def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Recipe:
+    methods = [None, "up", *MX_RULES * recipes.has_power_scales(format.scheme), "search"]
+    if not isinstance(method, str | None) or method not in methods:
+        raise ValueError(
+            f"quantize: {format} has no method {method!r}. "
+            f"Use one of {', '.join(map(repr, methods))}."
+        )
+    if has_importance and method != "search":
+        raise ValueError(
+            f"quantize: importance weighs a search, but method is {method!r}. Add method='search'."
+        )
+    if method == "search":
+        return replace(format.recipe, efforts=(*format.recipe.efforts, THOROUGH))
+    return format.recipe if method is None else Recipe(cast(Rule, method))
+
+
+def _weights(importance: Any, columns: int) -> np.ndarray:
+    given = host_arrays.as_numpy("quantize", "importance", importance)
+    if given.shape != (columns,) or not np.can_cast(given.dtype, float):
+        raise ValueError(
+            f"quantize: importance needs one number for each column, shape {(columns,)}, but is "
+            f"{given.dtype} of shape {given.shape}."
+        )
+    weights = given.astype(float)
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and (weights.any() or not columns)):
+        raise ValueError(
+            "quantize: importance must be finite, not negative and not all zero, but runs from "
+            f"{weights.min()} to {weights.max()}. The mean square of each input column suits."
+        )
+    return (weights / weights.max(initial=0)).astype(np.float32)
+
+
+def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:
+    return fact.format._grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+
+
+def _settle_shared_scales(
+    source: Any, fact: BlockQuantFact, encoding: Encoding
+) -> tuple[Encoding, np.ndarray | None]:
+    """Find the tensor scale, and the range of each block that spans rows, in a first pass."""
+    format = fact.format
+    spans_rows = format.block == "tensor" or isinstance(format.block, tuple)
+    if not (spans_rows or format.tensor_scale):
+        return encoding, None
+    shape = format._grid_shape(fact.shape) if spans_rows else (1, 1)
+    ranges = np.zeros((int(np.prod(shape[:-1])), shape[-1], 2), np.float32)
+    for rows in source.bands():
+        found = source.ranges(rows, format.scheme.grids[0].block if spans_rows else None)
+        _require_held(source, rows, format, Report(abs(found).max(initial=0), 0))
+        cells = _cells(fact, rows) * spans_rows
+        np.minimum.at(ranges[..., 0], cells, found[..., 0])
+        np.maximum.at(ranges[..., 1], cells, found[..., 1])
+    if format.tensor_scale:
+        low, high = ranges.min(initial=0), ranges.max(initial=0)
+        scale = recipes.tensor_scale(format.scheme, encoding.recipe, low, high)
+        if np.isinf(scale):
+            raise _too_large(format, max(-low, high))
+        encoding = encoding._replace(tensor_scale=scale)
+    if spans_rows and encoding.recipe.efforts:
+        encoding = encoding._replace(recipe=replace(encoding.recipe, efforts=()))
+        ranges = _search_ranges(source, fact, encoding, ranges)
+        encoding = encoding._replace(importance=None)
+    return encoding, ranges if spans_rows else None
+
+
+def _search_ranges(
+    source: Any, fact: BlockQuantFact, encoding: Encoding, ranges: np.ndarray
+) -> np.ndarray:
+    """No band holds such a block whole, so try each narrowing on all bands, and add up."""
+    exponents = np.frexp(abs(ranges).max(axis=-1))[1]
+    norms = np.ldexp(1.0, -exponents.clip(-126, 126))
+    errors = np.zeros((len(_NARROWINGS), *norms.shape))
+    for rows in source.bands():
+        cells = _cells(fact, rows)
+        for total, factor in zip(errors, _NARROWINGS, strict=True):
+            np.add.at(
+                total, cells, source.errors(rows, encoding, ranges[cells] * factor, norms[cells])
+            )
+    return ranges * _NARROWINGS[errors.argmin(axis=0), None]
+
+
+def _require_held(source: Any, rows: slice, format: Format, report: Report) -> None:
+    if not np.isfinite(report.peak):
+        values = source.values(rows)
+        row, column = np.argwhere(~np.isfinite(host_arrays.as_float32(values)))[0]
+        index = (*np.unravel_index(rows.start + row, source.shape[:-1]), column)
+        is_large = np.isfinite(values[row, column])
+        advice = "Scale them down" if is_large else "Replace NaN and infinity first, with 0 perhaps"
+        raise ValueError(
+            f"quantize: x[{', '.join(map(str, index))}] is {values[row, column]}, but values "
+            f"must be finite in float32. {advice}."
+        )
+    if report.refused:
+        raise _too_large(format, report.refused)
+
+
+def _too_large(format: Format, value: float) -> ValueError:
+    roomy = "mxfp4" if format.scheme.field.bits <= 4 else "mxfp8"
+    # This near float32's limit, only a scale that was rounded down is sure not to overflow.
+    holder = f"{roomy} or int8" if value <= _NEAR_OVERFLOW else f"{roomy} with method='floor'"
+    return ValueError(
+        f"quantize: {format} cannot hold a block that reaches {value:g}: it would overflow. Use "
+        f"{holder}, which can, or scale the values down."
+    )
+
+
+def _source_of(x: Any, needs_host: bool) -> HostSource:
+    """A source for `x`. One that `needs_host` is encoded on the CPU, wherever it lives."""
+    if not host_arrays.is_on_gpu(x):
+        return HostSource(host_arrays.as_floats("quantize", "x", x))
+    from .gpu_source import GpuSource, RemoteSource
+
+    return RemoteSource(x) if needs_host else GpuSource(x)

@@ -1,0 +1,1 @@
+"""Other libraries' arrays: NumPy, torch, CuPy and Numba, in host or GPU memory."""

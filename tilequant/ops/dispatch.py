@@ -1,0 +1,80 @@
+"""The dispatcher: a pure function from a problem and a device's capabilities to a plan."""
+
+from typing import Any, NamedTuple, cast
+
+from tilequant.core.format import Format
+from tilequant_kernels.cpu.gemm import planning as cpu_tiles
+from tilequant_kernels.cuda.gemm import planning as cuda_tiles
+from tilequant_kernels.cuda.gemm.configs import Rounding
+from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
+from tilequant_kernels.layout.numbers import FloatFormat
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.plan import Plan
+from tilequant_kernels.planning.problem import Problem
+from tilequant_kernels.storage.base import Hazards, Storage
+
+ACTIVATIONS = (None, "int8", "fp8")
+_INT8_SUM = 2.0**23  # bounds a group of 256 products of bytes, and their shift
+
+
+class Options(NamedTuple):
+    """The caller's `activations=` and `decode=`."""
+
+    activations: str | None = None
+    decode: str | None = None
+
+
+_DEFAULTS = Options()
+
+
+def checked_options(op: str, activations: Any, decode: Any) -> Options:
+    if activations is None and decode is None:
+        return _DEFAULTS
+    if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
+        raise ValueError(
+            f"{op}: cannot round activations to {activations!r}. Use 'int8', 'fp8' or None."
+        )
+    if not isinstance(decode, str | None):
+        raise TypeError(f"{op}: decode names a strategy, such as 'placed', but got {decode!r}.")
+    return Options(activations, decode)
+
+
+def plan(
+    op: str, device: Device, format: Format, matrix: Storage, problem: Problem, options: Options
+) -> Plan:
+    """It reads only the matrix's description: its scheme and its hazards."""
+    field = _field(op, device, format, matrix.hazards, options.decode)
+    if device.backend == "cpu":
+        may_round = options.activations == "int8" and not matrix.hazards.overflows(_INT8_SUM)
+        return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
+    is_finite = not matrix.hazards.non_finite
+    fits_bytes = is_finite and not matrix.hazards.extreme
+    rounding = cast(Rounding | None, options.activations if fits_bytes else None)
+    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, rounding)
+
+
+def strategies(stored: Field, device: Device) -> dict[str, Field]:
+    """Every way that `device` can read a stored field, by name."""
+    fields = [stored]
+    if isinstance(stored, Quant) and isinstance(stored.format, FloatFormat):
+        fields.append(Placed(stored.format))
+    if stored.holds_e2m1 and device.converts_e2m1_pairs:
+        fields.append(ConvertedE2M1())
+    return {field.strategy: field for field in fields}
+
+
+def _field(op: str, device: Device, format: Format, hazards: Hazards, decode: str | None) -> Field:
+    stored = format.scheme.field
+    available = strategies(stored, device)
+    if decode is not None and decode not in available:
+        is_old = decode == "converted" and stored.holds_e2m1
+        raise ValueError(
+            f"{op}: {format} has no {decode!r} decoding on {device.backend} ({device.isa})"
+            f"{', since that needs sm_100 or later' * is_old}. "
+            f"Use {' or '.join(map(repr, available))}, or leave decode out."
+        )
+    field = stored.read_on(device) if decode is None else available[decode]
+    if hazards.nan_codes:
+        return stored
+    lifted = field.placed()
+    return field if hazards.overflows(lifted.lift) else lifted

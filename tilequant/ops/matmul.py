@@ -1,0 +1,83 @@
+"""`matmul` and `explain`."""
+
+from typing import Any
+
+import numpy as np
+
+from tilequant.core import hardware
+from tilequant.core.tensor_base import TensorBase
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.plan import Plan
+
+from . import call, dispatch, shapes, shortcuts
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    activations: str | None = None,
+    decode: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`a @ b + bias` by NumPy's rules, where either operand is quantized and stays packed.
+
+    For weights `w` of shape (N, K), `matmul(x, w.T)` takes (..., K) to (..., N), and
+    `matmul(grad, w)` takes (..., N) to (..., K). Stacks broadcast. If both operands are
+    quantized, the smaller is decoded. The result is the float operand's kind of array. It has
+    that operand's dtype if it is float16 or bfloat16, and is otherwise float32.
+
+    bias         one value for each column of the result
+    activations  "int8" or "fp8" lets the kernel round the float operand first, where that is faster
+    decode       forces a strategy, such as "placed"; `explain` shows the one chosen
+    out          receives the result. It may overlap the inputs.
+
+    >>> w = tq.quantize(np.full((3, 32), 0.5), "q4_0")
+    >>> tq.matmul(np.ones(32), w.T, bias=[0, 1, 2])
+    array([16., 17., 18.], dtype=float32)
+    """
+    options = dispatch.checked_options("matmul", activations, decode)
+    signature = None
+    if bias is None and out is None and isinstance(b, TensorBase):
+        signature = shortcuts.signature(a, b, options)
+        if shortcut := b._holder.storage.products.get(signature):
+            return shortcut(a)
+
+    given, w, is_left = shapes.split("matmul", a, b)
+    x = call.Operand.of("matmul", given, w)
+    w = shapes.with_whole_matrices("matmul", w)
+    arrangement = shapes.arrange("matmul", x.shape, w.fact.shape, w._axes, is_left)
+    result = call.run("matmul", x, w, arrangement, bias, options, out)
+    if signature and w is b and (shortcut := shortcuts.shortcut(x, w, arrangement, options)):
+        call.keep(w._holder.matrix(), signature, shortcut)
+    return result
+
+
+def explain(
+    a: Any,
+    b: Any,
+    *,
+    target: str | Device | None = None,
+    bias: Any = None,
+    activations: str | None = None,
+    decode: str | None = None,
+) -> Plan:
+    """The `Plan` that `matmul` would run, without compiling anything. Print it for its tiles.
+
+    `target` plans for another device, present or not: "sm_80", "sm_100", "avx2", "neon".
+
+    >>> w = tq.quantize(np.ones((64, 64)), "mxfp4")
+    >>> tq.explain(np.ones((1, 64), np.float16), w.T, target="sm_100").decode
+    'converted'
+    """
+    options = dispatch.checked_options("explain", activations, decode)
+    given, w, is_left = shapes.split("explain", a, b)
+    shape, dtype = call.describe("explain", given, w if target is None else None)
+    w = shapes.with_whole_matrices("explain", w)
+    arrangement = shapes.arrange("explain", shape, w.fact.shape, w._axes, is_left)
+    if bias is not None:
+        shapes.require_bias("explain", tuple(np.shape(bias)), arrangement)
+    device = hardware.imagined("explain", w.device if target is None else target)
+    problem = arrangement.problem._replace(dtype=dtype.name)
+    return dispatch.plan("explain", device, w.format, w._storage, problem, options)
