@@ -13,7 +13,7 @@ from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
 from tilequant_kernels.cpu.intrinsics.vec import add_outer, load, prefetch, splat, store, zeros
 from tilequant_kernels.cpu.runtime import pool
-from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_job
+from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
 from tilequant_kernels.jit.unroll import unroll
 
 _SOURCE = Path(__file__).read_text()  # part of the cache's key, which covers only the package
@@ -44,7 +44,7 @@ def _read(_: str) -> Task:
 
 def _multiply(activations: str, _: str) -> Task:
     isa, scheme = host_isa(), tq.FORMATS["q4_0"].scheme
-    is_float, lanes = activations == "float32", isa.panel_rows
+    is_float, lanes = activations == "float32", isa.nr
     dot4 = byte_dot(isa, Dot.of(isa, scheme, ByteLevels.of(scheme, scheme.field)).kind)[0]
     Sums = Vec(float32 if is_float else int32, lanes, getattr(isa, activations).staged)
     Line, line_bytes = Vec(float32, lanes) if is_float else Vec(uint8, 4 * lanes), 4 * lanes
@@ -72,7 +72,7 @@ class Ceiling:
     def __init__(self, entry: int, source: np.ndarray, tasks: int, amount: int) -> None:
         self._memory = source, np.empty(4096, np.uint8)
         job = _Job(address_of(source) + 63 & -64, tasks * _PIECE + 320, address_of(self._memory[1]))
-        self._arguments, self.amount = (entry, pack_job(job), tasks), amount
+        self._arguments, self.amount = (entry, pack_params(job), tasks), amount
 
     def __call__(self) -> None:
         pool.run(*self._arguments, tq.get_num_threads())
@@ -89,9 +89,7 @@ def reading(nbytes: int) -> Ceiling:
 def multiplying(activations: str) -> Ceiling:
     """The micro-kernel's multiplications alone, with no decoding and no scales."""
     isa, tasks = host_isa(), 16 * tq.get_num_threads()
-    source = np.random.default_rng(0).standard_normal(4 * _LINES * isa.panel_rows, np.float32)
-    per_line = (
-        getattr(isa, activations).staged * isa.panel_rows * (4 // np.dtype(activations).itemsize)
-    )
+    source = np.random.default_rng(0).standard_normal(4 * _LINES * isa.nr, np.float32)
+    per_line = getattr(isa, activations).staged * isa.nr * (4 // np.dtype(activations).itemsize)
     entry = compiled(_multiply, _Job(0, 0, 0), activations, _SOURCE)
     return Ceiling(entry, source, tasks, tasks * _PASSES * _LINES * per_line)

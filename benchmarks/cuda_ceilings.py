@@ -11,7 +11,7 @@ from numba import cuda
 import tilequant as tq
 from graphs import Replay, copies
 from tilequant_kernels.cuda.intrinsics.instructions import STREAMED, words_loader
-from tilequant_kernels.cuda.intrinsics.portable import follower, registers, store
+from tilequant_kernels.cuda.intrinsics.portable import pdl_waiter, registers, store
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.jit.unroll import unroll
@@ -28,7 +28,7 @@ class _Job(NamedTuple):
 
 def _read(capability: int, _: str) -> Kernel:
     """Like the products, it may start reading while the kernel before it ends."""
-    load, follow = words_loader(STREAMED, 4, _THREADS), follower(capability)
+    load, pdl_wait = words_loader(STREAMED, 4, _THREADS), pdl_waiter(capability)
     blank = ((np.uint32(0),) * 4,) * _LOADS
 
     def kernel(job: _Job) -> None:
@@ -36,14 +36,14 @@ def _read(capability: int, _: str) -> Kernel:
         for turn in unroll(_LOADS):
             at = cuda.blockIdx.x * _BLOCK_BYTES + 16 * _THREADS * turn
             loaded[turn] = load(job.source + at, thread, at < job.nbytes)
-        follow()
+        pdl_wait()
         for turn in unroll(_LOADS):
             a, b, c, d = loaded[turn]
             joined ^= a ^ b ^ c ^ d
         if joined == 0x12345678:
             store(np.uint32(joined), job.source)
 
-    return Kernel(kernel, _Job(0, 0), _THREADS, resident=8, waits_itself=capability >= 90)
+    return Kernel(kernel, _Job(0, 0), _THREADS, resident=8, uses_pdl=capability >= 90)
 
 
 def reading(nbytes: int) -> list:

@@ -30,9 +30,9 @@ def plans(case: str, problem: Problem) -> list:
     name, _, variant = case.partition(":")
     scheme = tq.FORMATS[name].scheme
     if variant == "mma.sync":
-        tilings = planning.streaming_tilings(H100, scheme, problem)
+        tilings = planning.mma_sync_tilings(H100, scheme, problem)
     else:
-        every = planning.many_rows_tilings(scheme, problem, variant or None)
+        every = planning.wgmma_tilings(scheme, problem, variant or None)
         tilings = (tiling for tiling in every if tiling.shape.rounding == (variant or None))
 
     def could_win(tiling) -> bool:

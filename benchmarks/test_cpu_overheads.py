@@ -15,7 +15,7 @@ import pytest
 import ceilings
 import tilequant as tq
 from racing import Race, seconds_of, wait_for_quiet
-from tilequant_kernels.cpu.gemm.planning import FEW_ROWS, TASK_ROWS
+from tilequant_kernels.cpu.gemm.planning import FEW_ROWS, MC
 
 FIRST_PRODUCT = """
 import pickle, sys, time, numpy as np
@@ -151,7 +151,7 @@ def test_ten_times_the_size(benchmark, record, activations):
 def test_neighbouring_values_of_m(benchmark, record, activations):
     """Records the pair whose times differ most, beyond the ratio of their rows."""
     w = weights(4096, 4096)
-    rows = [*range(1, FEW_ROWS + 2), TASK_ROWS, TASK_ROWS + 1]  # across each change of plan
+    rows = [*range(1, FEW_ROWS + 2), MC, MC + 1]  # across each change of plan
     contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
     contest.turns[1][0]()  # which may compile
     benchmark.pedantic(contest.run, (9,))

@@ -63,7 +63,7 @@ def quantized(name, n, k):
     from graphs import copies
 
     count = copies(int(n * k * FORMATS[name].bits_per_weight / 8))
-    if not FORMATS[name].recipe.efforts:
+    if not FORMATS[name].recipe.budgets:
         return [tq.quantize(dense(n, k), FORMATS[name]) for _ in range(count)]
     few = tq.quantize(dense(n, k)[:SAMPLE_ROWS], name)
     return [few[np.arange(n) % SAMPLE_ROWS] for _ in range(count)]

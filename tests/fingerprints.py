@@ -20,7 +20,7 @@ import tilequant as tq
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cpu import resample as cpu_resample
 from tilequant_kernels.cpu.gemm import conv, loops, pack_x
-from tilequant_kernels.cpu.gemm.params import NO_PRODUCT
+from tilequant_kernels.cpu.gemm.params import NO_GEMM_PARAMS
 from tilequant_kernels.cpu.intrinsics.isa import ISAS, ByteLevels, Dot
 from tilequant_kernels.cpu.intrinsics.njit import optimized
 from tilequant_kernels.cpu.quantize import blocks
@@ -38,7 +38,7 @@ from tilequant_kernels.cuda.storage import pack as cuda_transfer
 from tilequant_kernels.cuda.storage import writers
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.conv_windows import Convolution
-from tilequant_kernels.planning.problem import Listing, Problem
+from tilequant_kernels.planning.problem import Grouping, Problem
 from tilequant_kernels.planning.resample import NO_RESAMPLING
 
 Listings = Iterator[tuple[str, Callable[[], str]]]
@@ -52,14 +52,14 @@ WINDOW = Convolution((8, 1, 14, 14), (1, 1, 3, 3), (1,) * 4, (0, 0, 1, 1), (1,) 
 
 
 def routed(tokens):
-    routes = Listing("routes", (tokens, 4), (1, 0), (0, 0))
-    return Problem(4 * tokens, 2880, 2880, matrices=32, listing=routes)
+    routes = Grouping("routes", (tokens, 4), (1, 0), (0, 0))
+    return Problem(4 * tokens, 2880, 2880, matrices=32, grouping=routes)
 
 
 PROBLEMS = {
     **{f"m{m}": Problem(m, 14336, 4096) for m in (1, 16, 64, 4096)},
     **{f"routed{tokens}": routed(tokens) for tokens in (1, 64, 512)},
-    "transposed": Problem(512, 4096, 4096, across=True),
+    "transposed": Problem(512, 4096, 4096, transposed=True),
     "conv": Problem(1568, 256, 2304, convolution=WINDOW),
 }
 # Capability, format, problem, the dtype of x, and perhaps a strategy or a type to quantize x to.
@@ -113,11 +113,11 @@ def cuda_listings() -> Listings:
         "unpack": (cuda_transfer.read_band, scheme),
         "dequantize": (cuda_transfer.read_values, scheme, FLOAT16),
         "gather rows": (cuda_transfer.pick_rows, scheme),
-        "row factors": (writers.write_factors, scheme),
-        "sort": (sort_rows.list_rows, 8, 64),
-        "gather x": (gather_x.gather_rows, 80),
-        "x to int8": (quantize_x.round_rows, "float16", "int8"),
-        "x to fp8": (quantize_x.round_rows, "bfloat16", "fp8"),
+        "row factors": (writers.row_factors_kernel, scheme),
+        "sort": (sort_rows.sort_rows_kernel, 8, 64),
+        "gather x": (gather_x.gather_x_kernel, 80),
+        "x to int8": (quantize_x.quantize_rows, "float16", "int8"),
+        "x to fp8": (quantize_x.quantize_rows, "bfloat16", "fp8"),
         "copy": (strided_copy.copy_elements,),
         "resample": (cuda_resample.resample_values,),
     }
@@ -137,36 +137,42 @@ def cpu_listings() -> Listings:
         isa, scheme = ISAS[target], FORMATS[name].scheme
         field = scheme.field.read_on(tq.devices()[0]).placed()
         make = loops.multiply_int8 if x_type == "int8" else loops.multiply_float
-        job = isa, make, NO_PRODUCT, scheme, field, isa
+        job = isa, make, NO_GEMM_PARAMS, scheme, field, isa
         yield f"gemm {target} {name} {x_type}", partial(assembly_of, *job)
     isa, format = ISAS["avx2"], FORMATS["q4_k"]
     scheme, nvfp4 = format.scheme, FORMATS["nvfp4"]
     dot = Dot.of(isa, scheme, ByteLevels.of(scheme, scheme.field))
-    x_blocks = pack_x.Record.of(scheme, dot), pack_x.Record.of(scheme, None)
+    x_blocks = pack_x.XBlock.of(scheme, dot), pack_x.XBlock.of(scheme, None)
     operands = nvfp4.scheme, nvfp4.scheme.field, isa
     others = {
-        "transposed": (loops.multiply_across, NO_PRODUCT, *operands),
-        "k-grouped": (loops.multiply_part, NO_PRODUCT, *operands),
-        "conv": (conv.convolve, conv.NO_CONVOLVING, *operands),
-        "x to int8": (pack_x.pack_strips, NO_PRODUCT, x_blocks[0], 4, dot, 1.0),
-        "pack x": (pack_x.pack_strips, NO_PRODUCT, x_blocks[1], 6, None, 1.0),
-        "pack": (pack.write_codes, pack.NO_TRANSFER, 5, isa),
-        "unpack": (pack.read_codes, pack.NO_TRANSFER, 7, isa),
-        "dequantize": (pack.read_values, pack.NO_TRANSFER, FORMATS["q6_k"].scheme, isa),
+        "transposed": (loops.multiply_transposed, NO_GEMM_PARAMS, *operands),
+        "k-grouped": (loops.multiply_k_grouped, NO_GEMM_PARAMS, *operands),
+        "conv": (conv.convolve, conv.NO_CONV_PARAMS, *operands),
+        "x to int8": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[0], 4, dot, 1.0),
+        "pack x": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[1], 6, None, 1.0),
+        "pack": (pack.write_codes, pack.NO_PACK_PARAMS, 5, isa),
+        "unpack": (pack.read_codes, pack.NO_PACK_PARAMS, 7, isa),
+        "dequantize": (pack.read_values, pack.NO_PACK_PARAMS, FORMATS["q6_k"].scheme, isa),
         "resample": (cpu_resample.resample_pixels, NO_RESAMPLING),
     }
     for one in (format, nvfp4):
         options = one.scheme, one.recipe, False, False, isa
-        others[f"encode {one}"] = cpu_encode.encode_blocks, blocks.NO_JOB, *options
+        others[f"encode {one}"] = cpu_encode.encode_blocks, blocks.NO_ENCODE_PARAMS, *options
     for label, job in others.items():
         yield label, partial(assembly_of, isa, *job)
 
 
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def without_names(text):
-    """Symbols are made from Python's names, so each is replaced by its order of appearance."""
+    """Symbols vary with Python's names: number the functions, and name constants by content."""
     text = re.sub(r"(?m)^\s*(//|\.(file|common|loc)\b).*\n|[ \t]+(//|#) .*$", "", text)
-    seen = {}
-    return re.sub(r"\w*_ZN\w+", lambda name: seen.setdefault(name[0], f"f{len(seen)}"), text)
+    seen, constant = {}, r"(?m)^\.const .* ([\w$]+)(\[.*)\n"
+    text = re.sub(r"\w*_ZN\w+", lambda name: seen.setdefault(name[0], f"f{len(seen)}"), text)
+    tables = {name: digest(values) for name, values in re.findall(constant, text)}
+    return re.sub(r"[\w$]+", lambda word: tables.get(word[0], word[0]), re.sub(constant, "", text))
 
 
 def main(pattern="", folder=None):
@@ -174,7 +180,7 @@ def main(pattern="", folder=None):
         for label, compile_listing in listings:
             if re.search(pattern, label := f"{backend} {label}"):
                 text = without_names(compile_listing())
-                print(hashlib.sha256(text.encode()).hexdigest()[:16], label, flush=True)
+                print(digest(text), label, flush=True)
                 if folder:
                     Path(folder, label.replace(" ", "_")).write_text(text)
 

@@ -26,7 +26,7 @@ KINDS = (
     "stack",
     "routes",
     "row ends",
-    "depth ends",
+    "k ends",
     "conv",
 )
 

@@ -119,7 +119,7 @@ def test_unnamed_axes_and_dynamic_figures_print():
 
 def test_scales_span_fewer_axes():
     def spans(name):
-        return [set(grid.axes) for grid in tq.FORMATS[name].scheme.grids]
+        return [set(grid.axes) for grid in tq.FORMATS[name].scheme.scale_tensors]
 
     assert spans("int8") == [{NB}]
     assert spans("int4") == spans("fp8_block") == [{NB, KB}]

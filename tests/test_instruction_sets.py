@@ -14,7 +14,7 @@ import pytest
 import tilequant as tq
 from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
 from tilequant_kernels.cpu.gemm import loops
-from tilequant_kernels.cpu.gemm.params import NO_PRODUCT
+from tilequant_kernels.cpu.gemm.params import NO_GEMM_PARAMS
 from tilequant_kernels.cpu.intrinsics.isa import ISAS
 from tilequant_kernels.cpu.intrinsics.njit import optimized
 from tilequant_kernels.cpu.runtime import loader
@@ -39,7 +39,7 @@ def any_codes(name, n, k):
     codes = random.integers(0, 1 << format.scheme.field.bits, (n, k), np.uint8)
     if format.value == "e4m3":
         codes[codes & 0x7F == 0x7F] = 0
-    grid = format._grid_shape((n, k))
+    grid = format._scales_shape((n, k))
     return tq.from_parts(
         format,
         codes.astype(int) - format.scheme.sign_bit if format.value[0] == "q" else codes,
@@ -87,7 +87,7 @@ def test_products(name, activations):
 def test_the_largest_int8_sums():
     ends = {"q4_0": [0, 15], "int2": [-2, 1], "int4": [-8, 7], "int8": [-128, 127]}
     for name, codes in ends.items():
-        scales = np.ones(tq.FORMATS[name]._grid_shape((2, 512)))
+        scales = np.ones(tq.FORMATS[name]._scales_shape((2, 512)))
         w = tq.from_parts(name, np.repeat(codes, 512).reshape(2, 512), scales)
         for m in (2, 64):
             x = np.resize(np.float32([[127] * 512, [-127] * 512]), (m, 512))
@@ -105,7 +105,7 @@ def test_instruction_sets_that_may_be_absent_compile(isa, instruction):
     machine = llvm.Target.from_default_triple().create_target_machine("x86-64", features)
     scheme = tq.FORMATS["q4_0"].scheme
     task = loops.multiply_int8(scheme, scheme.field, ISAS[isa])
-    assert instruction in machine.emit_assembly(optimized(task, NO_PRODUCT, "task", machine))
+    assert instruction in machine.emit_assembly(optimized(task, NO_GEMM_PARAMS, "task", machine))
 
 
 def test_every_float16_scale():

@@ -21,7 +21,7 @@ from support import (
     reference_product,
     threads,
 )
-from tilequant_kernels.cpu.gemm.planning import pieces_per_strip
+from tilequant_kernels.cpu.gemm.planning import pieces_per_x_panel
 
 # Each compiles for seconds, so a format is left out if these already reach all of its parts.
 MULTIPLIED = [
@@ -122,7 +122,7 @@ def test_the_thread_count_changes_no_bit(name, activations):
 @pytest.mark.parametrize("activations", [None, "int8"])
 @pytest.mark.parametrize(("name", "k"), [("q4_1", 9024), ("int4", 9001)])
 def test_threads_that_share_the_packing_of_long_rows_change_no_bit(name, k, activations):
-    assert pieces_per_strip(1, 3 * k, 16) > 3
+    assert pieces_per_x_panel(1, 3 * k, 16) > 3
     w, ends = quantized(name, 150, k), np.array([700, 701, k])
     in_group = np.searchsorted(ends, np.arange(k), "right") == np.arange(3)[:, None, None]
     for x in (gaussian(m, k) for m in (1, 3, 19)):

@@ -40,7 +40,7 @@ class QuantizedTensor(TensorBase):
     @property
     def T(self) -> QuantizedTensor:
         """A view with the axes reversed. Nothing is copied."""
-        return QuantizedTensor(self._fact, self._holder, self._axes[::-1])
+        return QuantizedTensor(self._fact, self._handle, self._axes[::-1])
 
     @property
     def mT(self) -> QuantizedTensor:
@@ -48,7 +48,7 @@ class QuantizedTensor(TensorBase):
         if self.ndim < 2:
             raise ValueError(f"mT: needs two axes or more, but the shape is {self.shape}.")
         *stack, rows, columns = self._axes
-        return QuantizedTensor(self._fact, self._holder, (*stack, columns, rows))
+        return QuantizedTensor(self._fact, self._handle, (*stack, columns, rows))
 
     def to(self, device: Any) -> QuantizedTensor:
         """This tensor on "cpu", "cuda" or "cuda:N". It is copied, without loss, if it must move.
@@ -136,7 +136,7 @@ class QuantizedTensor(TensorBase):
 
 
 def as_public(view: TensorBase) -> QuantizedTensor:
-    return QuantizedTensor(view._fact, view._holder, view._axes)
+    return QuantizedTensor(view._fact, view._handle, view._axes)
 
 
 def assemble(

@@ -2,7 +2,7 @@ import pytest
 
 import tilequant as tq
 from tilequant_kernels.cuda.gemm import planning
-from tilequant_kernels.cuda.gemm.configs import FewRows
+from tilequant_kernels.cuda.gemm.configs import SmallMConfig
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 
 
@@ -20,6 +20,8 @@ def large_kernels_for_small_tests(request, monkeypatch):
         modelled = planning.microseconds
 
         def biased(device, scheme, problem, tiling):
-            return modelled(device, scheme, problem, tiling) + 1e9 * (type(tiling.shape) is FewRows)
+            return modelled(device, scheme, problem, tiling) + 1e9 * (
+                type(tiling.config) is SmallMConfig
+            )
 
         monkeypatch.setattr(planning, "microseconds", biased)

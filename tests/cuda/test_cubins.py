@@ -8,7 +8,7 @@ from gpu_support import ALL_FORMATS, BFLOAT16
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.conv_windows import Convolution
-from tilequant_kernels.planning.problem import Listing, Problem
+from tilequant_kernels.planning.problem import Grouping, Problem
 
 pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(SIMULATED, reason="the simulator compiles nothing")
@@ -91,7 +91,7 @@ def test_the_8_bit_kernels_compile(name, activations, instruction):
     plan = planning.plan_product(device, scheme, field, problem, rounding=activations)
     make, options = kernel_of(plan)
     assert instruction in compiled(make, 90, *options)
-    assert ".local" not in compiled(quantize_x.round_rows, 90, "bfloat16", activations)
+    assert ".local" not in compiled(quantize_x.quantize_rows, 90, "bfloat16", activations)
 
 
 @pytest.mark.parametrize("capability", [80, 120])
@@ -103,13 +103,13 @@ def test_the_blocked_kernel_compiles(capability):
     device, scheme = cuda_device(capability, 108), tq.FORMATS["nvfp4"].scheme
     problem, field = Problem(4096, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
     make, options = kernel_of(planning.plan_product(device, scheme, field, problem))
-    assert make is large_m.multiply_blocked
+    assert make is large_m.large_m_kernel
     assert ("cvt.rn.f16x2.e2m1x2" in compiled(make, capability, *options)) == (capability == 120)
 
 
 def routed(tokens):
-    listing = Listing("routes", (tokens, 4), (1, 0), (0, 0))
-    return Problem(4 * tokens, 2880, 2880, "bfloat16", matrices=32, listing=listing)
+    grouping = Grouping("routes", (tokens, 4), (1, 0), (0, 0))
+    return Problem(4 * tokens, 2880, 2880, "bfloat16", matrices=32, grouping=grouping)
 
 
 WINDOW = Convolution((8, 1, 14, 14), (1, 1, 3, 3), (1,) * 4, (0, 0, 1, 1), (1,) * 4, 256)
@@ -121,7 +121,7 @@ WINDOW = Convolution((8, 1, 14, 14), (1, 1, 3, 3), (1,) * 4, (0, 0, 1, 1), (1,) 
         (80, routed(1), "match.any"),
         (120, routed(64), "mma.sync"),
         (90, routed(512), "wgmma"),
-        (90, Problem(512, 4096, 4096, "float16", across=True), "wgmma"),
+        (90, Problem(512, 4096, 4096, "float16", transposed=True), "wgmma"),
         (89, Problem(1568, 256, 2304, "float16", convolution=WINDOW), "ldmatrix"),
     ],
 )
@@ -138,8 +138,8 @@ def test_other_ways_of_addressing_compile(capability, problem, instruction):
 def test_the_kernels_that_list_rows_compile():
     from tilequant_kernels.cuda.gemm.grouped import gather_x, sort_rows
 
-    assert "atom.shared" in compiled(sort_rows.list_rows, 80, 8, 64)
-    assert "griddepcontrol" in compiled(gather_x.gather_rows, 90, 80)
+    assert "atom.shared" in compiled(sort_rows.sort_rows_kernel, 80, 8, 64)
+    assert "griddepcontrol" in compiled(gather_x.gather_x_kernel, 90, 80)
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "q5_1"])
@@ -153,7 +153,7 @@ def test_the_portable_kernels_compile(name):
         pack.write_band,
         pack.read_band,
         pack.pick_rows,
-        writers.write_factors,
+        writers.row_factors_kernel,
     ):
         assert "st.global" in compiled(make, 75, format.scheme)
     assert ".local" not in compiled(pack.read_values, 75, format.scheme, FLOAT16)

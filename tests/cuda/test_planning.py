@@ -10,9 +10,9 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS
 from tilequant.layout import K, M, N
-from tilequant_kernels.cuda.gemm.configs import Stage
-from tilequant_kernels.cuda.gemm.planning import many_rows_tilings
-from tilequant_kernels.cuda.storage.layout import Geometry
+from tilequant_kernels.cuda.gemm.configs import StageLayout
+from tilequant_kernels.cuda.gemm.planning import wgmma_tilings
+from tilequant_kernels.cuda.storage.layout import TileLayout
 from tilequant_kernels.planning.problem import Problem
 
 
@@ -88,16 +88,16 @@ def test_an_unheard_of_format_gets_the_tensor_cores():
 def test_a_cluster_exchanges_its_sums_within_the_ring(name):
     scheme, problem = ALL_FORMATS[name].scheme, Problem(512, 512, 4096, "float16")
     for rounding in (None, "int8", "fp8"):
-        for shape, splits, *_ in many_rows_tilings(scheme, problem, rounding):
-            tokens = -(-shape.tokens // (8 * splits)) * 8 * splits * (splits > 1)
-            ring = shape.stages * Stage.of(Geometry.of(scheme), shape).nbytes
-            assert 4 * tokens * shape.rows <= ring
+        for shape, splits, *_ in wgmma_tilings(scheme, problem, rounding):
+            tokens = -(-shape.block_m // (8 * splits)) * 8 * splits * (splits > 1)
+            ring = shape.stages * StageLayout.of(TileLayout.of(scheme), shape).nbytes
+            assert 4 * tokens * shape.block_n <= ring
 
 
 @pytest.mark.parametrize("name", sorted(set(tq.FORMATS) - {"tq1_0"}))
 def test_the_layout_adds_little_to_a_format(name):
-    geometry = Geometry.of(ALL_FORMATS[name].scheme)
-    bits = geometry.bits + geometry.header_words * 32 / 256
+    geometry = TileLayout.of(ALL_FORMATS[name].scheme)
+    bits = geometry.bits + geometry.scale_words * 32 / 256
     assert bits <= 1.1 * ALL_FORMATS[name].bits_per_weight
 
 

@@ -8,7 +8,7 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from tilequant_kernels.cuda.gemm import planning
-from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import narrowing_of
+from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import conversion_to_8bit
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +18,7 @@ PAIRS = [
     (name, activations)
     for name, format in ALL_FORMATS.items()
     for activations in TOLERANCES
-    if narrowing_of(format.scheme, activations)
+    if conversion_to_8bit(format.scheme, activations)
 ]
 each_rounding = pytest.mark.parametrize("activations", TOLERANCES)
 
@@ -28,7 +28,7 @@ def always_rounded(monkeypatch):
     """Small products would not repay the rounding, so the planner is left no other choice."""
     if tq.devices()[1].isa != "sm_90":
         pytest.skip("needs wgmma")
-    every = planning.many_rows_tilings
+    every = planning.wgmma_tilings
 
     def rounded_only(scheme, problem, rounding=None):
         return (t for t in every(scheme, problem, rounding) if t.shape.rounding == rounding)

@@ -11,7 +11,7 @@ from random_products import KINDS, Case
 from tilequant.core.hardware import bind
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cuda.gemm import planning
-from tilequant_kernels.cuda.gemm.configs import MOST_SPLITS, Blocked
+from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, LargeMConfig
 
 pytestmark = pytest.mark.gpu
 
@@ -40,16 +40,16 @@ def test_every_tile_shape(m):
         np.testing.assert_array_equal(x @ on_gpu.T, y)
 
 
-@pytest.mark.parametrize("number", range(len(planning.MANY_ROWS)))
+@pytest.mark.parametrize("number", range(len(planning.WGMMA_CONFIGS)))
 @pytest.mark.parametrize("name", ["q8_0", "q6_k"])
 def test_every_wgmma_tiling_of_a_wide_format(name, number):
     """The largest have stages of half a chunk, and q8_0's K ends after one such half."""
     w = tq.quantize(gaussian(301, ragged_columns(tq.FORMATS[name], 1568)), name)
     x = gaussian(300, w.shape[1], seed=1, dtype=(np.float16, BFLOAT16)[name == "q6_k"])
     plan = tq.explain(x, (on_gpu := w.to("cuda")).T)
-    tilings = list(planning.many_rows_tilings(plan.scheme, plan.problem))
-    assert len(tilings) == len(planning.MANY_ROWS) * MOST_SPLITS
-    for tiling in tilings[number * MOST_SPLITS :][:MOST_SPLITS]:
+    tilings = list(planning.wgmma_tilings(plan.scheme, plan.problem))
+    assert len(tilings) == len(planning.WGMMA_CONFIGS) * MAX_SPLIT_K
+    for tiling in tilings[number * MAX_SPLIT_K :][:MAX_SPLIT_K]:
         y = np.full((300, 301), np.nan, x.dtype)
         bind(on_gpu._storage, replace(plan, tuning=tiling)).from_host(x, None, y)
         assert_product(y, x, w)
@@ -105,7 +105,7 @@ def test_nan_stays_in_its_row(name, m):
     assert np.flatnonzero(~np.isfinite(y).all(axis=1)).tolist() == [1, 3]
 
 
-@pytest.mark.parametrize("number", range(1 + len(planning.BLOCKED)))
+@pytest.mark.parametrize("number", range(1 + len(planning.LARGE_M_CONFIGS)))
 @pytest.mark.parametrize("turn", [0, 1])
 def test_the_kernels_for_cards_without_wgmma(number, turn):
     name = ("int4", "fp8_e4m3", "nvfp4", "q5_k")[(number + 2 * turn) % 4]
@@ -114,7 +114,7 @@ def test_the_kernels_for_cards_without_wgmma(number, turn):
     x, bias = gaussian(150, w.shape[1], dtype=dtype), gaussian(301, seed=2)
     on_gpu, gpu = w.to("cuda"), tq.devices()[1]
     plan = tq.explain(x, on_gpu.T, target="sm_80")
-    tilings = list(planning.streaming_tilings(gpu, plan.scheme, plan.problem))
+    tilings = list(planning.mma_sync_tilings(gpu, plan.scheme, plan.problem))
     y = np.full((150, 301), np.nan, dtype)
     bind(on_gpu._storage, replace(plan, device=gpu, tuning=tilings[number])).from_host(x, bias, y)
     assert_product(y, x, w, bias)
@@ -126,14 +126,14 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
     routes, on_gpu = np.random.default_rng(0).integers(-1, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)
     (product,) = on_gpu._storage.products.values()
-    assert isinstance(product._tiling.shape, Blocked)
+    assert isinstance(product._tiling.shape, LargeMConfig)
     assert not y[routes < 0].any()
     for expert in range(3):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
 
 
 def test_routes_in_half_stages(monkeypatch):
-    monkeypatch.setattr(planning, "MANY_ROWS", planning.MANY_ROWS[-1:])
+    monkeypatch.setattr(planning, "MANY_ROWS", planning.WGMMA_CONFIGS[-1:])
     experts, x = tq.quantize(gaussian(3, 200, 416), "q8_0"), gaussian(900, 416, dtype=np.float16)
     routes, on_gpu = np.random.default_rng(0).integers(0, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)

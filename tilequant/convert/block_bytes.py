@@ -25,17 +25,17 @@ def pack_bytes(data: Any, format: str | Format, shape: Sequence[int]) -> TensorB
 def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> Callable[[slice], Band]:
     layout = cast(BlockLayout, fact.format.layout)
     rows = raw.reshape(fact.m, fact.format._nbytes((fact.k,)))
-    dtypes = np.dtype(np.uint8), *(grid.dtype for grid in fact.format.scheme.grids)
+    dtypes = np.dtype(np.uint8), *(scales.dtype for scales in fact.format.scheme.scale_tensors)
 
     def band_of(chosen: slice) -> Band:
-        codes, *grids = layout.split(rows[chosen], dtypes)
-        return Band(codes, tuple(grids))
+        codes, *scale_tensors = layout.split(rows[chosen], dtypes)
+        return Band(codes, tuple(scale_tensors))
 
     return band_of
 
 
 def blocks_of(format: Format, band: Band) -> np.ndarray:
-    return cast(BlockLayout, format.layout).join((band.codes, *band.grids))
+    return cast(BlockLayout, format.layout).join((band.codes, *band.scale_tensors))
 
 
 def to_bytes(tensor: TensorBase) -> bytes:

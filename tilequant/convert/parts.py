@@ -12,7 +12,7 @@ from tilequant.core.facts import BlockQuantFact, fact_for
 from tilequant.core.format import Format
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant.interop import host_arrays
-from tilequant_kernels.codec.scheme import Grid
+from tilequant_kernels.codec.scheme import ScaleTensor
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index
 from tilequant_kernels.layout.numbers import F32, HALVED, FloatFormat, IntegerFormat
 from tilequant_kernels.storage.base import Band, bands
@@ -52,8 +52,8 @@ def pack_parts(
             raise ValueError(f"from_parts: {format} has only codes 0 to 2, but got {stored.max()}.")
         return stored
 
-    grids = _listed_grids(format, scales, zeros, tensor_scale)
-    return packed(fact, "cpu", band_reader(fact, codes_of, grids))
+    scale_tensors = _listed_scales(format, scales, zeros, tensor_scale)
+    return packed(fact, "cpu", band_reader(fact, codes_of, scale_tensors))
 
 
 def band_reader(
@@ -61,29 +61,31 @@ def band_reader(
 ) -> Callable[[slice], Band]:
     """From the unsigned codes of flat rows, and the numbers of each of the scheme's grids."""
     format = fact.format
-    grids = [_checked_grid(fact, position, numbers) for position, numbers in enumerate(given)]
+    scale_tensors = [
+        _checked_scales(fact, position, numbers) for position, numbers in enumerate(given)
+    ]
 
     def band_of(rows: slice) -> Band:
         indices = np.arange(rows.start, rows.stop)
-        cells = [format._grid_rows(fact.shape, indices)] * len(grids)
+        cells = [format._scale_rows(fact.shape, indices)] * len(scale_tensors)
         if format.tensor_scale:
-            cells[-1] = indices % len(grids[-1])
-        return Band(codes_of(rows), tuple(map(operator.getitem, grids, cells)))
+            cells[-1] = indices % len(scale_tensors[-1])
+        return Band(codes_of(rows), tuple(map(operator.getitem, scale_tensors, cells)))
 
     return band_of
 
 
 def _has_tuple_of_scales(format: Format) -> bool:
-    return len(format.scheme.grids) - format.zero_point - format.tensor_scale > 1
+    return len(format.scheme.scale_tensors) - format.zero_point - format.tensor_scale > 1
 
 
-def _grid_name(format: Format, position: int) -> str:
+def _scales_name(format: Format, position: int) -> str:
     if _has_tuple_of_scales(format):
         return f"scales[{position}]"
     return ["scales", *["zeros"] * format.zero_point, "tensor_scale"][position]
 
 
-def _listed_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> Sequence[Any]:
+def _listed_scales(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -> Sequence[Any]:
     optional = {
         "zeros": (format.zero_point, zeros),
         "tensor_scale": (format.tensor_scale, tensor_scale),
@@ -93,21 +95,21 @@ def _listed_grids(format: Format, scales: Any, zeros: Any, tensor_scale: Any) ->
             advice = f"needs {name}=" if is_needed else f"has no use for {name}. Leave it out"
             raise ValueError(f"from_parts: {format} {advice}.")
     if _has_tuple_of_scales(format):
-        if not isinstance(scales, tuple) or len(scales) != len(format.scheme.grids):
-            roles = ", ".join(f"{grid.role} per {grid.block}" for grid in format.scheme.grids)
+        if not isinstance(scales, tuple) or len(scales) != len(format.scheme.scale_tensors):
+            roles = ", ".join(f"{one.role} per {one.block}" for one in format.scheme.scale_tensors)
             raise ValueError(f"from_parts: for {format}, scales is a tuple of arrays: {roles}.")
         return scales
     return [scales, *(array for is_needed, array in optional.values() if is_needed)]
 
 
-def _checked_grid(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray:
+def _checked_scales(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray:
     """The grid's codes, as [grid rows, width]."""
-    name = _grid_name(fact.format, position)
-    grid, array = (
-        fact.format.scheme.grids[position],
+    name = _scales_name(fact.format, position)
+    scales, array = (
+        fact.format.scheme.scale_tensors[position],
         host_arrays.as_numpy("from_parts", name, given),
     )
-    shape = fact.format._grid_shape(fact.shape, position)
+    shape = fact.format._scales_shape(fact.shape, position)
     if name == "tensor_scale":
         shape = (1,) if array.size == 1 else (*fact.shape[:-1], 1)
     # One scale for each row, or for the tensor, may come without its axes of length one.
@@ -118,7 +120,7 @@ def _checked_grid(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray
             f"{shape}, but has {array.shape}."
         )
     rows = array.reshape(prod(shape[:-1]), shape[-1])
-    return _as_codes(name, grid.field, grid.zero_point, rows).astype(grid.dtype, copy=False)
+    return _as_codes(name, scales.field, scales.zero_point, rows).astype(scales.dtype, copy=False)
 
 
 def _number_of(field: Field) -> IntegerFormat | FloatFormat | None:
@@ -185,24 +187,27 @@ def to_parts(tensor: TensorBase) -> Parts:
     tensor._require_stored_order("parts")
     fact, format = tensor.fact, tensor.format
     codes = np.empty((fact.m, fact.k), np.uint8)
-    by_row = [np.empty((fact.m, grid.width(fact.k)), grid.dtype) for grid in format.scheme.grids]
+    by_row = [
+        np.empty((fact.m, scales.width(fact.k)), scales.dtype)
+        for scales in format.scheme.scale_tensors
+    ]
     for rows in bands(fact.m, fact.k):
         band = tensor._read(rows)
-        for whole, piece in zip((codes, *by_row), (band.codes, *band.grids), strict=True):
+        for whole, piece in zip((codes, *by_row), (band.codes, *band.scale_tensors), strict=True):
             whole[rows] = piece
 
-    def gathered(position: int, grid: Grid) -> np.ndarray:
-        shape = format._grid_shape(fact.shape, position)
-        cells = np.zeros((prod(shape[:-1]), shape[-1]), grid.dtype)
-        cells[format._grid_rows(fact.shape, np.arange(fact.m))] = by_row[position]
-        return as_numbers(grid.field, grid.zero_point, cells).reshape(shape)
+    def gathered(position: int, scales: ScaleTensor) -> np.ndarray:
+        shape = format._scales_shape(fact.shape, position)
+        cells = np.zeros((prod(shape[:-1]), shape[-1]), scales.dtype)
+        cells[format._scale_rows(fact.shape, np.arange(fact.m))] = by_row[position]
+        return as_numbers(scales.field, scales.zero_point, cells).reshape(shape)
 
     count = len(by_row) - format.tensor_scale
-    grids = [gathered(*pair) for pair in enumerate(format.scheme.grids[:count])]
+    scale_tensors = [gathered(*pair) for pair in enumerate(format.scheme.scale_tensors[:count])]
     return Parts(
         as_numbers(format.scheme.field, 0, codes).reshape(fact.shape),
-        tuple(grids) if _has_tuple_of_scales(format) else grids[0],
-        grids[1] if format.zero_point else None,
+        tuple(scale_tensors) if _has_tuple_of_scales(format) else scale_tensors[0],
+        scale_tensors[1] if format.zero_point else None,
         _tensor_scale(fact, by_row[-1]) if format.tensor_scale else None,
     )
 

@@ -18,7 +18,7 @@ from tilequant.core.hardware import devices
 from tilequant.core.presets import FORMATS, as_format
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant_kernels.storage.column_permutation import ColumnOrder
-from tilequant_kernels.storage.conv_weights import Holder
+from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from . import bitstreams
 from .block_bytes import pack_bytes, to_bytes
@@ -37,7 +37,12 @@ def flatten(tensor: TensorBase) -> tuple[Any, ...]:
         codes, scales, zeros, tensor_scale = to_parts(stored)
         bits = format.scheme.field.bits
         stream = bitstreams.pack(codes.view(np.uint8) & (1 << bits) - 1, bits)
-        data = stream, np.asarray(scales).view(format.scheme.grids[0].dtype), zeros, tensor_scale
+        data = (
+            stream,
+            np.asarray(scales).view(format.scheme.scale_tensors[0].dtype),
+            zeros,
+            tensor_scale,
+        )
     order = () if tensor._order is None else (tensor._order,)
     return VERSION, describe(format), fact.shape, tensor._axes, tensor.device, data, *order
 
@@ -53,12 +58,12 @@ def unflatten(version: int, *contents: Any) -> TensorBase:
         (stream, scales, zeros, tensor_scale), field = data, format.scheme.field
         rows = stream.reshape(*shape[:-1], prod(stream.shape[len(shape) - 1 :]))
         codes = as_numbers(field, 0, bitstreams.unpack(rows, field.bits, shape[-1]))
-        scales = as_numbers(format.scheme.grids[0].field, 0, scales)
+        scales = as_numbers(format.scheme.scale_tensors[0].field, 0, scales)
         scales = tuple(scales) if format.offset else scales
         stored = pack_parts(format, codes, scales, zeros, tensor_scale)
     if device != "cpu" and any(device == found.name for found in devices()):
         return packed(stored.fact, device, stored._read, axes, *order)
-    return TensorBase(stored.fact, Holder(stored._storage, *map(ColumnOrder, order)), axes)
+    return TensorBase(stored.fact, StorageHandle(stored._storage, *map(ColumnOrder, order)), axes)
 
 
 def describe(format: Format) -> str | dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilequant_kernels.codec.encode.recipes import Recipe
-from tilequant_kernels.codec.scheme import Grid, Scheme
+from tilequant_kernels.codec.scheme import ScaleTensor, Scheme
 from tilequant_kernels.layout.blocks import BlockLayout
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.fields import Field, Index, Quant
@@ -101,11 +101,11 @@ class Format:
         columns = (
             shape[1] if isinstance(shape, tuple) else None if isinstance(shape, str) else shape
         )
-        grids = (
-            Grid("scale", Field.of_scale(_SCALES[scale]), columns),
-            *[Grid("zero", codes, columns)] * bool(zero_point),
-            *[Grid("offset", Field.of_scale(_SCALES[scale]), columns)] * bool(offset),
-            *[Grid("scale", Field.of_scale(F32), None)] * bool(tensor_scale),
+        scale_tensors = (
+            ScaleTensor("scale", Field.of_scale(_SCALES[scale]), columns),
+            *[ScaleTensor("zero", codes, columns)] * bool(zero_point),
+            *[ScaleTensor("offset", Field.of_scale(_SCALES[scale]), columns)] * bool(offset),
+            *[ScaleTensor("scale", Field.of_scale(F32), None)] * bool(tensor_scale),
         )
         shown = [repr(value), repr(shape), repr(scale)]
         shown += [f"{option}=True" for option, chosen in options.items() if chosen]
@@ -119,7 +119,7 @@ class Format:
             offset=bool(offset),
             codebook=levels,
             name=f"Format({', '.join(shown)})",
-            scheme=Scheme(codes, grids, codebook=levels),
+            scheme=Scheme(codes, scale_tensors, codebook=levels),
             layout=None,
             recipe=Recipe("up"),
         )
@@ -136,19 +136,23 @@ class Format:
         if self.layout:
             return 8 * self.layout.nbytes / self.layout.values
         rows = self.block[0] if isinstance(self.block, tuple) else 1
-        shares = (grid.field.bits / (grid.block * rows) for grid in self.scheme.grids if grid.block)
+        shares = (
+            scales.field.bits / (scales.block * rows)
+            for scales in self.scheme.scale_tensors
+            if scales.block
+        )
         return self.scheme.field.bits + sum(shares)
 
-    def _grid_shape(self, shape: Sequence[int], position: int = 0) -> tuple[int, ...]:
+    def _scales_shape(self, shape: Sequence[int], position: int = 0) -> tuple[int, ...]:
         """The shape of the scales (or of the scheme's grid `position`) for a tensor of `shape`."""
         *outer, columns = shape
         if self.block == "tensor":
             return (1,) * len(shape)
         if isinstance(self.block, tuple) and outer:
             outer[-1] = ceil_div(outer[-1], self.block[0])
-        return (*outer, self.scheme.grids[position].width(columns))
+        return (*outer, self.scheme.scale_tensors[position].width(columns))
 
-    def _grid_rows(self, shape: Sequence[int], rows: np.ndarray) -> np.ndarray:
+    def _scale_rows(self, shape: Sequence[int], rows: np.ndarray) -> np.ndarray:
         """For each of these flat rows of the tensor, its flat row in the scales."""
         if self.block == "tensor":
             return np.zeros_like(rows)
@@ -162,8 +166,10 @@ class Format:
         rows, columns = prod(shape[:-1]), shape[-1]
         if self.layout:
             return rows * (columns // self.layout.values) * self.layout.nbytes
-        block_bits = sum(grid.field.bits for grid in self.scheme.grids) - 32 * self.tensor_scale
-        scales = ceil_div(prod(self._grid_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
+        block_bits = (
+            sum(one.field.bits for one in self.scheme.scale_tensors) - 32 * self.tensor_scale
+        )
+        scales = ceil_div(prod(self._scales_shape(shape)) * block_bits, 8) + 4 * self.tensor_scale
         return rows * ceil_div(columns * self.scheme.field.bits, 8) + scales
 
     def __str__(self) -> str:

@@ -57,10 +57,10 @@ def present(op: str, name: Any) -> Device:
     return gpus[ordinal]
 
 
-def imagined(op: str, target: str | Device) -> Device:
+def target_device(op: str, target: str | Device) -> Device:
     """A device that need not be present: an instruction set, or a GPU such as "sm_100"."""
     if isinstance(target, Device):
-        known = imagined(op, target.isa)
+        known = target_device(op, target.isa)
         if (known.backend, known.isa) != (target.backend, target.isa):
             raise ValueError(f"{op}: a device named {target.name!r} cannot be {target.isa!r}.")
         return target

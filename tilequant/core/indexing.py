@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilequant.interop import host_arrays
-from tilequant_kernels.codec.encode.recipes import outer_block
+from tilequant_kernels.codec.encode.recipes import superblock_length
 from tilequant_kernels.storage.base import Band
 
 from .facts import BlockQuantFact
@@ -33,18 +33,20 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
     axes.insert(blocked, chosen.ndim - 1)
 
     def band_of(band: slice) -> Band:
-        codes, grids = tensor._storage.read(rows[band])
+        codes, scale_tensors = tensor._storage.read(rows[band])
         return Band(
             codes[:, columns.start : columns.stop],
             tuple(
-                held[:, columns.start // grid.block :][:, : grid.width(len(columns))]
-                if grid.block
+                held[:, columns.start // scales.block :][:, : scales.width(len(columns))]
+                if scales.block
                 else held
-                for held, grid in zip(grids, fact.format.scheme.grids, strict=True)
+                for held, scales in zip(
+                    scale_tensors, fact.format.scheme.scale_tensors, strict=True
+                )
             ),
         )
 
-    format = regrouped(fact.format, shape, fact.format._grid_rows(fact.shape, rows))
+    format = regrouped(fact.format, shape, fact.format._scale_rows(fact.shape, rows))
     return packed(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order)
 
 
@@ -84,7 +86,7 @@ def _axes_taken(part: Any) -> int:
 
 def block_length(format: Format) -> int:
     """The columns that must stay together."""
-    return format.layout.values if format.layout else outer_block(format.scheme) or 1
+    return format.layout.values if format.layout else superblock_length(format.scheme) or 1
 
 
 def _whole_blocks(fact: BlockQuantFact, cut: slice) -> range:
@@ -111,7 +113,7 @@ def regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Fo
     if format.block != "tensor" and not isinstance(format.block, tuple):
         return format
     is_foreign = np.diff(origins) != 0
-    if not (is_foreign & (np.diff(format._grid_rows(shape, np.arange(len(origins)))) == 0)).any():
+    if not (is_foreign & (np.diff(format._scale_rows(shape, np.arange(len(origins)))) == 0)).any():
         return format
     return Format(
         format.value,

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from tilequant_kernels.codec.encode.recipes import QUICK, Recipe
-from tilequant_kernels.codec.scheme import Grid, Role, Scheme
+from tilequant_kernels.codec.scheme import Role, ScaleTensor, Scheme
 from tilequant_kernels.layout.blocks import Bits, BlockLayout, Place, Trits, half
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index, Quant
 from tilequant_kernels.layout.numbers import E2M1, F16, HALVED_UE4M3, HALVED_UE8M0, Q8F
@@ -24,9 +24,9 @@ NF4_LEVELS = (
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # fmt: on
 
-PlacedGrid = tuple[Grid, Place]
+PlacedGrid = tuple[ScaleTensor, Place]
 
-_UP, _OCP, _SEARCHED = Recipe("up"), Recipe("floor"), Recipe("up", efforts=(QUICK,))
+_UP, _OCP, _SEARCHED = Recipe("up"), Recipe("floor"), Recipe("up", budgets=(QUICK,))
 
 
 def _separate(name: str, format: Format, recipe: Recipe = _UP, unit: float = 1.0) -> Format:
@@ -37,15 +37,15 @@ def _interleaved(
     name: str,
     size: tuple[int, int],
     codes: tuple[Field, Place],
-    *grids: PlacedGrid,
+    *scale_tensors: PlacedGrid,
     recipe: Recipe,
     **formula: Any,
 ) -> Format:
     """`size` is a block's values and bytes, and `formula` the rest of the `Scheme`."""
     (values, nbytes), (field, code_place) = size, codes
-    scheme = Scheme(field, tuple(grid for grid, _ in grids), **formula)
-    places = (code_place, *(place for _, place in grids))
-    counts = (values, *(grid.width(values) for grid in scheme.grids))
+    scheme = Scheme(field, tuple(scales for scales, _ in scale_tensors), **formula)
+    places = (code_place, *(place for _, place in scale_tensors))
+    counts = (values, *(scales.width(values) for scales in scheme.scale_tensors))
     scale = scheme.with_role("scale")[-1].field.scale_format.name.removeprefix("HALVED_")
     return Format("q8f", values, scale)._with(
         name=name,
@@ -59,7 +59,7 @@ def _interleaved(
 
 
 def _f16(role: Role, block: int, at: int) -> PlacedGrid:
-    return Grid(role, Float(F16), block), half(at)
+    return ScaleTensor(role, Float(F16), block), half(at)
 
 
 def _split_nibbles(at: int, run: int = 16) -> Place:
@@ -68,7 +68,7 @@ def _split_nibbles(at: int, run: int = 16) -> Place:
 
 def _six_bit(role: Role, at: int, nibble: int) -> PlacedGrid:
     """Eight numbers: four whole, and four made of a nibble and the first four's spare bits."""
-    return Grid(role, Index(6), 32), (
+    return ScaleTensor(role, Index(6), 32), (
         Bits(at, 6, run=4, count=4),
         Bits(12, 4, run=4, shift=4 * nibble, first=4, count=4),
         Bits(at, 2, run=4, low=4, shift=6, first=4, count=4),
@@ -134,9 +134,9 @@ _GGML = (
         "q2_k",
         (256, 84),
         (Index(2), (Bits(16, 2, run=32),)),
-        (Grid("scale", Index(4), 16), (Bits(0, 4, run=16),)),
+        (ScaleTensor("scale", Index(4), 16), (Bits(0, 4, run=16),)),
         _f16("scale", 256, at=80),
-        (Grid("offset", Index(4), 16), (Bits(0, 4, run=16, shift=4),)),
+        (ScaleTensor("offset", Index(4), 16), (Bits(0, 4, run=16, shift=4),)),
         _f16("offset", 256, at=82),
         offset_sign=-1,
         recipe=_SEARCHED,
@@ -145,7 +145,7 @@ _GGML = (
         "q3_k",
         (256, 110),
         (Index(3), (Bits(32, 2, run=32), Bits(0, 1, run=32, low=2))),
-        (Grid("scale", Index(6), 16, 32), (Bits(96, 4, run=8), Bits(104, 2, run=4, low=4))),
+        (ScaleTensor("scale", Index(6), 16, 32), (Bits(96, 4, run=8), Bits(104, 2, run=4, low=4))),
         _f16("scale", 256, at=108),
         zero_point=4,
         recipe=_SEARCHED,
@@ -170,7 +170,7 @@ _GGML = (
         "q6_k",
         (256, 210),
         (Index(6), (*_split_nibbles(at=0, run=64), Bits(128, 2, run=32, low=4))),
-        (Grid("scale", Quant(Q8F), 16), (Bits(192, 8),)),
+        (ScaleTensor("scale", Quant(Q8F), 16), (Bits(192, 8),)),
         _f16("scale", 256, at=208),
         zero_point=32,
         recipe=_SEARCHED,
@@ -187,7 +187,7 @@ _GGML = (
         "iq4_xs",
         (256, 136),
         (Index(4), _split_nibbles(at=8)),
-        (Grid("scale", Index(6), 32, 32), (Bits(4, 4), Bits(2, 2, low=4))),
+        (ScaleTensor("scale", Index(6), 32, 32), (Bits(4, 4), Bits(2, 2, low=4))),
         _f16("scale", 256, at=0),
         codebook=IQ4_LEVELS,
         recipe=_SEARCHED,
@@ -214,7 +214,7 @@ _GGML = (
         "ggml_mxfp4",
         (32, 17),
         (Quant(E2M1), _split_nibbles(at=1)),
-        (Grid("scale", Fp8(HALVED_UE8M0), 32), (Bits(0, 8),)),
+        (ScaleTensor("scale", Fp8(HALVED_UE8M0), 32), (Bits(0, 8),)),
         unit=2.0,
         recipe=Recipe("log2", ties="inward"),
     ),
@@ -222,7 +222,7 @@ _GGML = (
         "ggml_nvfp4",
         (64, 36),
         (Quant(E2M1), _split_nibbles(at=4, run=8)),
-        (Grid("scale", Fp8(HALVED_UE4M3), 16), (Bits(0, 8),)),
+        (ScaleTensor("scale", Fp8(HALVED_UE4M3), 16), (Bits(0, 8),)),
         unit=2.0,
         recipe=Recipe("half up", 6, "inward"),
     ),

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from tilequant.interop import host_arrays
 from tilequant_kernels.storage.base import Band, Storage, bands
-from tilequant_kernels.storage.conv_weights import Holder
+from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from . import hardware
 from .facts import BlockQuantFact
@@ -21,17 +21,17 @@ BandReader = Callable[[slice], Band]  # gives the band that holds some flat rows
 class TensorBase:
     """A view of packed weights: a fact, the storage that all views share, and an order of axes."""
 
-    __slots__ = ("__weakref__", "_axes", "_fact", "_holder")
+    __slots__ = ("__weakref__", "_axes", "_fact", "_handle")
 
     def __init__(
-        self, fact: BlockQuantFact, storage: Storage | Holder, axes: tuple[int, ...]
+        self, fact: BlockQuantFact, storage: Storage | StorageHandle, axes: tuple[int, ...]
     ) -> None:
         """`axes` gives, for each axis of this view, its axis in `fact.shape`."""
-        if not isinstance(storage, Holder):
+        if not isinstance(storage, StorageHandle):
             if not isinstance(storage, Storage):
                 raise TypeError("Make a QuantizedTensor with quantize, frombuffer or from_parts.")
-            storage = Holder(storage)
-        self._fact, self._holder, self._axes = fact, storage, axes
+            storage = StorageHandle(storage)
+        self._fact, self._handle, self._axes = fact, storage, axes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,12 +65,12 @@ class TensorBase:
 
     @property
     def _storage(self) -> Storage:
-        return self._holder.storage
+        return self._handle.storage
 
     @property
     def _order(self) -> np.ndarray | None:
         """If the columns were sorted into their blocks, the true place of each."""
-        return None if self._holder.order is None else self._holder.order.columns
+        return None if self._handle.order is None else self._handle.order.columns
 
     @property
     def _blocked_axis(self) -> int:
@@ -85,7 +85,7 @@ class TensorBase:
         array([[ 6. , -1.5,  0. ]], dtype=float32)
         """
         chosen = host_arrays.as_result_dtype("dequantize", dtype)
-        if order := self._holder.order:
+        if order := self._handle.order:
             stored = self._storage.dequantize(self._fact.shape, tuple(range(self.ndim)), chosen)
             return order.restored(stored, self._axes)
         return self._storage.dequantize(self._fact.shape, self._axes, chosen)
@@ -94,7 +94,7 @@ class TensorBase:
         return self._storage.read(np.arange(rows.start, rows.stop))
 
     def _require_runs(self, op: str) -> None:
-        if self._holder.order:
+        if self._handle.order:
             raise ValueError(
                 f"{op}: this tensor's blocks are scattered over its columns, as GPTQ's desc_act "
                 "leaves them, and this needs each to be a run. Dequantize it first."
@@ -139,4 +139,4 @@ def packed(
         storage.write(rows.start, band_of(rows))
     storage.finish()
     columns = None if order is None else hardware.column_order(device, order)
-    return TensorBase(fact, Holder(storage, columns), axes or tuple(range(len(fact.shape))))
+    return TensorBase(fact, StorageHandle(storage, columns), axes or tuple(range(len(fact.shape))))

@@ -41,15 +41,15 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
 
     owners = interleaved(np.full(piece.fact.m, number) for number, piece in enumerate(pieces))
     rows = interleaved(np.arange(piece.fact.m) for piece in pieces)
-    cells = interleaved(p.format._grid_rows(p.fact.shape, np.arange(p.fact.m)) for p in pieces)
+    cells = interleaved(p.format._scale_rows(p.fact.shape, np.arange(p.fact.m)) for p in pieces)
 
     def band_of(band: slice) -> Band:
         present = np.unique(owners[band])
         read = [pieces[owner]._storage.read(rows[band][owners[band] == owner]) for owner in present]
         order = np.argsort(np.argsort(owners[band], kind="stable"))
-        columns = zip(*((piece.codes, *piece.grids) for piece in read), strict=True)
-        codes, *grids = (np.concatenate(column)[order] for column in columns)
-        return Band(codes, tuple(grids))
+        columns = zip(*((piece.codes, *piece.scale_tensors) for piece in read), strict=True)
+        codes, *scale_tensors = (np.concatenate(column)[order] for column in columns)
+        return Band(codes, tuple(scale_tensors))
 
     format = regrouped(first.format, tuple(shape), cells * len(pieces) + owners)
     return assemble(BlockQuantFact(format, shape), first.device, band_of, first._axes, first._order)
@@ -94,13 +94,13 @@ def _last_axis(pieces: list[QuantizedTensor]) -> int:
 
 def _side_by_side(pieces: list[QuantizedTensor], rows: slice) -> Band:
     read = [piece._read(rows) for piece in pieces if piece.fact.k] or [pieces[0]._read(rows)]
-    grids = []
-    for position, grid in enumerate(pieces[0].format.scheme.grids):
-        held = [band.grids[position] for band in read]
-        if grid.block is None and any((other != held[0]).any() for other in held):
+    scale_tensors = []
+    for position, scales in enumerate(pieces[0].format.scheme.scale_tensors):
+        held = [band.scale_tensors[position] for band in read]
+        if scales.block is None and any((other != held[0]).any() for other in held):
             raise ValueError(
                 f"concatenate: {pieces[0].format} has a scale that spans each row, and these "
                 "tensors differ in it. Join them along another axis, or dequantize first."
             )
-        grids.append(np.hstack(held) if grid.block else held[0])
-    return Band(np.hstack([band.codes for band in read]), tuple(grids))
+        scale_tensors.append(np.hstack(held) if scales.block else held[0])
+    return Band(np.hstack([band.codes for band in read]), tuple(scale_tensors))

@@ -40,7 +40,7 @@ def quantize(
         raise TypeError(f"quantize: x is already in {x.format}. To round again, dequantize it.")
     format = as_format("quantize", format)
     recipe = recipe_for(format, method, importance is not None)
-    source = _source_of(x, needs_host=bool(recipe.efforts) or recipes.is_nested(format.scheme))
+    source = _source_of(x, needs_host=bool(recipe.budgets) or recipes.is_nested(format.scheme))
     return _encoded(source, format, recipe, importance)
 
 
@@ -58,7 +58,7 @@ def _encoded(
     encoding, shared = _settle_shared_scales(source, fact, encoding)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
-    for rows in source.searched_bands() if encoding.recipe.efforts else source.bands():
+    for rows in source.searched_bands() if encoding.recipe.budgets else source.bands():
         ranges = None if shared is None else shared[_cells(fact, rows)]
         report = source.encode(rows, encoding, ranges, storage)
         _require_held(source, rows, format, report)
@@ -82,7 +82,7 @@ def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Rec
             f"quantize: importance weighs a search, but method is {method!r}. Add method='search'."
         )
     if method == "search":
-        return replace(format.recipe, efforts=(*format.recipe.efforts, THOROUGH))
+        return replace(format.recipe, budgets=(*format.recipe.budgets, THOROUGH))
     return format.recipe if method is None else Recipe(cast(Rule, method))
 
 
@@ -103,7 +103,7 @@ def _weights(importance: Any, columns: int) -> np.ndarray:
 
 
 def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:
-    return fact.format._grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+    return fact.format._scale_rows(fact.shape, np.arange(rows.start, rows.stop))
 
 
 def _settle_shared_scales(
@@ -114,10 +114,10 @@ def _settle_shared_scales(
     spans_rows = format.block == "tensor" or isinstance(format.block, tuple)
     if not (spans_rows or format.tensor_scale):
         return encoding, None
-    shape = format._grid_shape(fact.shape) if spans_rows else (1, 1)
+    shape = format._scales_shape(fact.shape) if spans_rows else (1, 1)
     ranges = np.zeros((int(np.prod(shape[:-1])), shape[-1], 2), np.float32)
     for rows in source.bands():
-        found = source.ranges(rows, format.scheme.grids[0].block if spans_rows else None)
+        found = source.ranges(rows, format.scheme.scale_tensors[0].block if spans_rows else None)
         _require_held(source, rows, format, Report(abs(found).max(initial=0), 0))
         cells = _cells(fact, rows) * spans_rows
         np.minimum.at(ranges[..., 0], cells, found[..., 0])
@@ -128,8 +128,8 @@ def _settle_shared_scales(
         if np.isinf(scale):
             raise _too_large(format, max(-low, high))
         encoding = encoding._replace(tensor_scale=scale)
-    if spans_rows and encoding.recipe.efforts:
-        encoding = encoding._replace(recipe=replace(encoding.recipe, efforts=()))
+    if spans_rows and encoding.recipe.budgets:
+        encoding = encoding._replace(recipe=replace(encoding.recipe, budgets=()))
         ranges = _search_ranges(source, fact, encoding, ranges)
         encoding = encoding._replace(importance=None)
     return encoding, ranges if spans_rows else None

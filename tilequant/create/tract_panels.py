@@ -90,9 +90,9 @@ class PackedFormat:
 
         def band_of(band: slice) -> Band:
             panel, lane = fact.locate(np.arange(band.start, band.stop))
-            codes, grids = self._from_chunks(panels[panel[0] : panel[-1] + 1])
+            codes, scale_tensors = self._from_chunks(panels[panel[0] : panel[-1] + 1])
             rows = (panel - panel[0]) * self.r + lane
-            return Band(codes[rows], tuple(grid[rows] for grid in grids))
+            return Band(codes[rows], tuple(scales[rows] for scales in scale_tensors))
 
         return assemble(BlockQuantFact(self.format, fact.shape), "cpu", band_of)
 
@@ -115,17 +115,19 @@ class PackedFormat:
 
     def _sections(self, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The headers and the codes of uint8 [chunks, bytes]."""
-        size = self.r * sum(grid.dtype.itemsize for grid in self.format.scheme.grids)
+        size = self.r * sum(scales.dtype.itemsize for scales in self.format.scheme.scale_tensors)
         if self.scales_at_end:
             return chunks[:, -size:], chunks[:, :-size]
         return chunks[:, :size], chunks[:, size:]
 
     def _to_chunks(self, band: Band) -> np.ndarray:
-        layout, blocks = layout_of("pack", self.format, ""), band.grids[0].shape[1]
+        layout, blocks = layout_of("pack", self.format, ""), band.scale_tensors[0].shape[1]
         panels = len(band.codes) // self.r
         chunks = np.zeros((panels * blocks, self.r * layout.nbytes), np.uint8)
         headers, stream = self._sections(chunks)
-        by_row = np.stack(band.grids, -1).reshape(panels, self.r, blocks, len(band.grids))
+        by_row = np.stack(band.scale_tensors, -1).reshape(
+            panels, self.r, blocks, len(band.scale_tensors)
+        )
         headers.view("<u2")[:] = by_row.swapaxes(1, 2).reshape(len(chunks), headers.shape[1] // 2)
         codes = band.codes.reshape(panels, self.r, blocks, layout.values)[:, self.row_order]
         columns = codes.transpose(0, 2, 3, 1).reshape(len(chunks), layout.values * self.r)
@@ -138,11 +140,13 @@ class PackedFormat:
         columns = np.zeros((count * blocks, layout.values * self.r), np.uint8)
         Bits(0, self.format.scheme.field.bits).read(stream, columns)
         codes = columns.reshape(count, blocks, layout.values, self.r).transpose(0, 3, 1, 2)
-        rows, kinds = count * self.r, len(self.format.scheme.grids)
-        grids = headers.view("<u2").reshape(count, blocks, self.r, kinds).transpose(3, 0, 2, 1)
+        rows, kinds = count * self.r, len(self.format.scheme.scale_tensors)
+        scale_tensors = (
+            headers.view("<u2").reshape(count, blocks, self.r, kinds).transpose(3, 0, 2, 1)
+        )
         return Band(
             codes[:, np.argsort(self.row_order)].reshape(rows, blocks * layout.values),
-            tuple(grids.reshape(kinds, rows, blocks)),
+            tuple(scale_tensors.reshape(kinds, rows, blocks)),
         )
 
     def __repr__(self) -> str:

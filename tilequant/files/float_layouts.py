@@ -28,7 +28,7 @@ def _fp4(layer: Layer, name: str, codes: str, *tensor_scale: np.ndarray) -> Pack
     words, format = layer.array(codes, "uint8", rank=2), FORMATS[name]
     shape = (*words.shape[:-1], 2 * words.shape[-1])
     dtypes = E8M0 if name == "mxfp4" else ("float8_e4m3fn", "uint8")
-    scales = layer.array("weight_scale", *dtypes, shape=format._grid_shape(shape))
+    scales = layer.array("weight_scale", *dtypes, shape=format._scales_shape(shape))
     return packed_from(format, shape, words, scales, *tensor_scale)
 
 
@@ -56,7 +56,7 @@ def scaled_bytes(layer: Layer, codes: str, scale: str) -> Packed:
     words = layer.array(codes, *FP8, "int8", rank=2)
     shape, is_integer = words.shape, words.dtype == np.int8
     scales = layer.array(scale, *FLOATS, *E8M0 * (not is_integer))
-    is_mx = scales.dtype.name in E8M0 and scales.shape == FORMATS["mxfp8"]._grid_shape(shape)
+    is_mx = scales.dtype.name in E8M0 and scales.shape == FORMATS["mxfp8"]._scales_shape(shape)
     block, scales = blocked(shape, scales, [(1, 32)] if is_mx else configured_tiles(layer))
     has_zeros = layer.has("weight_zero_point")
     if is_integer:
@@ -92,7 +92,7 @@ def bitsandbytes(layer: Layer, state: str) -> Packed:
 
     codebook = layer.array("weight.quant_map", "float32", shape=(16,))
     format = Format("u4", block, "f32", codebook=codebook)
-    return packed_from(format, shape, codes_of, scales.reshape(format._grid_shape(shape)))
+    return packed_from(format, shape, codes_of, scales.reshape(format._scales_shape(shape)))
 
 
 def _absmax(layer: Layer, fields: dict, blocks: int) -> np.ndarray:

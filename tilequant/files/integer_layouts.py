@@ -38,8 +38,8 @@ def with_zeros(
     value = f"q{bits}f" if is_signed else f"u{bits}"
     format = Format(value, block, scales.dtype.name, zero_point=not is_signed)
     zeros = np.broadcast_to(middle, scales.shape) if zeros is None else zeros
-    grids = [scales] if is_signed else [scales, zeros]
-    return packed_from(format, shape, stored_codes, *grids)._replace(order=order)
+    scale_tensors = [scales] if is_signed else [scales, zeros]
+    return packed_from(format, shape, stored_codes, *scale_tensors)._replace(order=order)
 
 
 def _sorted_into_groups(group_of: np.ndarray, groups: int) -> tuple[Block, np.ndarray | None]:
@@ -179,14 +179,14 @@ def mlx(layer: Layer) -> Packed:
             f"words of shape {words.shape} are not groups of {block} {bits}-bit codes."
         )
     shape = (*words.shape[:-1], 32 * words.shape[-1] // bits)
-    grid = (*shape[:-1], shape[-1] // block)
+    blocks = (*shape[:-1], shape[-1] // block)
     if mode == "affine":
-        scales = layer.array("scales", *FLOATS, shape=grid)
-        offsets = layer.array("biases", scales.dtype.name, shape=grid)
+        scales = layer.array("scales", *FLOATS, shape=blocks)
+        offsets = layer.array("biases", scales.dtype.name, shape=blocks)
         format = Format(f"u{bits}", block, scales.dtype.name, offset=True)
         return packed_from(format, shape, words, scales, offsets)
     if _MLX_FLOATS.get(str(mode)) != block:
         raise ValueError(f"MLX's mode {quoted(mode)}, in groups of {block}, is not read.")
     tensor_scale = [np.ones((), np.float32)] * (mode == "nvfp4")
-    scales = layer.array("scales", "uint8", shape=grid)
+    scales = layer.array("scales", "uint8", shape=blocks)
     return packed_from(FORMATS[mode], shape, words, scales, *tensor_scale)

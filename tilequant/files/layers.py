@@ -99,11 +99,11 @@ def stream_reader(words: np.ndarray, bits: int, columns: int) -> CodeReader:
 
 
 def packed_from(
-    format: Format, shape: Shape, codes: np.ndarray | CodeReader, *grids: np.ndarray
+    format: Format, shape: Shape, codes: np.ndarray | CodeReader, *scale_tensors: np.ndarray
 ) -> Packed:
     """`codes` may be the words of `stream_reader`. `grids` are in the scheme's order."""
     format = next((named for named in FORMATS.values() if named == format), format)
     if isinstance(codes, np.ndarray):
         codes = stream_reader(codes, format.scheme.field.bits, shape[-1])
     fact = BlockQuantFact(format, shape)
-    return Packed(fact, band_reader(fact, codes, grids))
+    return Packed(fact, band_reader(fact, codes, scale_tensors))

@@ -24,9 +24,9 @@ from .layers import Layer, packed_from
 
 VERSION = 2
 DESCRIPTION = ".tilequant"
-_GRIDS = {"scale": ".scales", "zero": ".zeros", "offset": ".offsets"}
+_SCALE_SUFFIXES = {"scale": ".scales", "zero": ".zeros", "offset": ".offsets"}
 _TENSOR_SCALE, _ORDER = ".tensor_scale", ".order"
-SUFFIXES: tuple[str, ...] = "", DESCRIPTION, *_GRIDS.values(), _TENSOR_SCALE, _ORDER
+SUFFIXES: tuple[str, ...] = "", DESCRIPTION, *_SCALE_SUFFIXES.values(), _TENSOR_SCALE, _ORDER
 _BYTE = np.dtype(np.uint8)
 
 
@@ -51,16 +51,19 @@ def _codes_shape(fact: BlockQuantFact, version: int = VERSION) -> tuple[int, ...
     return *fact.shape[:-1], *(1,) * (version > 1), _row_bytes(fact)
 
 
-def _grids(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+def _stored_scales(fact: BlockQuantFact) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
     """The dtype and shape of each grid that is stored apart, by its suffix."""
-    format, grids = fact.format, {}
-    for position, grid in enumerate(() if format.layout else format.scheme.grids):
-        dtype = grid.field.scale_format.dtype if grid.field.bits > 8 else _BYTE
-        if position and grid.role == "scale":  # one for each row, since joined rows can differ
-            grids[_TENSOR_SCALE] = dtype, (*fact.shape[:-1], 1)
+    format, scale_tensors = fact.format, {}
+    for position, scales in enumerate(() if format.layout else format.scheme.scale_tensors):
+        dtype = scales.field.scale_format.dtype if scales.field.bits > 8 else _BYTE
+        if position and scales.role == "scale":  # one for each row, since joined rows can differ
+            scale_tensors[_TENSOR_SCALE] = dtype, (*fact.shape[:-1], 1)
         else:
-            grids[_GRIDS[grid.role]] = dtype, format._grid_shape(fact.shape, position)
-    return grids
+            scale_tensors[_SCALE_SUFFIXES[scales.role]] = (
+                dtype,
+                format._scales_shape(fact.shape, position),
+            )
+    return scale_tensors
 
 
 def _small_arrays(entry: Packed) -> dict[str, np.ndarray]:
@@ -72,14 +75,14 @@ def _small_arrays(entry: Packed) -> dict[str, np.ndarray]:
 
 def parts_of(name: str, entry: Packed) -> dict[str, Part]:
     small = {suffix: (array.dtype, array.shape) for suffix, array in _small_arrays(entry).items()}
-    layouts = {"": (_BYTE, _codes_shape(entry.fact)), **_grids(entry.fact), **small}
+    layouts = {"": (_BYTE, _codes_shape(entry.fact)), **_stored_scales(entry.fact), **small}
     return {name + suffix: Part.of(*layout) for suffix, layout in layouts.items()}
 
 
 def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:
     """The contents of `parts_of`, some rows at a time."""
     fact, format = entry.fact, entry.fact.format
-    grids, written = _grids(fact), -1
+    scale_tensors, written = _stored_scales(fact), -1
     for suffix, array in _small_arrays(entry).items():
         yield name + suffix, array
     for rows, band in entry.bands():
@@ -87,12 +90,14 @@ def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:
             yield name, blocks_of(format, band)
             continue
         yield name, bitstreams.pack(band.codes, format.scheme.field.bits)
-        cells = format._grid_rows(fact.shape, np.arange(rows.start, rows.stop))
+        cells = format._scale_rows(fact.shape, np.arange(rows.start, rows.stop))
         is_new, written = np.diff(cells, prepend=written) != 0, cells[-1]
-        for (suffix, (dtype, _)), grid in zip(grids.items(), band.grids, strict=True):
-            yield name + suffix, (grid if suffix == _TENSOR_SCALE else grid[is_new]).view(dtype)
+        for (suffix, (dtype, _)), scales in zip(
+            scale_tensors.items(), band.scale_tensors, strict=True
+        ):
+            yield name + suffix, (scales if suffix == _TENSOR_SCALE else scales[is_new]).view(dtype)
     if not fact.m and format.block == "tensor":  # no row has brought its one scale
-        for suffix, (dtype, shape) in grids.items():
+        for suffix, (dtype, shape) in scale_tensors.items():
             yield name + suffix, np.zeros(shape, dtype)
 
 
@@ -115,11 +120,13 @@ def read(layer: Layer) -> Packed:
             raise ValueError(f"its {_ORDER} does not name each column once.")
     if fact.format.layout:
         return Packed(fact, block_reader(fact, codes), axes, order)
-    grids = [
+    scale_tensors = [
         layer.array(suffix, dtype.name, shape=shape)
-        for suffix, (dtype, shape) in _grids(fact).items()
+        for suffix, (dtype, shape) in _stored_scales(fact).items()
     ]
-    return packed_from(fact.format, fact.shape, codes, *grids)._replace(axes=axes, order=order)
+    return packed_from(fact.format, fact.shape, codes, *scale_tensors)._replace(
+        axes=axes, order=order
+    )
 
 
 def joined(name: str, parts: Mapping[str, Any]) -> Packed:

@@ -12,7 +12,7 @@ from tilequant_kernels.planning.problem import Problem
 from . import call
 from .call import Operand
 from .dispatch import Options
-from .shapes import Arrangement, Shape
+from .shapes import GemmDescription, Shape
 from .spatial import LONGEST_AXIS, per_axis, require_image
 
 
@@ -46,12 +46,12 @@ def conv(
         per_axis("conv", "padding", padding, axes, least=0),
         per_axis("conv", "dilation", dilation, axes, least=1),
     )
-    arrangement = _arrange(source.shape, w.shape, *settings)
-    return call.run("conv", source, w, arrangement, bias, Options(), None)
+    gemm = _arrange(source.shape, w.shape, *settings)
+    return call.run("conv", source, w, gemm, bias, Options(), None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _arrange(x: Shape, w: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Arrangement:
+def _arrange(x: Shape, w: Shape, stride: Shape, padding: Shape, dilation: Shape) -> GemmDescription:
     if len(w) != len(x) or w[-1] != x[-1] or not all(w[1:]):
         raise ValueError(
             f"conv: needs x of shape (B, *spatial, C) and w of shape (O, *window, C), with at "
@@ -82,6 +82,6 @@ def _arrange(x: Shape, w: Shape, stride: Shape, padding: Shape, dilation: Shape)
     result, pixels = (x[0], *spatial, w[0]), x[0] * prod(spatial)
     is_pointwise = geometry.taps == 1 and spatial == x[1:-1] == padded
     if is_pointwise:
-        return Arrangement(Problem(pixels, w[0], w[-1]), result, (w[:1],))
+        return GemmDescription(Problem(pixels, w[0], w[-1]), result, (w[:1],))
     depth = geometry.taps * geometry.padded_channels
-    return Arrangement(Problem(pixels, w[0], depth, convolution=geometry), result, (w[:1],))
+    return GemmDescription(Problem(pixels, w[0], depth, convolution=geometry), result, (w[:1],))

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, cast
 from tilequant.core.format import Format
 from tilequant_kernels.cpu.gemm import planning as cpu_tiles
 from tilequant_kernels.cuda.gemm import planning as cuda_tiles
-from tilequant_kernels.cuda.gemm.configs import Rounding
+from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import FloatFormat
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.planning.problem import Problem
-from tilequant_kernels.storage.base import Hazards, Storage
+from tilequant_kernels.storage.base import RangeFlags, Storage
 
 ACTIVATIONS = (None, "int8", "fp8")
 _INT8_SUM = 2.0**23  # bounds a group of 256 products of bytes, and their shift
@@ -43,13 +43,13 @@ def plan(
     op: str, device: Device, format: Format, matrix: Storage, problem: Problem, options: Options
 ) -> Plan:
     """It reads only the matrix's description: its scheme and its hazards."""
-    field = _field(op, device, format, matrix.hazards, options.decode)
+    field = _field(op, device, format, matrix.range_flags, options.decode)
     if device.backend == "cpu":
-        may_round = options.activations == "int8" and not matrix.hazards.overflows(_INT8_SUM)
+        may_round = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
         return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
-    is_finite = not matrix.hazards.non_finite
-    fits_bytes = is_finite and not matrix.hazards.extreme
-    rounding = cast(Rounding | None, options.activations if fits_bytes else None)
+    is_finite = not matrix.range_flags.non_finite
+    fits_bytes = is_finite and not matrix.range_flags.extreme
+    rounding = cast(XType | None, options.activations if fits_bytes else None)
     return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, rounding)
 
 
@@ -63,7 +63,9 @@ def strategies(stored: Field, device: Device) -> dict[str, Field]:
     return {field.strategy: field for field in fields}
 
 
-def _field(op: str, device: Device, format: Format, hazards: Hazards, decode: str | None) -> Field:
+def _field(
+    op: str, device: Device, format: Format, range_flags: RangeFlags, decode: str | None
+) -> Field:
     stored = format.scheme.field
     available = strategies(stored, device)
     if decode is not None and decode not in available:
@@ -74,7 +76,7 @@ def _field(op: str, device: Device, format: Format, hazards: Hazards, decode: st
             f"Use {' or '.join(map(repr, available))}, or leave decode out."
         )
     field = stored.read_on(device) if decode is None else available[decode]
-    if hazards.nan_codes:
+    if range_flags.nan_codes:
         return stored
     lifted = field.placed()
-    return field if hazards.overflows(lifted.lift) else lifted
+    return field if range_flags.overflows(lifted.lift) else lifted

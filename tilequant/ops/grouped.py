@@ -7,11 +7,11 @@ import numpy as np
 
 from tilequant.core.tensor_base import TensorBase, require_quantized
 from tilequant.interop import gpu_arrays, host_arrays
-from tilequant_kernels.planning.problem import Listing, Problem
+from tilequant_kernels.planning.problem import Grouping, Problem
 
 from . import call, dispatch, shapes
 from .call import Operand
-from .shapes import Arrangement, Shape, row_strides
+from .shapes import GemmDescription, Shape, row_strides
 
 
 def routed_matmul(
@@ -41,10 +41,10 @@ def routed_matmul(
     options, b = dispatch.checked_options(op, activations, decode), _stack(op, b)
     x = Operand.of(op, a, b)
     table = _table(op, "routes", routes, x, b)
-    arrangement = _routed(x.shape, b.shape, b._blocked_axis == 2, table.shape)
+    gemm = _routed(x.shape, b.shape, b._blocked_axis == 2, table.shape)
     if isinstance(table, np.ndarray):
         table = _checked_routes(table, len(b))
-    return call.run(op, x, b, arrangement, bias, options, out, table)
+    return call.run(op, x, b, gemm, bias, options, out, table)
 
 
 def grouped_matmul(
@@ -77,13 +77,13 @@ def grouped_matmul(
     x = Operand.of(op, given, w)
     table = _table(op, "ends", ends, x, w)
     left, right = (w.shape, x.shape) if is_left else (x.shape, w.shape)
-    across = w._blocked_axis != (w.ndim - 1 if is_left else w.ndim - 2)
-    arrangement = _grouped(left, right, is_left, across, table.shape)
+    transposed = w._blocked_axis != (w.ndim - 1 if is_left else w.ndim - 2)
+    gemm = _grouped(left, right, is_left, transposed, table.shape)
     if isinstance(table, np.ndarray):
         table = _checked_ends(
             table, *((left[0], "rows of a") if cuts_rows else (left[1], "columns of a"))
         )
-    return call.run(op, x, w, arrangement, bias, options, out, table)
+    return call.run(op, x, w, gemm, bias, options, out, table)
 
 
 def _stack(op: str, b: TensorBase) -> TensorBase:
@@ -106,7 +106,7 @@ def _table(op: str, what: str, table: Any, x: Operand, w: TensorBase) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _routed(x: Shape, w: Shape, across: bool, routes: Shape) -> Arrangement:
+def _routed(x: Shape, w: Shape, transposed: bool, routes: Shape) -> GemmDescription:
     op, (experts, k, n) = "routed_matmul", w
     if len(routes) != 2 or len(x) not in (2, 3) or x[:-1] != routes[: len(x) - 1]:
         raise ValueError(
@@ -114,13 +114,15 @@ def _routed(x: Shape, w: Shape, across: bool, routes: Shape) -> Arrangement:
             f"routes {routes} and a {x}."
         )
     shapes.require_depth(op, x, w, "Experts are (E, N, K), so pass experts.mT.")
-    listing = Listing("routes", routes, (*row_strides(x[:-1]), 0)[:2], (0, 0))
-    problem = Problem(routes[0] * routes[1], n, k, "float32", across, experts, listing)
-    return Arrangement(problem, (*routes, n), ((experts, n), (n,)))
+    grouping = Grouping("routes", routes, (*row_strides(x[:-1]), 0)[:2], (0, 0))
+    problem = Problem(routes[0] * routes[1], n, k, "float32", transposed, experts, grouping)
+    return GemmDescription(problem, (*routes, n), ((experts, n), (n,)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _grouped(left: Shape, right: Shape, is_left: bool, across: bool, ends: Shape) -> Arrangement:
+def _grouped(
+    left: Shape, right: Shape, is_left: bool, transposed: bool, ends: Shape
+) -> GemmDescription:
     op = "grouped_matmul"
     if len(left) != 2 or len(right) not in (2, 3) or len(ends) != 1 or right[:-2] not in ((), ends):
         raise ValueError(
@@ -130,13 +132,15 @@ def _grouped(left: Shape, right: Shape, is_left: bool, across: bool, ends: Shape
     shapes.require_depth(op, left, right, "Weights are (N, K), so pass w.mT.")
     (m, k), n, groups = left, right[-1], ends[0]
     if len(right) == 3:
-        problem = Problem(m, n, k, "float32", across, groups, Listing("row ends", (m,), (1,), (0,)))
-        return Arrangement(problem, (m, n), ((groups, n), (n,)))
+        problem = Problem(
+            m, n, k, "float32", transposed, groups, Grouping("row ends", (m,), (1,), (0,))
+        )
+        return GemmDescription(problem, (m, n), ((groups, n), (n,)))
     rows, outputs = (n, m) if is_left else (m, n)
-    listing = Listing("depth ends", (groups, rows), (0, 1), (1, 0))
-    problem = Problem(groups * rows, outputs, k, "float32", across, groups, listing)
+    grouping = Grouping("k ends", (groups, rows), (0, 1), (1, 0))
+    problem = Problem(groups * rows, outputs, k, "float32", transposed, groups, grouping)
     biases = (groups, n), (n,)
-    return Arrangement(problem, (groups, m, n), biases, is_left, is_left, not is_left)
+    return GemmDescription(problem, (groups, m, n), biases, is_left, is_left, not is_left)
 
 
 def _checked_routes(routes: np.ndarray, experts: int) -> np.ndarray:

@@ -41,16 +41,16 @@ def matmul(
     signature = None
     if bias is None and out is None and isinstance(b, TensorBase):
         signature = shortcuts.signature(a, b, options)
-        if shortcut := b._holder.storage.products.get(signature):
+        if shortcut := b._handle.storage.products.get(signature):
             return shortcut(a)
 
     given, w, is_left = shapes.split("matmul", a, b)
     x = call.Operand.of("matmul", given, w)
     w = shapes.with_whole_matrices("matmul", w)
-    arrangement = shapes.arrange("matmul", x.shape, w.fact.shape, w._axes, is_left)
-    result = call.run("matmul", x, w, arrangement, bias, options, out)
-    if signature and w is b and (shortcut := shortcuts.shortcut(x, w, arrangement, options)):
-        call.keep(w._holder.matrix(), signature, shortcut)
+    gemm = shapes.arrange("matmul", x.shape, w.fact.shape, w._axes, is_left)
+    result = call.run("matmul", x, w, gemm, bias, options, out)
+    if signature and w is b and (shortcut := shortcuts.shortcut(x, w, gemm, options)):
+        call.keep(w._handle.matrix(), signature, shortcut)
     return result
 
 
@@ -75,9 +75,9 @@ def explain(
     given, w, is_left = shapes.split("explain", a, b)
     shape, dtype = call.describe("explain", given, w if target is None else None)
     w = shapes.with_whole_matrices("explain", w)
-    arrangement = shapes.arrange("explain", shape, w.fact.shape, w._axes, is_left)
+    gemm = shapes.arrange("explain", shape, w.fact.shape, w._axes, is_left)
     if bias is not None:
-        shapes.require_bias("explain", tuple(np.shape(bias)), arrangement)
-    device = hardware.imagined("explain", w.device if target is None else target)
-    problem = arrangement.problem._replace(dtype=dtype.name)
+        shapes.require_bias("explain", tuple(np.shape(bias)), gemm)
+    device = hardware.target_device("explain", w.device if target is None else target)
+    problem = gemm.problem._replace(dtype=dtype.name)
     return dispatch.plan("explain", device, w.format, w._storage, problem, options)

@@ -78,13 +78,13 @@ def _on_host(resizing: Resizing, x: Any, out: np.ndarray) -> None:
             values = (
                 target if out.dtype == host_arrays.FLOAT32 else np.empty(target.shape, np.float32)
             )
-            job = resizing.job(len(stage), x.shape[-1], stage.ctypes.data, values.ctypes.data)
-            offset = job.offsets[0] + job.scales[0] * first - job.divisors[0] * held.start
+            params = resizing.params(len(stage), x.shape[-1], stage.ctypes.data, values.ctypes.data)
+            offset = params.offsets[0] + params.scales[0] * first - params.divisors[0] * held.start
             run(
-                job._replace(
+                params._replace(
                     sizes=(len(held), *other_sizes),
                     counts=(target.shape[1], *other_counts),
-                    offsets=(offset, *job.offsets[1:]),
+                    offsets=(offset, *params.offsets[1:]),
                     pixels=prod(target.shape[:-1]),
                 )
             )

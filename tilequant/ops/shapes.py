@@ -9,13 +9,13 @@ import numpy as np
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import regrouped
 from tilequant.core.tensor_base import TensorBase, packed
-from tilequant_kernels.planning.problem import Listing, Problem
+from tilequant_kernels.planning.problem import Grouping, Problem
 
 Shape = tuple[int, ...]
 MOST_BATCH_AXES = 13
 
 
-class Arrangement(NamedTuple):
+class GemmDescription(NamedTuple):
     """How the caller's arrays meet a `Problem`.
 
     result     the shape that the caller gets
@@ -60,7 +60,7 @@ def with_whole_matrices(op: str, w: TensorBase) -> TensorBase:
     rows = np.arange(w.fact.m).reshape(w.fact.shape[:-1]).transpose(order)
     shape, flat = (*rows.shape, w.fact.k), rows.reshape(-1)
     fact = BlockQuantFact(
-        regrouped(w.format, shape, w.format._grid_rows(w.fact.shape, flat)), shape
+        regrouped(w.format, shape, w.format._scale_rows(w.fact.shape, flat)), shape
     )
     axes = None if w._blocked_axis == last else (*range(last - 1), last, last - 1)
     return packed(fact, w.device, lambda band: w._storage.read(flat[band]), axes, w._order)
@@ -82,7 +82,7 @@ def require_depth(op: str, left: Shape, right: Shape, hint: str = "Make them equ
 
 
 @functools.lru_cache(maxsize=4096)
-def arrange(op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool) -> Arrangement:
+def arrange(op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool) -> GemmDescription:
     """For `matmul`, and a view `axes` of weights whose matrices are whole."""
     w = tuple(stored[axis] for axis in axes)
     left, right = (w, x) if is_left else (x, w)
@@ -91,24 +91,24 @@ def arrange(op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool) -> Arr
     require_depth(op, left, right, *[hint] * is_untransposed)
     batch = _broadcast(op, left, right)
 
-    across = axes[-1 if is_left else -2 :][0] != len(axes) - 1
+    transposed = axes[-1 if is_left else -2 :][0] != len(axes) - 1
     rows = x[-1:] if is_left and len(x) > 1 else x[-2:-1]
     outputs = w[-2:-1] if is_left or len(w) == 1 else w[-1:]
     result = (*batch, *outputs, *rows) if is_left else (*batch, *rows, *outputs)
-    shape, listing = (*batch, *rows), None
+    shape, grouping = (*batch, *rows), None
     if prod(w[:-2]) != 1:
         stack = row_strides(stored[:-2])
         w_strides = (*(stack[axis] for axis in axes[:-2]), *(0 for _ in rows))
         strides = (row_strides((*x[:-2], *rows)), w_strides)
         x_strides, w_strides = ((0,) * (len(shape) - len(given)) + given for given in strides)
-        listing = Listing("batches", shape, x_strides, w_strides)
+        grouping = Grouping("batches", shape, x_strides, w_strides)
     problem = Problem(
-        prod(shape), prod(outputs), left[-1], "float32", across, prod(w[:-2]), listing
+        prod(shape), prod(outputs), left[-1], "float32", transposed, prod(w[:-2]), grouping
     )
     swaps_out = is_left and bool(rows and outputs)
     fuses_bias = not result or (bool(outputs) and not swaps_out)
     biases = (result[-1:] or (1,),)
-    return Arrangement(problem, result, biases, is_left and len(x) > 1, swaps_out, fuses_bias)
+    return GemmDescription(problem, result, biases, is_left and len(x) > 1, swaps_out, fuses_bias)
 
 
 def _broadcast(op: str, left: Shape, right: Shape) -> Shape:
@@ -125,11 +125,11 @@ def _broadcast(op: str, left: Shape, right: Shape) -> Shape:
         ) from None
 
 
-def require_bias(op: str, bias: Shape, arrangement: Arrangement) -> None:
-    if bias not in arrangement.biases:
+def require_bias(op: str, bias: Shape, gemm: GemmDescription) -> None:
+    if bias not in gemm.biases:
         raise ValueError(
             f"{op}: bias needs one value for each output column, shape "
-            f"{' or '.join(map(str, arrangement.biases))}, but has shape {bias}."
+            f"{' or '.join(map(str, gemm.biases))}, but has shape {bias}."
         )
 
 

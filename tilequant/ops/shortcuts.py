@@ -17,7 +17,7 @@ from tilequant_kernels.cuda.runtime.views import View
 from . import call
 from .call import Operand
 from .dispatch import Options
-from .shapes import Arrangement
+from .shapes import GemmDescription
 
 Shortcut = Callable[[Any], Any]
 
@@ -33,12 +33,10 @@ def signature(x: Any, w: TensorBase, options: Options) -> tuple | None:
     return None
 
 
-def shortcut(
-    x: Operand, w: TensorBase, arrangement: Arrangement, options: Options
-) -> Shortcut | None:
+def shortcut(x: Operand, w: TensorBase, gemm: GemmDescription, options: Options) -> Shortcut | None:
     """For a call that has just succeeded, if the kernel can use its arrays where they lie."""
-    problem, shape, dtype = arrangement.problem, arrangement.result, x.array.dtype
-    if problem.listing or not (shape and all(shape)):
+    problem, shape, dtype = gemm.problem, gemm.result, x.array.dtype
+    if problem.grouping or not (shape and all(shape)):
         return None
     if x.library is None:
         if w.device != "cpu" or dtype != host_arrays.FLOAT32 or not x.array.flags.c_contiguous:

@@ -33,7 +33,7 @@ class _TypedWeight(QuantizedTensor):
     __slots__ = ("dtype", "source")
 
     def __init__(self, source: QuantizedTensor, dtype: torch.dtype) -> None:
-        super().__init__(source.fact, source._holder, source._axes)
+        super().__init__(source.fact, source._handle, source._axes)
         self.source, self.dtype = source, dtype
 
 

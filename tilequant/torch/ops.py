@@ -30,11 +30,18 @@ def _weights_of(key: Tensor) -> QuantizedTensor:
 
 @torch.library.custom_op("tilequant::product", mutates_args=())
 def product(
-    x: Tensor, key: Tensor, bias: Tensor | None, outputs: int, across: bool, activations: str | None
+    x: Tensor,
+    key: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    transposed: bool,
+    activations: str | None,
 ) -> Tensor:
     """`x @ w.T + bias`, or if `across`, `x @ w + bias`."""
     w, bias = _weights_of(key), None if bias is None else bias.detach()
-    return matmul(x.detach(), w if across else w.T, bias=bias, activations=activations).to(x.dtype)
+    return matmul(x.detach(), w if transposed else w.T, bias=bias, activations=activations).to(
+        x.dtype
+    )
 
 
 @product.register_fake
@@ -53,9 +60,9 @@ def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple:
-    (key,), (_, across, _), of_x = ctx.saved_tensors, ctx.settings, None
+    (key,), (_, transposed, _), of_x = ctx.saved_tensors, ctx.settings, None
     if ctx.needs_input_grad[0]:
-        of_x = product(grad, key, None, ctx.shape[-1], not across, None)
+        of_x = product(grad, key, None, ctx.shape[-1], not transposed, None)
     return of_x, None, _bias_gradient(ctx, grad), None, None, None
 
 
@@ -78,7 +85,7 @@ def decoded_rows(w: QuantizedTensor, indices: Tensor, dtype: torch.dtype, taps: 
         raise TypeError(f"Embedding: indices must be int64 or int32, but are {indices.dtype}.")
     if str(indices.device) != w.device:
         raise ValueError(f"Embedding: indices are on {indices.device}, but weights on {w.device}.")
-    matrix, flat = w._holder.matrix(taps), indices.reshape(-1).long().contiguous()
+    matrix, flat = w._handle.matrix(taps), indices.reshape(-1).long().contiguous()
     shape = *indices.shape, matrix.columns
     if indices.is_cuda:
         out, library = indices.new_empty(shape, dtype=dtype), gpu_arrays.library_of(indices)

@@ -86,11 +86,11 @@ def decoder(field: Field, ops: Ops) -> Decoder:
 
 def _sign_extended(bits: int, ops: Ops) -> Decoder:
     to_float, sign = ops.to_float, 1 << (bits - 1)
-    excess = np.float32(sign)
+    code_bias = np.float32(sign)
 
     @ops.jit
     def sign_extended(code: Lanes) -> Lanes:
-        return to_float(code ^ sign) - excess
+        return to_float(code ^ sign) - code_bias
 
     return sign_extended
 

@@ -20,7 +20,7 @@ Role = Literal["scale", "zero", "offset", "spare"]
 
 
 @dataclass(frozen=True)
-class Grid:
+class ScaleTensor:
     """For each row, one number per `block` columns, or a single one if `block` is None.
 
     A number is `decode(code) - zero_point`. A scale that several rows share is repeated for
@@ -68,15 +68,15 @@ class Scheme:
     """
 
     field: Field
-    grids: tuple[Grid, ...]
+    scale_tensors: tuple[ScaleTensor, ...]
     zero_point: int = 0
     unit: float = 1.0
     offset_sign: int = 1
     codebook: tuple[float, ...] | None = None
     is_ternary: bool = False
 
-    def with_role(self, role: Role) -> tuple[Grid, ...]:
-        return tuple(grid for grid in self.grids if grid.role == role)
+    def with_role(self, role: Role) -> tuple[ScaleTensor, ...]:
+        return tuple(scales for scales in self.scale_tensors if scales.role == role)
 
     @cached_property
     def is_affine(self) -> bool:
@@ -84,30 +84,32 @@ class Scheme:
         return bool(self.with_role("zero") or self.with_role("offset"))
 
     @cached_property
-    def inner(self) -> tuple[int, ...]:
+    def group_scales(self) -> tuple[int, ...]:
         """The positions of the grids that a kernel reads inside its loop over K."""
         return tuple(
             position
-            for position, grid in enumerate(self.grids)
-            if grid.role != "spare" and position not in self.outer
+            for position, scales in enumerate(self.scale_tensors)
+            if scales.role != "spare" and position not in self.channel_scales
         )
 
     @cached_property
-    def outer(self) -> tuple[int, ...]:
+    def channel_scales(self) -> tuple[int, ...]:
         """The positions of the scales that omit KB, and so can multiply a finished sum."""
         return tuple(
             position
-            for position, grid in enumerate(self.grids)
-            if grid.role == "scale" and KB not in grid.axes
+            for position, scales in enumerate(self.scale_tensors)
+            if scales.role == "scale" and KB not in scales.axes
             if position > 0 or not self.is_affine  # a shift is counted in the first scale
         )
 
-    def span(self, longest: int) -> int:
+    def group_size(self, longest: int) -> int:
         """The longest run of columns that divides `longest` and has one scale and shift."""
-        return gcd(longest, *(self.grids[position].block or 0 for position in self.inner))
+        return gcd(
+            longest, *(self.scale_tensors[position].block or 0 for position in self.group_scales)
+        )
 
     @property
-    def centre(self) -> int:
+    def implicit_zero(self) -> int:
         """What products subtract from every level. Small levels make cheap, accurate sums."""
         if self.is_affine and self.codebook is None:
             return 1 << (self.field.bits - 1)
@@ -115,10 +117,12 @@ class Scheme:
 
     @cached_property
     def levels(self) -> np.ndarray:
-        """`level - centre` for every code."""
+        """`level - implicit_zero` for every code."""
         if self.codebook is not None:
             return np.array(self.codebook, np.float32)
-        return decode_array(self.field, np.arange(1 << self.field.bits)) - np.float32(self.centre)
+        return decode_array(self.field, np.arange(1 << self.field.bits)) - np.float32(
+            self.implicit_zero
+        )
 
     @cached_property
     def peak_level(self) -> float:
@@ -132,9 +136,9 @@ class Scheme:
 
     @property
     def sign_bit(self) -> int:
-        """For integer codes: `level - centre == (code ^ sign_bit) - excess`."""
+        """For integer codes: `level - implicit_zero == (code ^ sign_bit) - code_bias`."""
         return 0 if isinstance(self.field, Index) else 1 << (self.field.bits - 1)
 
     @property
-    def excess(self) -> int:
-        return self.sign_bit + self.centre
+    def code_bias(self) -> int:
+        return self.sign_bit + self.implicit_zero

@@ -14,7 +14,7 @@ STRAND = 32
 Cursor = Any  # whatever a back end needs to find a strand or a block
 
 
-def planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
+def bit_planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
     """(width, lowest bit, mask of a lane's bits in every lane). Plane order is word order."""
     found, low = [], 0
     for width in (8, 4, 2, 1):
@@ -25,17 +25,17 @@ def planes(bits: int, lane_bits: int) -> tuple[tuple[int, int, int], ...]:
     return tuple(found)
 
 
-def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Callable:
-    """Make `read_group(strand, index)`, given `word(strand, position)`."""
+def vector_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Callable:
+    """Make `read_vector(strand, index)`, given `word(strand, position)`."""
     from tilequant_kernels.jit.unroll import (
         unroll,  # planning reads this module, and must not import Numba
     )
 
-    layers = planes(bits, lane_bits)
+    layers = bit_planes(bits, lane_bits)
     count = len(layers)
 
     @jit
-    def read_group(strand: Cursor, index: int) -> Lanes:
+    def read_vector(strand: Cursor, index: int) -> Lanes:
         codes = word(strand, 0) & 0
         for plane in unroll(count):
             width, low, mask = layers[plane]
@@ -45,25 +45,25 @@ def group_reader(bits: int, lane_bits: int, word: Callable, jit: Callable) -> Ca
             codes |= moved & (mask << low)
         return codes
 
-    return read_group
+    return read_vector
 
 
-def word_writer(bits: int, lane_bits: int, group: Callable, jit: Callable) -> Callable:
-    """Make `make_word(source, position)`, given `group(source, index)`: the reader's inverse."""
+def word_writer(bits: int, lane_bits: int, vector: Callable, jit: Callable) -> Callable:
+    """Make `make_word(source, position)`, given `vector(source, index)`: the reader's inverse."""
     from tilequant_kernels.jit.unroll import unroll
 
-    layers = planes(bits, lane_bits)
-    most_groups = lane_bits // layers[-1][0]
+    layers = bit_planes(bits, lane_bits)
+    most_vectors = lane_bits // layers[-1][0]
     plane_of_word = tuple(plane for plane in layers for _ in range(plane[0]))
 
     @jit
     def make_word(source: Cursor, position: int) -> Lanes:
         width, low, mask = plane_of_word[position]
-        groups = lane_bits // width
-        word = group(source, 0) & 0
-        for slot in unroll(most_groups):  # NVVM unrolls only what is constant from the start
-            codes = group(source, (position - low) * groups + slot % groups)
-            word |= ((codes >> low) & mask) << (slot % groups * width)
+        vectors = lane_bits // width
+        word = vector(source, 0) & 0
+        for slot in unroll(most_vectors):  # NVVM unrolls only what is constant from the start
+            codes = vector(source, (position - low) * vectors + slot % vectors)
+            word |= ((codes >> low) & mask) << (slot % vectors * width)
         return word
 
     return make_word

@@ -7,6 +7,6 @@ from .storage.matrix import HostMatrix
 
 
 def bind(matrix: HostMatrix, plan: Plan) -> HostProduct | HostConvolution:
-    product = (HostConvolution if plan.problem.convolution else HostProduct)(matrix.panels, plan)
+    product = (HostConvolution if plan.problem.convolution else HostProduct)(matrix.packed, plan)
     product.memory = matrix.memory
     return product

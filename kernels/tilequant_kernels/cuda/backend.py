@@ -9,9 +9,9 @@ from .storage.matrix import DeviceMatrix
 
 def bind(matrix: DeviceMatrix, plan: Plan) -> DeviceProduct:
     if conv := plan.problem.convolution:
-        window = matrix.window(conv, plan.tuning.patch)
-        return DeviceConvolution(matrix.slabs, matrix.normaliser, plan, window)
+        im2col = matrix.im2col(conv, plan.tuning.out_tile)
+        return DeviceConvolution(matrix.packed, matrix.prescale, plan, im2col)
     if plan.activations != plan.problem.dtype:
-        return RoundedProduct(matrix.slabs, matrix.normaliser, plan)
-    kinds = {"dense": DeviceProduct, "listed": ListedProduct, "few routes": FewRoutesProduct}
-    return kinds[mode_of(plan)](matrix.slabs, matrix.normaliser, plan)
+        return RoundedProduct(matrix.packed, matrix.prescale, plan)
+    kinds = {"dense": DeviceProduct, "grouped": ListedProduct, "warp sorted": FewRoutesProduct}
+    return kinds[mode_of(plan)](matrix.packed, matrix.prescale, plan)

@@ -25,16 +25,18 @@ THREADS = 128
 def resample_values(capability: int) -> Kernel:
     place_of, corner_of = corner_finder(device)
 
-    def kernel(job: Resampling) -> None:
+    def kernel(params: Resampling) -> None:
         flat = cuda.blockIdx.x * THREADS + cuda.threadIdx.x
-        pixel, channel = divmod(flat, job.channels)
-        if pixel < job.pixels:
-            place, total = place_of(job, pixel), np.float32(-0.0)
-            for index in range(1 << SPATIAL * job.is_linear):
+        pixel, channel = divmod(flat, params.channels)
+        if pixel < params.pixels:
+            place, total = place_of(params, pixel), np.float32(-0.0)
+            for index in range(1 << SPATIAL * params.is_linear):
                 source, weight = corner_of(place, index)
                 if weight or not index:
-                    total += weight * load_float(job.x, source * job.channels + channel, job.kind)
-            store_float(total, job.out, flat, job.kind)
+                    total += weight * load_float(
+                        params.x, source * params.channels + channel, params.kind
+                    )
+            store_float(total, params.out, flat, params.kind)
 
     return Kernel(kernel, NO_RESAMPLING, THREADS)
 
@@ -43,7 +45,9 @@ def resample(gpu: Device, resizing: Resizing, x: View, out: View, space: Workspa
     if out.size:
         with runtime.using(gpu.name), space:
             source = dense(gpu, x, out.dtype, space)
-            job = resizing.job(
+            params = resizing.params(
                 x.shape[0], x.shape[-1], source.address, out.address, KINDS[out.dtype]
             )
-            runtime.launcher(gpu, resample_values)(job, ceil_div(out.size, THREADS), space.stream)
+            runtime.launcher(gpu, resample_values)(
+                params, ceil_div(out.size, THREADS), space.stream
+            )

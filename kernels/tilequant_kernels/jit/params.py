@@ -2,13 +2,13 @@
 
 Address = int
 
-MAX_GRIDS = 4
+MAX_SCALE_TENSORS = 4
 WHOLE_ROW = 1 << 62  # the length of a block that spans any row
 
 
-def flatten(job: tuple) -> list[int]:
+def flatten(params: tuple) -> list[int]:
     numbers: list[int] = []
-    for part in job:
+    for part in params:
         if isinstance(part, tuple):
             numbers += flatten(part)
         else:
@@ -16,6 +16,6 @@ def flatten(job: tuple) -> list[int]:
     return numbers
 
 
-def per_grid(numbers: list[int]) -> tuple[int, ...]:
+def per_scale_tensor(numbers: list[int]) -> tuple[int, ...]:
     """One number for each grid, padded so that every scheme's job has the same type."""
-    return (*numbers, *[0] * (MAX_GRIDS - len(numbers)))
+    return (*numbers, *[0] * (MAX_SCALE_TENSORS - len(numbers)))

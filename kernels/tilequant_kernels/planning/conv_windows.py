@@ -56,20 +56,22 @@ class Convolution(NamedTuple):
         )
         return Projection((*OUTPUT, *TAP, CHANNEL), (*maps, AxisMap.of(CHANNEL)))
 
-    def compaction(self, patch: Extents) -> Compaction:
-        tile = dict(zip((*OUTPUT, *TAP, CHANNEL), (*patch, *self.window, STRAND), strict=True))
+    def compaction(self, out_tile: Extents) -> Compaction:
+        tile = dict(zip((*OUTPUT, *TAP, CHANNEL), (*out_tile, *self.window, STRAND), strict=True))
         return Compaction.of(self.projection, STRAND, tile)
 
-    def cells(self, patch: Extents) -> int:
+    def cells(self, out_tile: Extents) -> int:
         """The pixels of a patch's stage."""
-        return self.compaction(patch).cells(STRAND)
+        return self.compaction(out_tile).cells(STRAND)
 
-    def patches(self, patch: Extents) -> int:
-        return prod(map(ceil_div, self.output, patch))
+    def out_tiles(self, out_tile: Extents) -> int:
+        return prod(map(ceil_div, self.output, out_tile))
 
 
 @functools.lru_cache(maxsize=1024)
-def best_patch(conv: Convolution, capacity: int, multiple: int, most_cells: int) -> Extents | None:
+def best_out_tile(
+    conv: Convolution, capacity: int, multiple: int, most_cells: int
+) -> Extents | None:
     """The patch of at most `capacity` pixels that wastes least, if any one's stage fits.
 
     Kernels compute whole multiples of `multiple` pixels.
@@ -81,22 +83,28 @@ def best_patch(conv: Convolution, capacity: int, multiple: int, most_cells: int)
     options = [sorted(even_cuts(max(size, 1))) for size in conv.output]
     # A stage's extent along one axis does not depend on the others.
     extents = {cut: conv.compaction((cut,) * RANK).extents for cut in set().union(*options)}
-    patches: list[Extents] = [()]
+    out_tiles: list[Extents] = [()]
     for cuts in options:
-        patches = [(*head, cut) for head in patches for cut in cuts if prod(head) * cut <= capacity]
+        out_tiles = [
+            (*head, cut) for head in out_tiles for cut in cuts if prod(head) * cut <= capacity
+        ]
 
-    def cells(patch: Extents) -> int:
-        return prod(extents[cut][axis] for axis, cut in enumerate(patch))
+    def cells(out_tile: Extents) -> int:
+        return prod(extents[cut][axis] for axis, cut in enumerate(out_tile))
 
-    def cost(patch: Extents) -> tuple[int, int]:
+    def cost(out_tile: Extents) -> tuple[int, int]:
         # Decoding the weights costs each patch about as much as 16 more pixels.
-        work = (round_up(prod(patch), multiple) + 16) * conv.taps + cells(patch)
-        return conv.patches(patch) * work, -patch[-1]
+        work = (round_up(prod(out_tile), multiple) + 16) * conv.taps + cells(out_tile)
+        return conv.out_tiles(out_tile) * work, -out_tile[-1]
 
-    return min((patch for patch in patches if cells(patch) <= most_cells), key=cost, default=None)
+    return min(
+        (out_tile for out_tile in out_tiles if cells(out_tile) <= most_cells),
+        key=cost,
+        default=None,
+    )
 
 
-class Window(NamedTuple):
+class Im2col(NamedTuple):
     """A convolution as kernels see it. The tables are int32.
 
     cell_table   [cells, RANK]: each stage pixel's input coordinates, less the patch's own
@@ -106,7 +114,7 @@ class Window(NamedTuple):
 
     input: Extents
     output: Extents
-    patch: Extents
+    out_tile: Extents
     counts: Extents
     stride: Extents
     channels: int
@@ -118,12 +126,12 @@ class Window(NamedTuple):
     tap_table: int
 
 
-NO_WINDOW = Window._make([(0,) * RANK] * 5 + [0] * 7)
+NO_IM2COL = Im2col._make([(0,) * RANK] * 5 + [0] * 7)
 
 
-def window_tables(conv: Convolution, patch: Extents) -> np.ndarray:
+def im2col_tables(conv: Convolution, out_tile: Extents) -> np.ndarray:
     """The three tables, end to end."""
-    compaction = conv.compaction(patch)
+    compaction = conv.compaction(out_tile)
     extents, maps = compaction.extents[:RANK], compaction.projection.maps[:RANK]
 
     def grid(shape: Extents) -> np.ndarray:
@@ -135,25 +143,29 @@ def window_tables(conv: Convolution, patch: Extents) -> np.ndarray:
 
     origins = [origin for origin, _ in Compaction.origins(conv.projection.maps[:RANK], {})]
     cells = grid(extents).T * compaction.steps[:RANK] + origins
-    pixels = np.column_stack([grid(patch).T, cell_of(OUTPUT, grid(patch))])
+    pixels = np.column_stack([grid(out_tile).T, cell_of(OUTPUT, grid(out_tile))])
     return np.concatenate([cells.flat, pixels.flat, cell_of(TAP, grid(conv.window))]).astype(
         np.int32
     )
 
 
-def window_at(conv: Convolution, patch: Extents, tables: int) -> Window:
-    """Given the address of `window_tables`."""
-    cells, pixels, counts = conv.cells(patch), prod(patch), tuple(map(ceil_div, conv.output, patch))
+def im2col_at(conv: Convolution, out_tile: Extents, tables: int) -> Im2col:
+    """Given the address of `im2col_tables`."""
+    cells, pixels, counts = (
+        conv.cells(out_tile),
+        prod(out_tile),
+        tuple(map(ceil_div, conv.output, out_tile)),
+    )
     sizes = 4 * RANK * cells, 4 * (RANK + 1) * pixels
     first, second, third = itertools.accumulate(sizes, initial=tables)
-    return Window(
-        conv.input, conv.output, patch, counts, conv.stride,
+    return Im2col(
+        conv.input, conv.output, out_tile, counts, conv.stride,
         conv.channels, conv.taps, pixels, cells, first, second, third,
     )  # fmt: skip
 
 
 class Walker(NamedTuple):
-    """Device functions of a `Window`. Pixels are flat indices, or -1 where there is none.
+    """Device functions of a `Im2col`. Pixels are flat indices, or -1 where there is none.
 
     corner(window, patch number)         the patch's first output coordinates
     input_pixel(window, corner, cell)    what a cell of the stage holds
@@ -169,20 +181,20 @@ class Walker(NamedTuple):
     tap_cell: Callable[..., int]
 
 
-def window_walker(jit: Callable, load: Callable) -> Walker:
+def im2col_walker(jit: Callable, load: Callable) -> Walker:
     from tilequant_kernels.jit.casts import i32, i64, u32
     from tilequant_kernels.jit.unroll import unroll
 
     @jit
-    def corner(window: Window, number: int) -> Extents:
+    def corner(window: Im2col, number: int) -> Extents:
         rest, column = divmod(u32(number), u32(window.counts[3]))
         rest, row = divmod(u32(rest), u32(window.counts[2]))
         image, plane = divmod(u32(rest), u32(window.counts[1]))
-        a, b, c, d = window.patch
+        a, b, c, d = window.out_tile
         return i32(i64(image) * a), i32(i64(plane) * b), i32(i64(row) * c), i32(i64(column) * d)
 
     @jit
-    def input_pixel(window: Window, corner: Extents, cell: int) -> int:
+    def input_pixel(window: Im2col, corner: Extents, cell: int) -> int:
         pixel, is_inside = 0, True
         for axis in unroll(RANK):
             offset = load(np.int32, window.cell_table + 4 * (RANK * cell + axis))
@@ -192,7 +204,7 @@ def window_walker(jit: Callable, load: Callable) -> Walker:
         return pixel if is_inside else -1
 
     @jit
-    def output_pixel(window: Window, corner: Extents, index: int) -> int:
+    def output_pixel(window: Im2col, corner: Extents, index: int) -> int:
         if index >= window.pixels:
             return -1
         pixel, is_inside = 0, True
@@ -205,7 +217,7 @@ def window_walker(jit: Callable, load: Callable) -> Walker:
         return pixel if is_inside else -1
 
     @jit
-    def first_cell(window: Window, index: int) -> int:
+    def first_cell(window: Im2col, index: int) -> int:
         row = index if index < window.pixels else 0
         return load(np.int32, window.pixel_table + 4 * ((RANK + 1) * row + RANK))
 

@@ -64,5 +64,5 @@ class Plan:
 
 def space_of(problem: Problem) -> Space:
     """The product's extents, with its rows shared evenly among the matrices of a stack."""
-    stack = [(EXPERT, problem.matrices)] * (problem.listing is not None)
+    stack = [(EXPERT, problem.matrices)] * (problem.grouping is not None)
     return Space(*stack, (M, problem.rows_per_matrix), (N, problem.n), (K, problem.k))

@@ -7,7 +7,7 @@ from .conv_windows import Convolution
 PADDING, INVALID = -1, -2  # in place of a matrix: the row is zeros, or NaN
 
 
-class Listing(NamedTuple):
+class Grouping(NamedTuple):
     """Says which row of `x`, and which matrix of the stack, each row of the result comes from.
 
     The result's rows have `shape`. Their coordinates times `x_strides` give the row of `x`.
@@ -19,7 +19,7 @@ class Listing(NamedTuple):
     depth ends  there is one matrix. `w_strides` gives a group, and the ends cut K between groups.
     """
 
-    kind: Literal["batches", "routes", "row ends", "depth ends"]
+    kind: Literal["batches", "routes", "row ends", "k ends"]
     shape: tuple[int, ...]
     x_strides: tuple[int, ...]
     w_strides: tuple[int, ...]
@@ -37,14 +37,14 @@ class Problem(NamedTuple):
     n: int
     k: int
     dtype: str = "float32"
-    across: bool = False
+    transposed: bool = False
     matrices: int = 1
-    listing: Listing | None = None
+    grouping: Grouping | None = None
     convolution: Convolution | None = None
 
     @property
-    def cuts_depth(self) -> bool:
-        return self.listing is not None and self.listing.kind == "depth ends"
+    def is_k_grouped(self) -> bool:
+        return self.grouping is not None and self.grouping.kind == "k ends"
 
     @property
     def rows_per_matrix(self) -> int:

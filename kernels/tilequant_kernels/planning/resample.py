@@ -56,7 +56,7 @@ class Resizing(NamedTuple):
         origin, _ = Compaction.origins(self.maps, {OUTPUT[axis]: first})[axis]
         return range(max(origin, 0), min(origin + extent, self.sizes[axis]))
 
-    def job(self, images: int, channels: int, x: int, out: int, kind: int = 0) -> "Resampling":
+    def params(self, images: int, channels: int, x: int, out: int, kind: int = 0) -> "Resampling":
         maps = self.maps
         return Resampling(
             self.sizes,
@@ -96,29 +96,35 @@ NO_RESAMPLING = Resampling._make([(0,) * SPATIAL] * 5 + [0] * 6)
 
 
 def corner_finder(jit: Callable) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `place(job, pixel)`, and `corner(place, index)`: an input pixel and its weight.
+    """Make `place(params, pixel)`, and `corner(place, index)`: an input pixel and its weight.
 
     An output has eight corners. Those of weight zero must be skipped, or they would spread NaN.
     """
     zero, one = np.float32(0), np.float32(1)
 
     @jit
-    def along(job: Resampling, axis: int, output: int, stride: int) -> tuple[int, int, np.float32]:
+    def along(
+        params: Resampling, axis: int, output: int, stride: int
+    ) -> tuple[int, int, np.float32]:
         """The first input's offset, the step to the second, and the second's weight."""
-        numerator = max(job.scales[axis] * output + job.offsets[axis], 0)
-        index, remainder = divmod(numerator, job.divisors[axis])
-        blends = job.is_linear and index + 1 < job.sizes[axis]
-        weight = np.float32(remainder) / np.float32(job.divisors[axis]) if blends else zero
+        numerator = max(params.scales[axis] * output + params.offsets[axis], 0)
+        index, remainder = divmod(numerator, params.divisors[axis])
+        blends = params.is_linear and index + 1 < params.sizes[axis]
+        weight = np.float32(remainder) / np.float32(params.divisors[axis]) if blends else zero
         return index * stride, stride, weight
 
     @jit
-    def place(job: Resampling, pixel: int) -> tuple:
-        rest, column = divmod(pixel, job.counts[2])
-        rest, row = divmod(rest, job.counts[1])
-        image, plane = divmod(rest, job.counts[0])
-        line, sheet = job.sizes[2], job.sizes[2] * job.sizes[1]
-        axes = along(job, 0, plane, sheet), along(job, 1, row, line), along(job, 2, column, 1)
-        return image * sheet * job.sizes[0], axes
+    def place(params: Resampling, pixel: int) -> tuple:
+        rest, column = divmod(pixel, params.counts[2])
+        rest, row = divmod(rest, params.counts[1])
+        image, plane = divmod(rest, params.counts[0])
+        line, sheet = params.sizes[2], params.sizes[2] * params.sizes[1]
+        axes = (
+            along(params, 0, plane, sheet),
+            along(params, 1, row, line),
+            along(params, 2, column, 1),
+        )
+        return image * sheet * params.sizes[0], axes
 
     @jit
     def corner(place: tuple, index: int) -> tuple[int, np.float32]:

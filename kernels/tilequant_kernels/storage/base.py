@@ -29,7 +29,7 @@ class Band(NamedTuple):
     """
 
     codes: np.ndarray
-    grids: tuple[np.ndarray, ...]
+    scale_tensors: tuple[np.ndarray, ...]
 
 
 def bands(
@@ -51,16 +51,16 @@ def padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return grown
 
 
-def outer_scales(scheme: Scheme, grids: tuple[np.ndarray, ...]) -> np.ndarray:
+def channel_scale_product(scheme: Scheme, scale_tensors: tuple[np.ndarray, ...]) -> np.ndarray:
     """float32 [rows]: the product of the scales that are constant along each row."""
-    product = np.ones(len(grids[0]), np.float32)
+    product = np.ones(len(scale_tensors[0]), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
-        for position in scheme.outer:
-            product *= scheme.grids[position].decode(grids[position][:, 0])
+        for position in scheme.channel_scales:
+            product *= scheme.scale_tensors[position].decode(scale_tensors[position][:, 0])
     return product
 
 
-class Hazards(NamedTuple):
+class RangeFlags(NamedTuple):
     """What in a matrix's data would make a shortcut wrong."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
@@ -68,15 +68,18 @@ class Hazards(NamedTuple):
     non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
     extreme: bool = False  # on a GPU: too large or small for a chunk's scale to bring to 8 bits
 
-    def including(self, scheme: Scheme, band: Band) -> Hazards:
+    def including(self, scheme: Scheme, band: Band) -> RangeFlags:
         nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
-        grids = ((scheme.grids[position], band.grids[position]) for position in scheme.inner)
+        scale_tensors = (
+            (scheme.scale_tensors[position], band.scale_tensors[position])
+            for position in scheme.group_scales
+        )
         peaks = [
-            float(np.fmax.reduce(abs(grid.decode(codes)), axis=None, initial=0))
-            for grid, codes in grids
-            if isinstance(grid.field, Float | Fp8) and grid.field.format.largest > _TAME_SCALE
+            float(np.fmax.reduce(abs(scales.decode(codes)), axis=None, initial=0))
+            for scales, codes in scale_tensors
+            if isinstance(scales.field, Float | Fp8) and scales.field.format.largest > _TAME_SCALE
         ]
-        return Hazards(self.nan_codes or bool(nan_codes), max([self.largest_scale, *peaks]))
+        return RangeFlags(self.nan_codes or bool(nan_codes), max([self.largest_scale, *peaks]))
 
     def overflows(self, factor: float) -> bool:
         """Whether a scale times `factor` could pass float32's limit."""
@@ -90,7 +93,7 @@ class Storage(ABC):
 
     def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
         self.scheme, self.rows, self.columns = scheme, rows, columns
-        self.hazards = Hazards()
+        self.range_flags = RangeFlags()
         self.products: dict[Any, Any] = {}  # ready launches, by what they were planned for
 
     @abstractmethod

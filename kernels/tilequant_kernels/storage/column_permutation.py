@@ -19,15 +19,15 @@ class ColumnOrder:
         """Dense values in the stored order, as a new array that is also transposed to `axes`."""
         return values.take(self.places, axis=-1).transpose(axes)
 
-    def around(self, product: Any, across: bool) -> "ReorderedProduct":
-        return ReorderedProduct(product, self, across)
+    def around(self, product: Any, transposed: bool) -> "ReorderedProduct":
+        return ReorderedProduct(product, self, transposed)
 
 
 class ReorderedProduct:
     """Wraps a product that is bound to the stored columns, and is called as it is."""
 
-    def __init__(self, product: Any, order: ColumnOrder, across: bool) -> None:
-        self._product, self._order, self._across = product, order, across
+    def __init__(self, product: Any, order: ColumnOrder, transposed: bool) -> None:
+        self._product, self._order, self._across = product, order, transposed
 
     def from_host(self, x: np.ndarray, bias: Any, out: np.ndarray, *table: Any) -> None:
         columns, places = self._order.columns, self._order.places

@@ -20,17 +20,18 @@ from .column_permutation import ColumnOrder
 _LONGEST_SPAN = 128  # a scale for a whole tap is repeated this often, so few kernels are compiled
 
 
-class Folded(Storage):
+class ConvWeights(Storage):
     """Reads as the matrix that it was made from. `matrix` is what products use."""
 
     def __init__(self, source: Storage, taps: int) -> None:
         super().__init__(source.scheme, source.rows, source.columns)
-        self.device, self.hazards, self.taps = source.device, source.hazards, taps
+        self.device, self.range_flags, self.taps = source.device, source.range_flags, taps
         self.width = round_up(self.columns, STRAND)
-        grids = (
-            replace(g, block=gcd(g.block or _LONGEST_SPAN, self.width)) for g in self.scheme.grids
+        scale_tensors = (
+            replace(g, block=gcd(g.block or _LONGEST_SPAN, self.width))
+            for g in self.scheme.scale_tensors
         )
-        scheme = replace(self.scheme, grids=tuple(grids))
+        scheme = replace(self.scheme, scale_tensors=tuple(scale_tensors))
         self.matrix = source.like(scheme, self.rows // taps, taps * self.width)
         for filters in bands(self.matrix.rows, self.matrix.columns):
             rows = np.arange(filters.start * taps, filters.stop * taps)
@@ -40,7 +41,10 @@ class Folded(Storage):
     def write(self, first_row: int, band: Band) -> None:
         filters, folded = len(band.codes) // self.taps, []
         for held, old, new in zip(
-            band.grids, self.scheme.grids, self.matrix.scheme.grids, strict=True
+            band.scale_tensors,
+            self.scheme.scale_tensors,
+            self.matrix.scheme.scale_tensors,
+            strict=True,
         ):
             columns = np.minimum(np.arange(0, self.width, new.block), self.columns - 1)
             folded.append(held[:, columns // (old.block or self.width)].reshape(filters, -1))
@@ -49,8 +53,10 @@ class Folded(Storage):
 
     def read(self, rows: np.ndarray) -> Band:
         filters, which = np.unique(rows // self.taps, return_inverse=True)
-        (codes, grids), tap, unfolded = self.matrix.read(filters), rows % self.taps, []
-        for held, old, new in zip(grids, self.scheme.grids, self.matrix.scheme.grids, strict=True):
+        (codes, scale_tensors), tap, unfolded = self.matrix.read(filters), rows % self.taps, []
+        for held, old, new in zip(
+            scale_tensors, self.scheme.scale_tensors, self.matrix.scheme.scale_tensors, strict=True
+        ):
             cells = np.arange(0, self.columns, old.block or self.width) // (new.block or 1)
             by_tap = held.reshape(len(filters), self.taps, new.width(self.width))
             unfolded.append(by_tap[which, tap][:, cells])
@@ -71,7 +77,7 @@ class Folded(Storage):
         return self.unfolded().dequantize(shape, axes, dtype)
 
 
-class Holder:
+class StorageHandle:
     """The one copy of a tensor's weights, which its views share, in the layout last used."""
 
     _refolding = threading.Lock()
@@ -86,15 +92,18 @@ class Holder:
         if _taps_of(held) != taps:
             with self._refolding:
                 held = self.storage = self._refolded(self.storage, taps)
-        return held.matrix if isinstance(held, Folded) else held
+        return held.matrix if isinstance(held, ConvWeights) else held
 
     def _refolded(self, held: Storage, taps: int) -> Storage:
-        if held.device != "cpu" and (held.matrix if isinstance(held, Folded) else held).products:
+        if (
+            held.device != "cpu"
+            and (held.matrix if isinstance(held, ConvWeights) else held).products
+        ):
             self._retired[_taps_of(held)] = held  # a captured graph may still read it
         if _taps_of(held) == taps or taps in self._retired:
             return self._retired.get(taps, held)
-        return held.unfolded() if isinstance(held, Folded) else Folded(held, taps)
+        return held.unfolded() if isinstance(held, ConvWeights) else ConvWeights(held, taps)
 
 
 def _taps_of(storage: Storage) -> int:
-    return storage.taps if isinstance(storage, Folded) else 1
+    return storage.taps if isinstance(storage, ConvWeights) else 1

@@ -31,7 +31,7 @@ class Recipe:
     rule: Rule = "up"
     divisor: float = 1.0
     ties: Ties = "even"
-    efforts: tuple[int, ...] = ()
+    budgets: tuple[int, ...] = ()
 
 
 class Reach(NamedTuple):
@@ -61,7 +61,7 @@ def has_power_scales(scheme: Scheme) -> bool:
 
 def is_nested(scheme: Scheme) -> bool:
     """Whether blocks have sub-blocks, whose small integer scales share a float one."""
-    return sum(grid.block is not None for grid in scheme.with_role("scale")) > 1
+    return sum(scales.block is not None for scales in scheme.with_role("scale")) > 1
 
 
 def has_tensor_scale(scheme: Scheme) -> bool:
@@ -69,9 +69,9 @@ def has_tensor_scale(scheme: Scheme) -> bool:
     return len(scheme.with_role("scale")) > 1 and not is_nested(scheme)
 
 
-def outer_block(scheme: Scheme) -> int | None:
+def superblock_length(scheme: Scheme) -> int | None:
     """The columns that an encoder must see together, or None for a whole row."""
-    return scheme.grids[is_nested(scheme)].block
+    return scheme.scale_tensors[is_nested(scheme)].block
 
 
 def wanted_scale_terms(scheme: Scheme) -> tuple[np.float32, np.float32]:
@@ -85,7 +85,7 @@ def wanted_scale_terms(scheme: Scheme) -> tuple[np.float32, np.float32]:
 
 def tensor_scale(scheme: Scheme, recipe: Recipe, low: np.float32, high: np.float32) -> np.float32:
     """The scale that brings the largest block scale to the top of its format."""
-    largest = np.float32(scheme.grids[0].field.scale_format.largest)
+    largest = np.float32(scheme.scale_tensors[0].field.scale_format.largest)
     below, above = wanted_scale_terms(scheme)
     with np.errstate(over="ignore"):
         if recipe.rule == "nearest":

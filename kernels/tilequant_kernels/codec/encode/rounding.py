@@ -53,7 +53,7 @@ def nearest(scheme: Scheme, ops: Ops) -> Rounder:
 
 
 def _code_clamper(scheme: Scheme, ops: Ops) -> Callable[[Lanes], Lanes]:
-    return clamper(Reach(*(level + scheme.centre for level in Reach.of(scheme))), ops)
+    return clamper(Reach(*(level + scheme.implicit_zero for level in Reach.of(scheme))), ops)
 
 
 def _to_small_float(number: FloatFormat, ops: Ops) -> Rounder:

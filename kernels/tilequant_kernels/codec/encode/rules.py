@@ -43,13 +43,13 @@ class Rules:
 
     def __init__(self, scheme: Scheme, recipe: Recipe, access: BlockAccess, ops: Ops) -> None:
         self.scheme, self.recipe, self.access, self.ops = scheme, recipe, access, ops
-        self.coder, self.put = scale_coder(scheme.grids[0].field, ops), access.put(0)
-        self.length = scheme.grids[0].block or 0
+        self.coder, self.put = scale_coder(scheme.scale_tensors[0].field, ops), access.put(0)
+        self.length = scheme.scale_tensors[0].block or 0
         self.has_tensor_scale = has_tensor_scale(scheme)
 
     def make(self, sums_halves: bool) -> Rule:
         """`sums_halves` says that the input was float16, in which a stored sum accumulates."""
-        name, roles = self.recipe.rule, {grid.role for grid in self.scheme.grids}
+        name, roles = self.recipe.rule, {scales.role for scales in self.scheme.scale_tensors}
         if name == "up":
             affine = self._up_with_zero if "zero" in roles else self._up_with_offset
             rule = (affine if self.scheme.is_affine else self._up)()
@@ -91,7 +91,7 @@ class Rules:
     def _up_with_offset(self) -> Rule:
         put, put_offset, steps = self.put, self.access.put(1), Float(Reach.of(self.scheme).width)
         decode, nearest, up, largest, _ = self.coder
-        sign = 1 << self.scheme.grids[1].field.bits - 1
+        sign = 1 << self.scheme.scale_tensors[1].field.bits - 1
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
             offset = up(-low) | sign if low < 0 else nearest(abs(low))
@@ -120,7 +120,7 @@ class Rules:
         put, decode = self.put, self.coder.decode
         to_bits, from_bits = self.ops.to_bits, self.ops.from_bits
         number, is_log2 = self.scheme.field.value_format, self.recipe.rule == "log2"
-        code_127 = float(self.scheme.grids[0].decode(np.array(127)))
+        code_127 = float(self.scheme.scale_tensors[0].decode(np.array(127)))
         emax = floor(log2(number.largest * self.scheme.unit * code_127))
         precision = number.mantissa_bits if isinstance(number, FloatFormat) else number.bits - 2
         nudge = {"even": 1 << 22 - precision, "ceil": (1 << 23) - 1}.get(self.recipe.rule, 0)

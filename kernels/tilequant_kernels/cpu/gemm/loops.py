@@ -12,83 +12,89 @@ from numba.types import float32, int64, uint8
 from tilequant_kernels.codec.encode.request import RUN
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import Heights, Isa
+from tilequant_kernels.cpu.intrinsics.isa import Isa, MrChoices
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, load, scratch, store, zeros
-from tilequant_kernels.cpu.storage.layout import Panels, Share, step_prefetcher
+from tilequant_kernels.cpu.storage.layout import PackedWeights, PrefetchShare, step_prefetcher
 from tilequant_kernels.cpu.storage.pack import row_decoder
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-from .m_blocks import Segment
-from .microkernel_amx import AmxTiles, with_tile_registers
-from .microkernel_f32 import FloatTiles
-from .microkernel_int8 import Int8Tiles
-from .pack_x import Record
-from .params import Product, segment_at, steps_of
-from .planning import STAGE_COLUMNS, STAGE_DEPTH, TASK_ROWS
+from .m_blocks import MBlock
+from .microkernel_amx import AmxKernels, with_tile_registers
+from .microkernel_f32 import FloatKernels
+from .microkernel_int8 import Int8Kernels
+from .pack_x import XBlock
+from .params import GemmParams, m_block_at, steps_of
+from .planning import KC, MC, NC
 
 Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
 
 
-class Tiles(Protocol):
+class MicroKernels(Protocol):
     """The register tiles for one kind of activations: some rows of `x` times one panel, over K.
 
-    A tile gives float32 sums. `records` points at its first row in a strip, and `step_bytes` is
+    A tile gives float32 sums. `x_blocks` points at its first row in a strip, and `step_bytes` is
     the strip's stride along K. A staged step is `step_lines` lines, each of NR 32-bit lanes.
     """
 
     scheme: Scheme
     isa: Isa
-    heights: Heights
-    record: Record
+    mr_choices: MrChoices
+    x_block: XBlock
     step_lines: int
 
     def fused(self, height: int) -> Callable[..., Tile]:
-        """`tile(weights, panel, start, stop, records, step_bytes)` decodes as it multiplies."""
+        """`tile(weights, panel, start, stop, x_blocks, step_bytes)` decodes as it multiplies."""
 
     def stager(self) -> Callable[..., None]:
         """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """`tile(stage, steps, records, step_bytes, share)` multiplies a strip by a stage.
+        """`tile(stage, steps, x_blocks, step_bytes, share)` multiplies a strip by a stage.
 
         Past a short strip it reads whatever records follow, into sums that are never stored.
         """
 
 
-def _panel_bytes(tiles: Tiles) -> int:
-    return STAGE_DEPTH // STRAND * tiles.step_lines * 4 * tiles.isa.panel_rows
+def _panel_bytes(kernels: MicroKernels) -> int:
+    return KC // STRAND * kernels.step_lines * 4 * kernels.isa.nr
 
 
 @functools.cache
-def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
-    """Make `finish(job, segment, order, lines, rows, panel)`: scale, add bias, store what exists.
+def finisher(has_channel_scales: bool, isa: Isa) -> Callable[..., None]:
+    """Make `finish(params, m_block, order, lines, rows, panel)`: scale, add bias, store
+    what exists.
 
     `lines` holds a line of sums for each of the segment's `rows`. `order` lists the result's rows,
     with -1 for none. If it is null they follow one another.
     """
-    lanes, Line = isa.panel_rows, Vec(float32, isa.panel_rows)
+    nr, Line = isa.nr, Vec(float32, isa.nr)
 
     @inline
     def finish(
-        job: Product, segment: Segment, order: Address, lines: Address, rows: Extent, panel: int
+        params: GemmParams,
+        m_block: MBlock,
+        order: Address,
+        lines: Address,
+        rows: Extent,
+        panel: int,
     ) -> None:
         first_row, height = rows
-        column, position = panel * lanes - segment.first, segment.position + first_row
-        skipped, end = max(-column, 0), min(job.n - column, lanes)
-        for index in range(min(height, segment.rows - first_row)):
-            line = lines + 4 * lanes * index
+        column, position = panel * nr - m_block.first, m_block.position + first_row
+        skipped, end = max(-column, 0), min(params.n - column, nr)
+        for index in range(min(height, m_block.rows - first_row)):
+            line = lines + 4 * nr * index
             sums = load(Line, line)
-            if has_outer:
-                sums *= load(Line, job.weights.outer + 4 * panel * lanes)
-            if job.bias:
-                sums += load(Line, job.bias + 4 * (segment.matrix * job.bias_pitch + column))
+            if has_channel_scales:
+                sums *= load(Line, params.weights.channel_scales + 4 * panel * nr)
+            if params.bias:
+                sums += load(Line, params.bias + 4 * (m_block.matrix * params.bias_pitch + column))
             row = load(int64, order + 8 * (position + index)) if order else position + index
-            target = job.out + 4 * (row * job.n + column)
-            if row >= 0 and end - skipped == lanes:
+            target = params.out + 4 * (row * params.n + column)
+            if row >= 0 and end - skipped == nr:
                 store(sums, target)
             elif row >= 0:
                 store(sums, line)
@@ -97,38 +103,38 @@ def finisher(has_outer: bool, isa: Isa) -> Callable[..., None]:
     return finish
 
 
-def _fused_strip(tiles: Tiles) -> Callable[..., None]:
-    """Make `multiply(job, segment, first, panel)` for the strip that begins at row `first`."""
-    lanes = tiles.isa.panel_rows
-    strip_rows = tiles.heights.staged
-    record_bytes = tiles.record.nbytes
-    finish, Sums = finisher(bool(tiles.scheme.outer), tiles.isa), Vec(float32, lanes, strip_rows)
-    cover = _tallest_tile(tiles, tiles.heights.fused)
+def _fused_x_panel(kernels: MicroKernels) -> Callable[..., None]:
+    """Make `multiply(params, m_block, first, panel)` for the strip that begins at row `first`."""
+    nr = kernels.isa.nr
+    mr = kernels.mr_choices.staged
+    x_block_bytes = kernels.x_block.nbytes
+    finish, Sums = finisher(bool(kernels.scheme.channel_scales), kernels.isa), Vec(float32, nr, mr)
+    cover = _tallest_tile(kernels, kernels.mr_choices.fused)
 
     @inline
-    def multiply(job: Product, segment: Segment, first: int, panel: int) -> None:
-        (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
-        strip = job.records + (segment.records + first * (stop - start)) * record_bytes
+    def multiply(params: GemmParams, m_block: MBlock, first: int, panel: int) -> None:
+        (start, stop), height = steps_of(m_block), min(mr, m_block.rows - first)
+        x_panel = params.x_blocks + (m_block.x_blocks + first * (stop - start)) * x_block_bytes
         lines, done = scratch(Sums), 0
         while done < height:
-            records = strip + done * record_bytes
-            operands = job.weights, panel, start, stop, records, height * record_bytes
-            done += cover(operands, height - done, lines + 4 * lanes * done)
-        finish(job, segment, job.order, lines, (first, height), panel)
+            x_blocks = x_panel + done * x_block_bytes
+            operands = params.weights, panel, start, stop, x_blocks, height * x_block_bytes
+            done += cover(operands, height - done, lines + 4 * nr * done)
+        finish(params, m_block, params.order, lines, (first, height), panel)
 
     return multiply
 
 
-def _tallest_tile(tiles: Tiles, heights: tuple[int, ...]) -> Callable[..., int]:
+def _tallest_tile(kernels: MicroKernels, mr_choices: tuple[int, ...]) -> Callable[..., int]:
     """Make `cover(operands, rows, lines)`: run the tallest tile that fits, and give its height.
 
     One spare row costs less than a second pass. Like the staged tile's, its sums are never used.
     """
-    if not heights:
+    if not mr_choices:
         return inline(lambda operands, rows, lines: rows)
-    height, line_bytes = heights[0], 4 * tiles.isa.panel_rows
+    height, line_bytes = mr_choices[0], 4 * kernels.isa.nr
     fewest = height - 1 if height > 2 else height
-    tile, shorter = tiles.fused(height), _tallest_tile(tiles, heights[1:])
+    tile, shorter = kernels.fused(height), _tallest_tile(kernels, mr_choices[1:])
 
     @inline
     def cover(operands: tuple, rows: int, lines: Address) -> int:
@@ -140,158 +146,172 @@ def _tallest_tile(tiles: Tiles, heights: tuple[int, ...]) -> Callable[..., int]:
     return cover
 
 
-def _locator(isa: Isa) -> Callable[..., tuple[Segment, int, int]]:
-    lanes = isa.panel_rows
+def _locator(isa: Isa) -> Callable[..., tuple[MBlock, int, int]]:
+    nr = isa.nr
 
     @inline
-    def locate(job: Product, task: int) -> tuple[Segment, int, int]:
+    def locate(params: GemmParams, task: int) -> tuple[MBlock, int, int]:
         """A task's segment, first panel and panel limit."""
-        number, across = divmod(task, job.segment_tasks)
-        segment = segment_at(job, number)
-        panel, limit = segment.first // lanes + across * job.task_panels, segment.first + job.n
-        return segment, panel, min(panel + job.task_panels, (limit + lanes - 1) // lanes)
+        number, n_block = divmod(task, params.n_blocks)
+        m_block = m_block_at(params, number)
+        panel, limit = m_block.first // nr + n_block * params.task_panels, m_block.first + params.n
+        return m_block, panel, min(panel + params.task_panels, (limit + nr - 1) // nr)
 
     return locate
 
 
 def multiply_int8(scheme: Scheme, field: Field, isa: Isa) -> Task:
     if isa.has_matrix_unit_for(scheme):
-        return with_tile_registers(_staged_or_fused(AmxTiles(scheme, field, isa)))
-    return _staged_or_fused(Int8Tiles(scheme, field, isa))
+        return with_tile_registers(_staged_or_fused(AmxKernels(scheme, field, isa)))
+    return _staged_or_fused(Int8Kernels(scheme, field, isa))
 
 
 def multiply_float(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    return _staged_or_fused(FloatTiles(scheme, field, isa))
+    return _staged_or_fused(FloatKernels(scheme, field, isa))
 
 
-def _staged_or_fused(tiles: Tiles) -> Task:
+def _staged_or_fused(kernels: MicroKernels) -> Task:
     """Many rows share a decoded stage. A few, or those left over, decode as they multiply."""
-    strip_rows, _, fewest_staged, fewest_left = tiles.heights
-    multiply_fused, locate = _fused_strip(tiles), _locator(tiles.isa)
-    fill_panel, panel_bytes = tiles.stager(), _panel_bytes(tiles)
+    mr, _, fewest_staged, fewest_left = kernels.mr_choices
+    multiply_fused, locate = _fused_x_panel(kernels), _locator(kernels.isa)
+    fill_panel, panel_bytes = kernels.stager(), _panel_bytes(kernels)
 
     @inline
-    def fill(weights: Panels, _: Segment, panels: Extent, steps: Extent, stage: Address) -> None:
+    def fill(
+        weights: PackedWeights, _: MBlock, panels: Extent, steps: Extent, stage: Address
+    ) -> None:
         (first_panel, width), (first_step, depth) = panels, steps
         for panel in range(width):
             fill_panel(weights, first_panel + panel, first_step, depth, stage + panel * panel_bytes)
 
-    look_ahead = step_prefetcher(tiles.scheme, tiles.isa, 2 * STAGE_DEPTH // STRAND)
-    multiply_staged = _staged_block(tiles, fill, look_ahead, bool(tiles.scheme.outer))
+    look_ahead = step_prefetcher(kernels.scheme, kernels.isa, 2 * KC // STRAND)
+    multiply_staged = _staged_block(kernels, fill, look_ahead, bool(kernels.scheme.channel_scales))
 
     @inline
-    def multiply(job: Product, task: int) -> None:
-        segment, first_panel, panel_limit = locate(job, task)
-        strips = (segment.rows + strip_rows - fewest_left) // strip_rows
-        if segment.rows < fewest_staged:
-            strips = 0
-        if strips:
-            multiply_staged(job, segment, strips, first_panel, panel_limit - first_panel)
+    def multiply(params: GemmParams, task: int) -> None:
+        m_block, first_panel, panel_limit = locate(params, task)
+        x_panels = (m_block.rows + mr - fewest_left) // mr
+        if m_block.rows < fewest_staged:
+            x_panels = 0
+        if x_panels:
+            multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
         for panel in range(first_panel, panel_limit):
-            for row in range(strips * strip_rows, segment.rows, strip_rows):
-                multiply_fused(job, segment, row, panel)
+            for row in range(x_panels * mr, m_block.rows, mr):
+                multiply_fused(params, m_block, row, panel)
 
     return multiply
 
 
-def multiply_across(scheme: Scheme, field: Field, isa: Isa) -> Task:
+def multiply_transposed(scheme: Scheme, field: Field, isa: Isa) -> Task:
     """The same stage and micro-kernel, filled by rows: a weight row is one line of each panel."""
-    lanes = isa.panel_rows
-    line_bytes, panel_bytes, Run = 4 * lanes, 4 * STAGE_DEPTH * lanes, Vec(float32, RUN)
+    nr = isa.nr
+    line_bytes, panel_bytes, Run = 4 * nr, 4 * KC * nr, Vec(float32, RUN)
 
     @inline
     def put(line: tuple[Address, int], column: int, values: Tile) -> None:
         address, left = line
-        panel, lane = divmod(column - left, lanes)
+        panel, lane = divmod(column - left, nr)
         store(values, address + panel * panel_bytes + 4 * lane)
 
     decode_row = row_decoder(scheme, field, isa, put)
 
     @routine
     def fill(
-        weights: Panels, segment: Segment, panels: Extent, steps: Extent, stage: Address
+        weights: PackedWeights, m_block: MBlock, panels: Extent, steps: Extent, stage: Address
     ) -> None:
         (first_panel, width), (first_step, depth) = panels, steps
-        left, right = first_panel * lanes, (first_panel + width) * lanes
+        left, right = first_panel * nr, (first_panel + width) * nr
         for row in range(first_step * STRAND, (first_step + depth) * STRAND):
-            if segment.low <= row < segment.high:
+            if m_block.low <= row < m_block.high:
                 decode_row(
                     weights, row, left // STRAND, (right + STRAND - 1) // STRAND, (stage, left)
                 )
             else:
-                for run in unroll(STAGE_COLUMNS // RUN):
+                for run in unroll(NC // RUN):
                     put((stage, 0), run * RUN, zeros(Run))
             stage += line_bytes
 
-    return _always_staged(FloatTiles(scheme, field, isa), fill, has_outer=False)
+    return _always_staged(FloatKernels(scheme, field, isa), fill, has_channel_scales=False)
 
 
-def multiply_part(scheme: Scheme, field: Field, isa: Isa) -> Task:
+def multiply_k_grouped(scheme: Scheme, field: Field, isa: Isa) -> Task:
     """For part of K. Weights outside it are cleared, since zero times a NaN there is not zero."""
-    tiles, line_bytes = FloatTiles(scheme, field, isa), 4 * isa.panel_rows
-    fill_panel, Line = tiles.stager(), Vec(float32, isa.panel_rows)
+    kernels, line_bytes = FloatKernels(scheme, field, isa), 4 * isa.nr
+    fill_panel, Line = kernels.stager(), Vec(float32, isa.nr)
 
     @routine
     def fill(
-        weights: Panels, segment: Segment, panels: Extent, steps: Extent, stage: Address
+        weights: PackedWeights, m_block: MBlock, panels: Extent, steps: Extent, stage: Address
     ) -> None:
         (first_panel, width), (first_step, depth) = panels, steps
         for panel in range(first_panel, first_panel + width):
             fill_panel(weights, panel, first_step, depth, stage)
             for line in range(depth * STRAND):
-                if not segment.low <= first_step * STRAND + line < segment.high:
+                if not m_block.low <= first_step * STRAND + line < m_block.high:
                     store(zeros(Line), stage + line * line_bytes)
-            stage += STAGE_DEPTH * line_bytes
+            stage += KC * line_bytes
 
-    return _always_staged(tiles, fill, bool(scheme.outer))
+    return _always_staged(kernels, fill, bool(scheme.channel_scales))
 
 
-def _always_staged(tiles: Tiles, fill: Callable[..., None], has_outer: bool) -> Task:
-    multiply_staged = _staged_block(tiles, fill, inline(lambda w, panel, step: None), has_outer)
-    strip_rows, locate = tiles.heights.staged, _locator(tiles.isa)
+def _always_staged(
+    kernels: MicroKernels, fill: Callable[..., None], has_channel_scales: bool
+) -> Task:
+    multiply_staged = _staged_block(
+        kernels, fill, inline(lambda w, panel, step: None), has_channel_scales
+    )
+    mr, locate = kernels.mr_choices.staged, _locator(kernels.isa)
 
     @inline
-    def multiply(job: Product, task: int) -> None:
-        segment, first_panel, panel_limit = locate(job, task)
-        strips = (segment.rows + strip_rows - 1) // strip_rows
-        multiply_staged(job, segment, strips, first_panel, panel_limit - first_panel)
+    def multiply(params: GemmParams, task: int) -> None:
+        m_block, first_panel, panel_limit = locate(params, task)
+        x_panels = (m_block.rows + mr - 1) // mr
+        multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
 
     return multiply
 
 
 def _staged_block(
-    tiles: Tiles, fill: Callable[..., None], look_ahead: Callable[..., None], has_outer: bool
+    kernels: MicroKernels,
+    fill: Callable[..., None],
+    look_ahead: Callable[..., None],
+    has_channel_scales: bool,
 ) -> Callable[..., None]:
-    """`fill(weights, segment, panels, steps, stage)` decodes an extent of panels and of steps."""
-    isa, strip_rows, record_bytes = tiles.isa, tiles.heights.staged, tiles.record.nbytes
-    line_bytes, panel_bytes, depth = 4 * isa.panel_rows, _panel_bytes(tiles), STAGE_DEPTH // STRAND
-    staged_tile, finish = tiles.staged(look_ahead), finisher(has_outer, isa)
-    Sums = Vec(float32, isa.panel_rows, strip_rows)
-    Stage = Vec(uint8, STAGE_COLUMNS // isa.panel_rows * panel_bytes)
-    Partials = Vec(uint8, 4 * TASK_ROWS * STAGE_COLUMNS)
+    """`fill(weights, m_block, panels, steps, stage)` decodes an extent of panels and of steps."""
+    isa, mr, x_block_bytes = kernels.isa, kernels.mr_choices.staged, kernels.x_block.nbytes
+    line_bytes, panel_bytes, depth = 4 * isa.nr, _panel_bytes(kernels), KC // STRAND
+    staged_tile, finish = kernels.staged(look_ahead), finisher(has_channel_scales, isa)
+    Sums = Vec(float32, isa.nr, mr)
+    Stage = Vec(uint8, NC // isa.nr * panel_bytes)
+    Partials = Vec(uint8, 4 * MC * NC)
 
     @routine
     def multiply_staged(
-        job: Product, segment: Segment, strips: int, first: int, panels: int
+        params: GemmParams, m_block: MBlock, x_panels: int, first: int, panels: int
     ) -> None:
-        stage, partials, (start, stop) = scratch(Stage), scratch(Partials), steps_of(segment)
+        stage, partials, (start, stop) = scratch(Stage), scratch(Partials), steps_of(m_block)
         for step in range(start, max(stop, start + 1), depth):
             steps = min(depth, stop - step)
-            fill(job.weights, segment, (first, panels), (step, steps), stage)
-            for strip in range(strips):
-                row = strip * strip_rows
-                height = min(strip_rows, segment.rows - row)
-                passed = segment.records + row * (stop - start) + (step - start) * height
-                records, step_bytes = job.records + passed * record_bytes, height * record_bytes
+            fill(params.weights, m_block, (first, panels), (step, steps), stage)
+            for x_panel in range(x_panels):
+                row = x_panel * mr
+                height = min(mr, m_block.rows - row)
+                passed = m_block.x_blocks + row * (stop - start) + (step - start) * height
+                x_blocks, step_bytes = (
+                    params.x_blocks + passed * x_block_bytes,
+                    height * x_block_bytes,
+                )
                 for panel in range(panels):
-                    share = Share(job.weights, first + panel, step + strip, step + depth, strips)
+                    share = PrefetchShare(
+                        params.weights, first + panel, step + x_panel, step + depth, x_panels
+                    )
                     decoded = stage + panel * panel_bytes
-                    sums = staged_tile(decoded, steps, records, step_bytes, share)
-                    partial = partials + (strip * panels + panel) * strip_rows * line_bytes
+                    sums = staged_tile(decoded, steps, x_blocks, step_bytes, share)
+                    partial = partials + (x_panel * panels + panel) * mr * line_bytes
                     if step > start:
                         sums += load(Sums, partial, line_bytes)
                     store(sums, partial, line_bytes)
                     if step + steps == stop:
-                        finish(job, segment, job.order, partial, (row, height), first + panel)
+                        finish(params, m_block, params.order, partial, (row, height), first + panel)
 
     return multiply_staged

@@ -28,20 +28,20 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     store,
     zeros,
 )
-from tilequant_kernels.cpu.storage.layout import QUAD, Share
+from tilequant_kernels.cpu.storage.layout import K_PACK, PrefetchShare
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-from .microkernel_int8 import Int8Tiles
-from .pack_x import GROUP_STEPS
+from .microkernel_int8 import Int8Kernels
+from .pack_x import SUPERBLOCK_STEPS
 
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
 STORE_LAG, SCALE_LAG = 1, 3  # spans; a sum takes 52 cycles, and a store some 200 more
-FETCHES = GROUP_STEPS // 2  # the most steps that half a tile looks ahead from
+FETCHES = SUPERBLOCK_STEPS // 2  # the most steps that half a tile looks ahead from
 
-_SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // QUAD, ROW_BYTES)] * 2
+_SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // K_PACK, ROW_BYTES)] * 2
 _CONFIGURATION = struct.pack(
     "<B15x8H16x8B8x", 1, *(width for _, width in _SHAPES), *(rows for rows, _ in _SHAPES)
 )
@@ -82,76 +82,80 @@ def with_tile_registers(task: Task) -> Task:
     Configuration, words = Vec(uint8, 64), struct.unpack("8q", _CONFIGURATION)
 
     @inline
-    def configured(job: Any, index: int) -> None:
+    def configured(params: Any, index: int) -> None:
         configuration, theirs = scratch(Configuration), scratch(Configuration)
         _save_configuration(0, theirs)
         for word in unroll(8):
             store(words[word], configuration + 8 * word)
         _configure(0, configuration)
-        task(job, index)
+        task(params, index)
         _configure(0, theirs)
 
     return configured
 
 
-class AmxTiles(Int8Tiles):
+class AmxKernels(Int8Kernels):
     def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
         super().__init__(scheme, field, isa)
         self.staged_bias = 0  # the unit takes signed weights
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         half_tile, Floats = self._half_tile(look_ahead), Vec(float32, SIDE, SIDE)
-        x_scale, stride = self.record.scale, self.record.nbytes
+        x_scale, stride = self.x_block.scale, self.x_block.nbytes
 
         @inline
         def matrix_tile(
-            stage: Address, steps: int, records: Address, step_bytes: int, share: Share
+            stage: Address, steps: int, x_blocks: Address, step_bytes: int, share: PrefetchShare
         ) -> Tile:
-            left = half_tile((stage, steps, records, step_bytes), share, 0)
-            right = half_tile((stage + ROW_BYTES, steps, records, step_bytes), share, FETCHES)
-            scales = splat(Floats, records + x_scale, stride)
+            left = half_tile((stage, steps, x_blocks, step_bytes), share, 0)
+            right = half_tile((stage + ROW_BYTES, steps, x_blocks, step_bytes), share, FETCHES)
+            scales = splat(Floats, x_blocks + x_scale, stride)
             return side_by_side(left * scales, right * scales)
 
         return matrix_tile
 
     def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """While the unit multiplies one span, the vector units scale an earlier one."""
-        span_steps, x_total, stride = self.record.span_steps, self.record.total, self.record.nbytes
-        spans, is_affine = GROUP_STEPS // span_steps, self.scheme.is_affine
-        line_bytes, sum_bytes = 4 * self.isa.panel_rows, SIDE * ROW_BYTES
-        staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // QUAD * line_bytes
+        group_steps, x_total, stride = (
+            self.x_block.group_steps,
+            self.x_block.total,
+            self.x_block.nbytes,
+        )
+        group_count, is_affine = SUPERBLOCK_STEPS // group_steps, self.scheme.is_affine
+        line_bytes, sum_bytes = 4 * self.isa.nr, SIDE * ROW_BYTES
+        staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // K_PACK * line_bytes
         Floats, Words, Line = Vec(float32, SIDE, SIDE), Vec(int32, SIDE, SIDE), Vec(float32, SIDE)
-        AllSums, turns = Vec(uint8, spans * sum_bytes), spans + SCALE_LAG
+        AllSums, turns = Vec(uint8, group_count * sum_bytes), group_count + SCALE_LAG
 
         @inline
-        def multiply(group: Cursor, span: int) -> None:
-            stage, steps, records, step_bytes = group
-            _clear(span % 4)
-            for later in unroll(span_steps):
-                step = span * span_steps + later
-                x, w = records + step * step_bytes, stage + step * staged_bytes
-                choice = 2 * (span % 4) + step % 2 if step < steps else -1
+        def multiply(superblock: Cursor, group: int) -> None:
+            stage, steps, x_blocks, step_bytes = superblock
+            _clear(group % 4)
+            for later in unroll(group_steps):
+                step = group * group_steps + later
+                x, w = x_blocks + step * step_bytes, stage + step * staged_bytes
+                choice = 2 * (group % 4) + step % 2 if step < steps else -1
                 _add_product(choice, x, stride, w, line_bytes)
 
         @inline
-        def take_turn(group: Cursor, turn: int, sums: Address, total: Tile) -> Tile:
-            stage, steps, records, step_bytes = group
-            if turn < spans:
-                multiply(group, turn)
-            span, step = turn - STORE_LAG, (turn - SCALE_LAG) * span_steps
-            if 0 <= span < spans:
-                _store(span % 4, sums + span * sum_bytes, ROW_BYTES)
+        def take_turn(superblock: Cursor, turn: int, sums: Address, total: Tile) -> Tile:
+            stage, steps, x_blocks, step_bytes = superblock
+            if turn < group_count:
+                multiply(superblock, turn)
+            group, step = turn - STORE_LAG, (turn - SCALE_LAG) * group_steps
+            if 0 <= group < group_count:
+                _store(group % 4, sums + group * sum_bytes, ROW_BYTES)
             if 0 <= step < steps:
                 scale = stage + step * staged_bytes + scale_at
                 products = load(Words, sums + (turn - SCALE_LAG) * sum_bytes, ROW_BYTES)
                 total = fma(convert(products, float32), load(Line, scale), total)
                 if is_affine:
-                    x_sums = records + step * step_bytes + x_total
+                    x_sums = x_blocks + step * step_bytes + x_total
                     total = add_outer(total, load(Line, scale + line_bytes), x_sums, stride)
             return total
 
         @inline
-        def fetch_in_turn(share: Share, fetched: int, turn: int) -> None:
+        def fetch_in_turn(share: PrefetchShare, fetched: int, turn: int) -> None:
             """Asked for all at once, the lines would stall the core: 20% slower at 16 rows."""
             for fetch in unroll(FETCHES):
                 step = share.first + (fetched + fetch) * share.stride
@@ -159,11 +163,11 @@ class AmxTiles(Int8Tiles):
                     look_ahead(share.weights, share.panel, step)
 
         @inline
-        def half_tile(group: Cursor, share: Share, fetched: int) -> Tile:
+        def half_tile(superblock: Cursor, share: PrefetchShare, fetched: int) -> Tile:
             total, sums = zeros(Floats), scratch(AllSums)
             for turn in unroll(turns):
                 fetch_in_turn(share, fetched, turn)
-                total = take_turn(group, turn, sums, total)
+                total = take_turn(superblock, turn, sums, total)
             return total
 
         return half_tile

@@ -12,66 +12,71 @@ from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import add_outer, fma, load, row_of, splat, store, zeros
 from tilequant_kernels.cpu.storage.layout import (
-    QUAD,
-    Panels,
+    K_PACK,
+    PackedWeights,
     column_decoder,
-    fetching_first,
-    panel_terms,
-    quad_reader,
+    k_pack_reader,
+    panel_scale_readers,
+    prefetching,
     step_prefetcher,
 )
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-from .pack_x import Record
+from .pack_x import XBlock
 
 
-class FloatTiles:
-    """Makes the kernels that `loops.Tiles` describes."""
+class FloatKernels:
+    """Makes the kernels that `loops.MicroKernels` describes."""
 
     step_lines = STRAND
 
     def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
-        self.scheme, self.isa, self.heights = scheme, isa, isa.float32
-        self.lanes = isa.panel_rows
-        self.read_quad, self.terms = quad_reader(scheme, isa), panel_terms(scheme, isa)
+        self.scheme, self.isa, self.mr_choices = scheme, isa, isa.float32
+        self.nr = isa.nr
+        self.read_k_pack, self.terms = k_pack_reader(scheme, isa), panel_scale_readers(scheme, isa)
         self.decode, unit = column_decoder(scheme, field, isa)
         self.unit, self.lift = np.float32(unit * scheme.unit), np.float32(field.lift)
-        self.record = Record.of(scheme, dot=None)
+        self.x_block = XBlock.of(scheme, dot=None)
 
     def fused(self, height: int) -> Callable[..., Tile]:
-        read_quad = self.read_quad
+        read_k_pack = self.read_k_pack
         look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         decode = self.decode
         scale_of, zero_of, _, shift_of = self.terms
-        span, _, _, x_total, stride = self.record
-        quads = span // QUAD
+        group_size, _, _, x_total, stride = self.x_block
+        k_packs = group_size // K_PACK
         unit = self.unit
         lift = self.lift
-        centre = np.float32(self.scheme.centre)
+        implicit_zero = np.float32(self.scheme.implicit_zero)
         # A zero point comes off each level: as a shift, it would cancel in sparse rows.
         has_zero, has_offset = (bool(self.scheme.with_role(role)) for role in ("zero", "offset"))
-        Floats = Vec(float32, self.lanes, height)
+        Floats = Vec(float32, self.nr, height)
         two_chains = height == 1  # one row has too few sums to hide the latency of an FMA
 
         @inline
         def float_tile(
-            weights: Panels, panel: int, start: int, stop: int, records: Address, step_bytes: int
+            weights: PackedWeights,
+            panel: int,
+            start: int,
+            stop: int,
+            x_blocks: Address,
+            step_bytes: int,
         ) -> Tile:
             total = zeros(Floats)
             for step in range(start, stop):
                 look_ahead(weights, panel, step)
-                for part in unroll(STRAND // span):
+                for part in unroll(STRAND // group_size):
                     sums = other = zeros(Floats)
-                    cursor = weights, panel, step * STRAND + part * span
-                    for within in unroll(quads):
-                        quad = part * quads + within
-                        columns = decode(read_quad(weights, panel, step, quad))
+                    cursor = weights, panel, step * STRAND + part * group_size
+                    for within in unroll(k_packs):
+                        k_pack = part * k_packs + within
+                        columns = decode(read_k_pack(weights, panel, step, k_pack))
                         if has_zero:
-                            columns += centre - zero_of(cursor)
-                        for column in unroll(QUAD):
-                            x = splat(Floats, records + 4 * (QUAD * quad + column), stride)
+                            columns += implicit_zero - zero_of(cursor)
+                        for column in unroll(K_PACK):
+                            x = splat(Floats, x_blocks + 4 * (K_PACK * k_pack + column), stride)
                             sums = fma(row_of(columns, column), x, sums)
                             if two_chains:
                                 sums, other = other, sums
@@ -80,48 +85,60 @@ class FloatTiles:
                     scale = scale_of(cursor)
                     total = fma(sums * unit, scale * lift, total)
                     if has_offset:
-                        x_sums = splat(Floats, records + x_total + 4 * part, stride)
+                        x_sums = splat(Floats, x_blocks + x_total + 4 * part, stride)
                         total = fma(x_sums, shift_of(cursor, scale), total)
-                records += step_bytes
+                x_blocks += step_bytes
             return total
 
         return float_tile
 
     def stager(self) -> Callable[..., None]:
         """The stage is float32 [steps * 32, NR]."""
-        read_quad, decode, (scale_of, _, _, shift_of) = self.read_quad, self.decode, self.terms
-        span, line_bytes, is_affine = self.record.span, 4 * self.lanes, self.scheme.is_affine
+        read_k_pack, decode, (scale_of, _, _, shift_of) = self.read_k_pack, self.decode, self.terms
+        group_size, line_bytes, is_affine = (
+            self.x_block.group_size,
+            4 * self.nr,
+            self.scheme.is_affine,
+        )
         unit, lift = self.unit, self.lift
 
         @routine
-        def fill_stage(weights: Panels, panel: int, first: int, steps: int, stage: Address) -> None:
+        def fill_stage(
+            weights: PackedWeights, panel: int, first: int, steps: int, stage: Address
+        ) -> None:
             for step in range(first, first + steps):
-                for quad in unroll(STRAND // QUAD):
-                    cursor = weights, panel, step * STRAND + quad * QUAD // span * span
+                for k_pack in unroll(STRAND // K_PACK):
+                    cursor = (
+                        weights,
+                        panel,
+                        step * STRAND + k_pack * K_PACK // group_size * group_size,
+                    )
                     scale = scale_of(cursor)
-                    values = decode(read_quad(weights, panel, step, quad)) * unit * (scale * lift)
+                    values = (
+                        decode(read_k_pack(weights, panel, step, k_pack)) * unit * (scale * lift)
+                    )
                     if is_affine:
                         values += shift_of(cursor, scale)
                     store(values, stage, line_bytes)
-                    stage += QUAD * line_bytes
+                    stage += K_PACK * line_bytes
 
         return fill_stage
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """It is the same for every format."""
-        height = self.heights.staged
-        Floats, Line = Vec(float32, self.lanes, height), Vec(float32, self.lanes)
-        stride, line_bytes = self.record.nbytes, 4 * self.lanes
+        height = self.mr_choices.staged
+        Floats, Line = Vec(float32, self.nr, height), Vec(float32, self.nr)
+        stride, line_bytes = self.x_block.nbytes, 4 * self.nr
 
         @inline
-        def staged_tile(stage: Address, steps: int, records: Address, step_bytes: int) -> Tile:
+        def staged_tile(stage: Address, steps: int, x_blocks: Address, step_bytes: int) -> Tile:
             total = zeros(Floats)
             for _ in range(steps):
                 for column in unroll(STRAND):
                     line = load(Line, stage + column * line_bytes)
-                    total = add_outer(total, line, records + 4 * column, stride)
+                    total = add_outer(total, line, x_blocks + 4 * column, stride)
                 stage += STRAND * line_bytes
-                records += step_bytes
+                x_blocks += step_bytes
             return total
 
-        return fetching_first(staged_tile, look_ahead)
+        return prefetching(staged_tile, look_ahead)

@@ -14,7 +14,7 @@ from numba.types import float32, int8, int32, int64
 from tilequant_kernels.codec.encode.rounding import ROUNDER
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import GROUP, Dot
+from tilequant_kernels.cpu.intrinsics.isa import SUPERBLOCK, Dot
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
 from tilequant_kernels.cpu.intrinsics.vec import (
@@ -33,13 +33,13 @@ from tilequant_kernels.cpu.intrinsics.vec import (
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
-from .params import Product, segment_at, steps_of
+from .params import GemmParams, m_block_at, steps_of
 
-GROUP_STEPS = GROUP // STRAND
+SUPERBLOCK_STEPS = SUPERBLOCK // STRAND
 _LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak would overflow
 
 
-class Record(NamedTuple):
+class XBlock(NamedTuple):
     """The byte offsets in a record. A span's or a group's numbers are in its first record.
 
     span        the columns that share a correction and a total. Two spans of 16 have one each.
@@ -48,7 +48,7 @@ class Record(NamedTuple):
     total       the span's sum, which multiplies the weights' shift
     """
 
-    span: int
+    group_size: int
     scale: int
     correction: int
     total: int
@@ -61,90 +61,95 @@ class Record(NamedTuple):
     @property
     def parts(self) -> int:
         """How many spans a step has a share in."""
-        return max(1, STRAND // self.span)
+        return max(1, STRAND // self.group_size)
 
     @property
-    def span_steps(self) -> int:
-        return max(1, self.span // STRAND)
+    def group_steps(self) -> int:
+        return max(1, self.group_size // STRAND)
 
     @staticmethod
-    def of(scheme: Scheme, dot: Dot | None) -> "Record":
-        span = dot.span if dot else scheme.span(STRAND)
-        field = 4 * max(1, STRAND // span)
+    def of(scheme: Scheme, dot: Dot | None) -> "XBlock":
+        group_size = dot.group_size if dot else scheme.group_size(STRAND)
+        field = 4 * max(1, STRAND // group_size)
         total = STRAND + 4 + field if dot else 4 * STRAND
-        return Record(span, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
+        return XBlock(group_size, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
 
 
 @inline
 def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
     """A range of steps, which may be empty or pass `stop`: whole groups, so no scale changes."""
-    groups = (stop - start + GROUP_STEPS - 1) // GROUP_STEPS
-    first, limit = piece * groups // pieces, (piece + 1) * groups // pieces
-    return start + first * GROUP_STEPS, start + limit * GROUP_STEPS
+    superblocks = (stop - start + SUPERBLOCK_STEPS - 1) // SUPERBLOCK_STEPS
+    first, limit = piece * superblocks // pieces, (piece + 1) * superblocks // pieces
+    return start + first * SUPERBLOCK_STEPS, start + limit * SUPERBLOCK_STEPS
 
 
-def pack_strips(record: Record, strip_rows: int, dot: Dot | None, unit: float) -> Task:
+def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Task:
     """Each task packs some whole groups of one strip. With a `dot`, they are rounded to int8.
 
     Columns outside the segment's range become zeros.
     """
-    record_bytes, Group = record.nbytes, Vec(float32, STRAND, GROUP_STEPS)
-    write_group = _rounder(record, dot, unit) if dot else _copier(record)
+    x_block_bytes, Superblock = x_block.nbytes, Vec(float32, STRAND, SUPERBLOCK_STEPS)
+    write_superblock = _quantizer(x_block, dot, unit) if dot else _copier(x_block)
 
     @inline
-    def pack_piece(job: Product, task: int) -> None:
-        strips_before, piece = divmod(task, job.strip_pieces)
-        number, strip = divmod(strips_before, job.segment_strips)
-        segment, first, edge = segment_at(job, number), strip * strip_rows, scratch(Group)
-        (start, stop), height = steps_of(segment), min(strip_rows, segment.rows - first)
-        begin, end = _piece_of(start, stop, piece, job.strip_pieces)
-        first_record = segment.records + first * (stop - start) + (begin - start) * height
+    def pack_piece(params: GemmParams, task: int) -> None:
+        panels_before, piece = divmod(task, params.pieces_per_x_panel)
+        number, x_panel = divmod(panels_before, params.panels_per_m_block)
+        m_block, first, edge = m_block_at(params, number), x_panel * mr, scratch(Superblock)
+        (start, stop), height = steps_of(m_block), min(mr, m_block.rows - first)
+        begin, end = _piece_of(start, stop, piece, params.pieces_per_x_panel)
+        first_x_block = m_block.x_blocks + first * (stop - start) + (begin - start) * height
         for row in range(height):
-            source = segment.position + first + row
-            if job.sources:
-                source = load(int64, job.sources + 8 * source)
-            line = job.x + 4 * (source * job.k - segment.shift)
-            target = job.records + (first_record + row) * record_bytes
-            for step in range(begin, end, GROUP_STEPS):
-                steps, column = min(GROUP_STEPS, stop - step), step * STRAND
-                low, high = max(segment.low, column), min(segment.high, column + GROUP)
+            source = m_block.position + first + row
+            if params.sources:
+                source = load(int64, params.sources + 8 * source)
+            line = params.x + 4 * (source * params.k - m_block.shift)
+            target = params.x_blocks + (first_x_block + row) * x_block_bytes
+            for step in range(begin, end, SUPERBLOCK_STEPS):
+                steps, column = min(SUPERBLOCK_STEPS, stop - step), step * STRAND
+                low, high = max(m_block.low, column), min(m_block.high, column + SUPERBLOCK)
                 values = line + 4 * column
                 if high - low < steps * STRAND:
-                    store(zeros(Group), edge, 4 * STRAND)
+                    store(zeros(Superblock), edge, 4 * STRAND)
                     copy_bytes(edge + 4 * (low - column), line + 4 * low, 4 * (high - low))
                     values = edge
-                write_group(values, steps, target, height * record_bytes)
-                target += GROUP_STEPS * height * record_bytes
+                write_superblock(values, steps, target, height * x_block_bytes)
+                target += SUPERBLOCK_STEPS * height * x_block_bytes
 
     return pack_piece
 
 
-def _copier(record: Record) -> Callable[..., None]:
-    span, parts, total, has_total = record.span, record.parts, record.total, record.has_total
-    Span, One = Vec(float32, span), Vec(float32, 1)
+def _copier(x_block: XBlock) -> Callable[..., None]:
+    group_size, parts, total, has_total = (
+        x_block.group_size,
+        x_block.parts,
+        x_block.total,
+        x_block.has_total,
+    )
+    ScaleGroup, One = Vec(float32, group_size), Vec(float32, 1)
 
     @inline
-    def copy_group(source: Address, steps: int, target: Address, step_bytes: int) -> None:
+    def copy_superblock(source: Address, steps: int, target: Address, step_bytes: int) -> None:
         for step in range(steps):
             for part in unroll(parts):
-                values = load(Span, source + 4 * (step * STRAND + part * span))
-                store(values, target + 4 * span * part)
+                values = load(ScaleGroup, source + 4 * (step * STRAND + part * group_size))
+                store(values, target + 4 * group_size * part)
                 if has_total:
                     store(fold(values, One), target + total + 4 * part)
             target += step_bytes
 
-    return copy_group
+    return copy_superblock
 
 
-def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
-    parts, span_steps, scale_at = record.parts, record.span_steps, record.scale
+def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
+    parts, group_steps, scale_at = x_block.parts, x_block.group_steps, x_block.scale
     run, top, weight_unit = STRAND // parts, np.float32(127), np.float32(unit)
     Bits, Run, ByPosition = Vec(int32, STRAND), Vec(float32, run), Vec(int32, 4)
-    Trailer = Vec(int8, record.nbytes - STRAND)
-    write_sums = _sum_writer(record, dot, unit)
+    Trailer = Vec(int8, x_block.nbytes - STRAND)
+    write_sums = _sum_writer(x_block, dot, unit)
 
     @inline
-    def round_group(source: Address, steps: int, target: Address, step_bytes: int) -> None:
+    def quantize_superblock(source: Address, steps: int, target: Address, step_bytes: int) -> None:
         # Comparing bits makes a NaN the peak, so that it reaches the row's outputs.
         magnitudes = zeros(Bits) + _LEAST_PEAK
         for step in range(steps):
@@ -152,10 +157,10 @@ def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
         peak = lane(view(largest(magnitudes), float32), 0)
         store(peak / top * weight_unit, target + scale_at)
 
-        for first in range(0, steps, span_steps):
+        for first in range(0, steps, group_steps):
             for part in unroll(parts):
                 sums = zeros(ByPosition)
-                for step in range(first, min(first + span_steps, steps)):
+                for step in range(first, min(first + group_steps, steps)):
                     values = load(Run, source + 4 * (step * STRAND + part * run))
                     levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
                     store(levels, target + step * step_bytes + part * run)
@@ -165,11 +170,11 @@ def _rounder(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
                 trailer = target + first * step_bytes + 4 * part
                 write_sums(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3), trailer)
 
-    return round_group
+    return quantize_superblock
 
 
-def _sum_writer(record: Record, dot: Dot, unit: float) -> Callable[..., None]:
-    correction_at, total_at, has_total = record.correction, record.total, record.has_total
+def _sum_writer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
+    correction_at, total_at, has_total = x_block.correction, x_block.total, x_block.has_total
     is_narrow, bias, weight_unit = dot.kind == "narrow", dot.bias, np.float32(unit)
 
     @inline

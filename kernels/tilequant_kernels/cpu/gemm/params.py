@@ -3,23 +3,23 @@
 from typing import NamedTuple
 
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.njit import inline, record_reader
-from tilequant_kernels.cpu.storage.layout import NO_PANELS, Panels
+from tilequant_kernels.cpu.intrinsics.njit import inline, struct_reader
+from tilequant_kernels.cpu.storage.layout import NO_WEIGHTS, PackedWeights
 from tilequant_kernels.jit.params import Address
 
-from .m_blocks import Segment
+from .m_blocks import MBlock
 
 
-class Product(NamedTuple):
+class GemmParams(NamedTuple):
     """Rows of `x` are `k` float32 long, and rows of `out` are `n`. Both are contiguous.
 
     `bias` may be null. So may `order` and `sources`, if rows keep their places.
     """
 
-    weights: Panels
+    weights: PackedWeights
     n: int
     k: int
-    segment_tasks: int
+    n_blocks: int
     task_panels: int
     x: Address = 0
     out: Address = 0
@@ -27,21 +27,21 @@ class Product(NamedTuple):
     bias_pitch: int = 0
     order: Address = 0
     sources: Address = 0
-    segments: Address = 0
-    records: Address = 0
-    segment_strips: int = 0
-    strip_pieces: int = 0
+    m_blocks: Address = 0
+    x_blocks: Address = 0
+    panels_per_m_block: int = 0
+    pieces_per_x_panel: int = 0
 
 
-NO_PRODUCT = Product(NO_PANELS, 0, 0, 0, 0)
-_read_segment, _SEGMENT_BYTES = record_reader(Segment._make([0] * len(Segment._fields)))
-
-
-@inline
-def segment_at(job: Product, number: int) -> Segment:
-    return _read_segment(job.segments + number * _SEGMENT_BYTES)
+NO_GEMM_PARAMS = GemmParams(NO_WEIGHTS, 0, 0, 0, 0)
+_read_m_block, _M_BLOCK_BYTES = struct_reader(MBlock._make([0] * len(MBlock._fields)))
 
 
 @inline
-def steps_of(segment: Segment) -> tuple[int, int]:
-    return segment.low // STRAND, (segment.high + STRAND - 1) // STRAND
+def m_block_at(params: GemmParams, number: int) -> MBlock:
+    return _read_m_block(params.m_blocks + number * _M_BLOCK_BYTES)
+
+
+@inline
+def steps_of(m_block: MBlock) -> tuple[int, int]:
+    return m_block.low // STRAND, (m_block.high + STRAND - 1) // STRAND

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import GROUP, ISAS, ByteLevels
+from tilequant_kernels.cpu.intrinsics.isa import ISAS, SUPERBLOCK, ByteLevels
 from tilequant_kernels.layout.axes import Cut, K, M, N, Partitioning, Space
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.target import Device
-from tilequant_kernels.planning.conv_windows import best_patch
+from tilequant_kernels.planning.conv_windows import best_out_tile
 from tilequant_kernels.planning.plan import Plan, space_of
 from tilequant_kernels.planning.problem import Problem
 
-TASK_ROWS = 288  # MC: enough rows that decoding a stage costs about 2% of using it
-STAGE_COLUMNS = 128  # NC: the stage and the partial sums together stay in a 512 KiB L2
-STAGE_DEPTH = GROUP  # KC: a strip of activations stays in L1
+MC = 288  # MC: enough rows that decoding a stage costs about 2% of using it
+NC = 128  # NC: the stage and the partial sums together stay in a 512 KiB L2
+KC = SUPERBLOCK  # KC: a strip of activations stays in L1
 STAGE_PIXELS = 1024  # 32 channels of each take half of that L2
 FEW_ROWS = 64  # their `x` stays in L2 anyway, so fewer columns can keep an int8 stage in L1
 TASKS_PER_THREAD = 8  # spare tasks even out threads that start late or run slowly
@@ -31,47 +31,47 @@ class Tasks(NamedTuple):
     threads: int
     rows: int
     columns: int
-    patch: tuple[int, ...] = ()
+    out_tile: tuple[int, ...] = ()
 
 
-def pieces_per_strip(strips: int, values: int, threads: int) -> int:
+def pieces_per_x_panel(x_panels: int, values: int, threads: int) -> int:
     """Into how many pieces to cut each strip of `x` along K, if threads outnumber strips."""
-    strips = max(1, strips)
-    return max(1, min(ceil_div(threads, strips), values // strips // SMALLEST_PIECE))
+    x_panels = max(1, x_panels)
+    return max(1, min(ceil_div(threads, x_panels), values // x_panels // SMALLEST_PIECE))
 
 
 def plan_product(
     device: Device, scheme: Scheme, field: Field, problem: Problem, may_round: bool
 ) -> Plan:
     (m, n, k), conv, isa = problem[:3], problem.convolution, ISAS[device.isa]
-    always_staged = problem.across or problem.cuts_depth or conv is not None
+    always_staged = problem.transposed or problem.is_k_grouped or conv is not None
     rounded = may_round and not always_staged and ByteLevels.of(scheme, field) is not None
-    strip_rows, _, fewest_staged, _ = isa.heights(scheme, rounded)
+    mr, _, fewest_staged, _ = isa.mr_choices(scheme, rounded)
     staged = always_staged or m >= fewest_staged
 
-    patch: tuple[int, ...] = ()
+    out_tile: tuple[int, ...] = ()
     if conv is not None:
-        patch = best_patch(conv, TASK_ROWS, strip_rows, max(STAGE_PIXELS, conv.taps)) or ()
-        rows, segments = prod(patch), conv.patches(patch)
+        out_tile = best_out_tile(conv, MC, mr, max(STAGE_PIXELS, conv.taps)) or ()
+        rows, m_blocks = prod(out_tile), conv.out_tiles(out_tile)
     else:
         # Routes may send any number of rows to one matrix; other listings share them evenly.
-        is_even = problem.listing is None or problem.listing.kind in ("batches", "depth ends")
+        is_even = problem.grouping is None or problem.grouping.kind in ("batches", "k ends")
         most = max(1, problem.rows_per_matrix if is_even else m)
-        rows = round_up(ceil_div(most, ceil_div(most, TASK_ROWS)), strip_rows)
-        segments = max(1, ceil_div(m, rows), min(m, problem.matrices))
+        rows = round_up(ceil_div(most, ceil_div(most, MC)), mr)
+        m_blocks = max(1, ceil_div(m, rows), min(m, problem.matrices))
     work = max(m, FREE_ROWS) * n * k
     tasks = min(TASKS_PER_THREAD * device.processors, work // SMALLEST_TASK)
-    whole = max(isa.panel_rows, STRAND * problem.across)
-    columns = round_up(max(1, n * segments // max(1, tasks)), whole)
-    widest = STAGE_COLUMNS
+    whole = max(isa.nr, STRAND * problem.transposed)
+    columns = round_up(max(1, n * m_blocks // max(1, tasks)), whole)
+    widest = NC
     if staged and rows <= FEW_ROWS:
-        widest = isa.panel_rows if rounded and isa.has_matrix_unit_for(scheme) else widest // 2
+        widest = isa.nr if rounded and isa.has_matrix_unit_for(scheme) else widest // 2
     columns = min(columns, widest)
 
     cuts = (
         Cut("task", "spread", Space((M, rows), (N, columns))),
-        *[Cut("stage", "loop", Space((K, STAGE_DEPTH)))] * staged,
-        Cut("registers", "loop", Space((M, strip_rows), (N, isa.panel_rows), (K, STRAND))),
+        *[Cut("stage", "loop", Space((K, KC)))] * staged,
+        Cut("registers", "loop", Space((M, mr), (N, isa.nr), (K, STRAND))),
     )
     return Plan(
         device,
@@ -81,5 +81,5 @@ def plan_product(
         kernel="staged" if staged else "fused",
         activations="int8" if rounded else "float32",
         partitioning=Partitioning(space_of(problem), cuts),
-        tuning=Tasks(max(1, min(device.processors, tasks)), rows, columns, patch),
+        tuning=Tasks(max(1, min(device.processors, tasks)), rows, columns, out_tile),
     )

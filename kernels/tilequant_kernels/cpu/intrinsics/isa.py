@@ -9,13 +9,15 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.layout.fields import Field, Placed
 
-GROUP = 256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
+SUPERBLOCK = (
+    256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
+)
 
 
 DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
 
 
-class Heights(NamedTuple):
+class MrChoices(NamedTuple):
     """MR: how many rows of `x` the register tiles take.
 
     staged         of the tile that reads a decoded stage
@@ -44,24 +46,24 @@ class Isa:
     name: str
     needs: tuple[str, ...]
     register_bits: int
-    panel_rows: int
+    nr: int
     dot: DotKind
-    int8: Heights
-    float32: Heights
+    int8: MrChoices
+    float32: MrChoices
     cheap_rows: int = 0
     ahead: int = 8  # 512 bytes of each stream: on a Zen 4, twice that is 12% slower at one row
-    matrix: Heights | None = None
+    matrix: MrChoices | None = None
 
     def has_matrix_unit_for(self, scheme: Scheme) -> bool:
         """Each span's sums leave the unit through memory, which a span of 16 cannot repay."""
-        return self.matrix is not None and scheme.span(STRAND) == STRAND
+        return self.matrix is not None and scheme.group_size(STRAND) == STRAND
 
-    def heights(self, scheme: Scheme, rounded: bool) -> Heights:
+    def mr_choices(self, scheme: Scheme, rounded: bool) -> MrChoices:
         if not rounded:
             return self.float32
         if self.matrix and self.has_matrix_unit_for(scheme):
             return self.matrix
-        is_cheap_to_decode = scheme.field.bits.bit_count() == 1 and len(scheme.inner) <= 1
+        is_cheap_to_decode = scheme.field.bits.bit_count() == 1 and len(scheme.group_scales) <= 1
         if self.cheap_rows and is_cheap_to_decode:
             return self.int8._replace(fewest_staged=self.cheap_rows)
         return self.int8
@@ -73,33 +75,33 @@ _AVX512 = Isa(
     name="avx512vnni",
     needs=("avx512vnni", "avx512bw", "avx512vl"),
     register_bits=512,
-    panel_rows=32,
+    nr=32,
     dot="vnni",
     # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
-    int8=Heights(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
+    int8=MrChoices(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
     ahead=4,  # the same 512 bytes
     cheap_rows=48,  # fused is 27% faster at 16 rows, and even at 64
     # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
-    float32=Heights(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
+    float32=MrChoices(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
 )
 _AVX2 = Isa(
     name="avx2",
     needs=("avx2", "fma", "f16c"),
     register_bits=256,
-    panel_rows=16,
+    nr=16,
     dot="narrow",
     # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
-    int8=Heights(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
+    int8=MrChoices(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
     cheap_rows=12,  # on a Zen 4, fused is 4 to 26% faster at 8 rows, and about even at 12
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
-    float32=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
+    float32=MrChoices(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )
 # Spans of 16 never reach the matrix unit, and keep the Ice Lake's tiles.
 _AMX = replace(
     _AVX512,
     name="amx",
     needs=(*_AVX512.needs, "amx-tile", "amx-int8"),
-    matrix=Heights(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
+    matrix=MrChoices(16, (6, 4, 2, 1), fewest_staged=12, fewest_left=6),  # a tile register's height
     ahead=16,  # on a Xeon 8 to 32 are alike, and 8% faster than none
 )
 _AVX_VNNI = replace(
@@ -108,14 +110,22 @@ _AVX_VNNI = replace(
     needs=(*_AVX2.needs, "avxvnni"),
     dot="vnni",
     # Twelve chains, since no product waits in a register. The thresholds are unmeasured.
-    int8=Heights(6, (4, 2, 1), fewest_staged=10, fewest_left=4),
+    int8=MrChoices(6, (4, 2, 1), fewest_staged=10, fewest_left=4),
 )
 # Unmeasured: AVX2's sums take the same share of NEON's registers.
 _NEON = Isa(
-    "neon", ("neon", "dotprod"), 128, 16, "sdot", Heights(4, (2, 1), 4, 3), Heights(6, (2, 1), 6, 5)
+    "neon",
+    ("neon", "dotprod"),
+    128,
+    16,
+    "sdot",
+    MrChoices(4, (2, 1), 4, 3),
+    MrChoices(6, (2, 1), 6, 5),
 )
 # Untuned: it is there to be correct on any processor.
-_GENERIC = Isa("generic", (), 128, 16, "portable", Heights(2, (1,), 2, 2), Heights(2, (1,), 2, 2))
+_GENERIC = Isa(
+    "generic", (), 128, 16, "portable", MrChoices(2, (1,), 2, 2), MrChoices(2, (1,), 2, 2)
+)
 
 ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENERIC)}  # best first
 
@@ -146,17 +156,21 @@ class Dot(NamedTuple):
     """
 
     kind: DotKind
-    span: int
+    group_size: int
     bias: int = 0
 
     @staticmethod
     def of(isa: Isa, scheme: Scheme, levels: ByteLevels) -> "Dot":
         bias, reach = max(0, -int(levels.table.min())), int(abs(levels.table).max())
-        span = scheme.span(GROUP)
+        group_size = scheme.group_size(SUPERBLOCK)
         if isa.dot != "narrow":
-            return Dot(isa.dot, span, bias * (isa.dot == "vnni"))
+            return Dot(isa.dot, group_size, bias * (isa.dot == "vnni"))
         # Summing in int16 halves the work. Each sum gets half of a span's products.
         fitting = [
             length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15
         ]
-        return Dot("narrow", min(span, fitting[0]), bias) if fitting else Dot("signed", span)
+        return (
+            Dot("narrow", min(group_size, fitting[0]), bias)
+            if fitting
+            else Dot("signed", group_size)
+        )

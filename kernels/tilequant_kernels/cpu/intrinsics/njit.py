@@ -52,28 +52,28 @@ inline = numba.njit(forceinline=True, **_INNER)
 routine = numba.njit(**_INNER)
 
 
-def record_reader(example: tuple) -> tuple[Any, int]:
+def struct_reader(example: tuple) -> tuple[Any, int]:
     """Make `read(address)` for tuples of int64 shaped like `example`, and give their size."""
     kind = numba.typeof(example)
 
     @intrinsic
-    def read_record(typing_context: Any, address: Any) -> Any:
+    def read_struct(typing_context: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             layout = context.get_value_type(kind)
             return builder.load(builder.inttoptr(values[0], layout.as_pointer()), typ=layout)
 
         return kind(numba.int64), lower
 
-    return read_record, 8 * len(flatten(example))
+    return read_struct, 8 * len(flatten(example))
 
 
 def optimized(task: Task, example: tuple, name: str, machine: Any) -> Any:
-    """An LLVM module that exports only `void name(job *, int64 index)`."""
-    read_job, _ = record_reader(example)
+    """An LLVM module that exports only `void name(params *, int64 index)`."""
+    read_params, _ = struct_reader(example)
 
     @numba.cfunc("void(int64, int64)", **_OPTIONS)
-    def entry(job: Address, index: int) -> None:
-        task(read_job(job), index)
+    def entry(params: Address, index: int) -> None:
+        task(read_params(params), index)
 
     module = llvm.parse_assembly(entry.inspect_llvm())
     for symbol in (*module.functions, *module.global_variables):

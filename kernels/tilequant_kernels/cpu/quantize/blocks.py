@@ -11,12 +11,12 @@ from tilequant_kernels.codec.encode.scale_access import Block
 from tilequant_kernels.cpu.intrinsics.njit import inline
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import lane, largest, load, maximum, view
-from tilequant_kernels.jit.params import Address, per_grid
+from tilequant_kernels.jit.params import Address, per_scale_tensor
 
 Run = Vec(float32, RUN)
 
 
-class Job(NamedTuple):
+class EncodeParams(NamedTuple):
     """All arrays are contiguous, and `columns` is padded with zeros to whole runs.
 
     x           float32 [rows, columns]
@@ -37,25 +37,25 @@ class Job(NamedTuple):
     importance: Address
     errors: Address
     reports: Address
-    grids: tuple[Address, ...]
+    scale_tensors: tuple[Address, ...]
 
 
-NO_JOB = Job(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, per_grid([]))
+NO_ENCODE_PARAMS = EncodeParams(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, per_scale_tensor([]))
 
 
 @inline
 def start_of(block: Block) -> int:
-    return block.row * block.job.columns + block.column
+    return block.row * block.params.columns + block.column
 
 
 @inline
 def run_at(block: Block, offset: int) -> Tile:
-    return load(Run, block.job.x + 4 * (start_of(block) + offset))
+    return load(Run, block.params.x + 4 * (start_of(block) + offset))
 
 
 @inline
 def value_at(block: Block, offset: int) -> np.float32:
-    return load(float32, block.job.x + 4 * (start_of(block) + offset))
+    return load(float32, block.params.x + 4 * (start_of(block) + offset))
 
 
 @inline

@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 from numba.types import float32, uint8
 
-from tilequant_kernels.codec.encode.recipes import Recipe, has_tensor_scale, is_nested, outer_block
+from tilequant_kernels.codec.encode.recipes import (
+    Recipe,
+    has_tensor_scale,
+    is_nested,
+    superblock_length,
+)
 from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
 from tilequant_kernels.codec.encode.rounding import MAGNITUDE, nearest, owner_rounder
 from tilequant_kernels.codec.encode.rules import BlockAccess, Rules
@@ -17,12 +22,12 @@ from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.vec import convert, load, store, zeros
 from tilequant_kernels.cpu.runtime import pool, thread_count
-from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_job
-from tilequant_kernels.jit.params import WHOLE_ROW, per_grid
+from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
+from tilequant_kernels.jit.params import WHOLE_ROW, per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.storage.base import Band, padded
 
-from .blocks import NO_JOB, Job, Run, measure, run_at, start_of, value_at
+from .blocks import NO_ENCODE_PARAMS, EncodeParams, Run, measure, run_at, start_of, value_at
 from .fitting import Float, normaliser
 from .search import Nested, flat_search, stored_error
 
@@ -34,18 +39,18 @@ def _over_blocks(length: int | None, visit: Callable[[Block], tuple[int, int]]) 
     step, is_whole = length or WHOLE_ROW, length == RUN
 
     @inline
-    def task(job: Job, number: int) -> None:
-        across, first = (job.columns + step - 1) // step, number * job.task_blocks
-        row, column, peak, refused = first // across, first % across * step, 0, 0
-        for index in range(first, min(first + job.task_blocks, job.rows * across)):
-            if is_whole or column + step <= job.columns:  # a constant count unrolls the loops
-                found = visit(Block(job, row, column, step, index))
+    def task(params: EncodeParams, number: int) -> None:
+        blocks, first = (params.columns + step - 1) // step, number * params.task_blocks
+        row, column, peak, refused = first // blocks, first % blocks * step, 0, 0
+        for index in range(first, min(first + params.task_blocks, params.rows * blocks)):
+            if is_whole or column + step <= params.columns:  # a constant count unrolls the loops
+                found = visit(Block(params, row, column, step, index))
             else:
-                found = visit(Block(job, row, column, job.columns - column, index))
+                found = visit(Block(params, row, column, params.columns - column, index))
             peak, refused = max(peak, found[0]), max(refused, found[1])
-            row, column = (row, column + step) if column + step < job.columns else (row + 1, 0)
-        store(np.int32(peak), job.reports + 8 * number)
-        store(np.int32(refused), job.reports + 8 * number + 4)
+            row, column = (row, column + step) if column + step < params.columns else (row + 1, 0)
+        store(np.int32(peak), params.reports + 8 * number)
+        store(np.int32(refused), params.reports + 8 * number + 4)
 
     return task
 
@@ -54,8 +59,8 @@ def measure_blocks(length: int | None) -> Task:
     @inline
     def visit(block: Block) -> tuple[int, int]:
         low, high = measure(block)
-        store(low, block.job.ranges + 8 * block.number)
-        store(high, block.job.ranges + 8 * block.number + 4)
+        store(low, block.params.ranges + 8 * block.number)
+        store(high, block.params.ranges + 8 * block.number + 4)
         return 0, 0
 
     return _over_blocks(length, visit)
@@ -63,18 +68,18 @@ def measure_blocks(length: int | None) -> Task:
 
 def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float], None]:
     scheme, line = cells.scheme, cells.line()
-    code, span = nearest(scheme, cells.ops).code, scheme.grids[0].block or WHOLE_ROW
+    code, group_size = nearest(scheme, cells.ops).code, scheme.scale_tensors[0].block or WHOLE_ROW
 
     @inline
     def write_nearest(block: Block, factor: Float, origin: Float) -> None:
-        for first in range(0, block.length, span):
-            part = Block(block.job, block.row, block.column + first, 0, block.number)
+        for first in range(0, block.length, group_size):
+            part = Block(block.params, block.row, block.column + first, 0, block.number)
             step, zero, offset = line(part)
-            for at in range(first, min(first + span, block.length), RUN):
+            for at in range(first, min(first + group_size, block.length), RUN):
                 t = (run_at(block, at) - offset) / step if step != 0 else zeros(Run)
-                store(convert(code(t, zero), uint8), block.job.codes + start_of(block) + at)
+                store(convert(code(t, zero), uint8), block.params.codes + start_of(block) + at)
 
-    if recipe.ties == "even" or recipe.efforts:
+    if recipe.ties == "even" or recipe.budgets:
         return write_nearest
     owner_code = owner_rounder(scheme, recipe.ties, cells.ops)
 
@@ -82,7 +87,7 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
     def write_as_owner(block: Block, factor: Float, origin: Float) -> None:
         for at in range(0, block.length, RUN):
             codes = owner_code(run_at(block, at), factor, origin)
-            store(convert(codes, uint8), block.job.codes + start_of(block) + at)
+            store(convert(codes, uint8), block.params.codes + start_of(block) + at)
 
     return write_as_owner
 
@@ -95,37 +100,37 @@ def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool
     else:
         rules = Rules(scheme, recipe, BlockAccess(value_at, cells.put), cells.ops)
         rule, search = rules.make(sums_halves), flat_search(cells, isa)
-    to_bits, from_bits, efforts = cells.ops.to_bits, cells.ops.from_bits, recipe.efforts
+    to_bits, from_bits, budgets = cells.ops.to_bits, cells.ops.from_bits, recipe.budgets
     write_codes = _code_writer(cells, recipe)
     error = stored_error(cells, isa)
     norm_of = normaliser(isa)
 
     @inline
     def improve(block: Block, peak: Float) -> None:
-        for effort in efforts:
-            search(block, norm_of(peak), effort)
+        for budget in budgets:
+            search(block, norm_of(peak), budget)
 
     @inline
     def rate(block: Block, factor: Float, origin: Float) -> None:
-        norm = load(float32, block.job.errors + 4 * block.number)
-        store(error(block, norm), block.job.errors + 4 * block.number)
+        norm = load(float32, block.params.errors + 4 * block.number)
+        store(error(block, norm), block.params.errors + 4 * block.number)
 
-    refine = improve if efforts else inline(lambda block, peak: None)
+    refine = improve if budgets else inline(lambda block, peak: None)
     finish = rate if rates else write_codes
 
     @inline
     def visit(block: Block) -> tuple[int, int]:
         low, high = measure(block)
         peak = max(to_bits(low) & MAGNITUDE, to_bits(high) & MAGNITUDE)
-        if block.job.ranges:
-            given = block.job.ranges + 8 * block.number
+        if block.params.ranges:
+            given = block.params.ranges + 8 * block.number
             low, high = load(float32, given), load(float32, given + 4)
-        held, factor, origin = rule(block, low, high, from_bits(block.job.tensor_scale_bits))
+        held, factor, origin = rule(block, low, high, from_bits(block.params.tensor_scale_bits))
         refine(block, from_bits(peak))
         finish(block, factor, origin)
         return peak, 0 if held else peak
 
-    return _over_blocks(outer_block(scheme), visit)
+    return _over_blocks(superblock_length(scheme), visit)
 
 
 def _run(entry: int, x: np.ndarray, length: int | None, **fields: Any) -> Report:
@@ -133,7 +138,7 @@ def _run(entry: int, x: np.ndarray, length: int | None, **fields: Any) -> Report
     task_blocks = ceil_div(TASK_VALUES, min(length or columns, columns) or 1)
     tasks = ceil_div(rows * ceil_div(columns, length or WHOLE_ROW), task_blocks)
     reports = np.empty((tasks, 2), np.int32)
-    job = NO_JOB._replace(
+    params = NO_ENCODE_PARAMS._replace(
         rows=rows,
         columns=columns,
         task_blocks=task_blocks,
@@ -141,7 +146,7 @@ def _run(entry: int, x: np.ndarray, length: int | None, **fields: Any) -> Report
         reports=address_of(reports),
         **fields,
     )
-    pool.run(entry, pack_job(job), tasks, thread_count.count)
+    pool.run(entry, pack_params(params), tasks, thread_count.count)
     return Report.of(reports)
 
 
@@ -149,7 +154,7 @@ def block_ranges(x: np.ndarray, length: int | None) -> np.ndarray:
     """float32 [rows, blocks, 2]: the least and the greatest of each `length` columns of `x`."""
     blocks = ceil_div(x.shape[1], length) if length else 1
     ranges = np.zeros((len(x), blocks, 2), np.float32)
-    entry = compiled(measure_blocks, NO_JOB, length)
+    entry = compiled(measure_blocks, NO_ENCODE_PARAMS, length)
     _run(entry, padded(x, 1, RUN), length, ranges=address_of(ranges))
     return ranges
 
@@ -165,22 +170,24 @@ def encode_band(
     scheme, recipe, tensor_scale, importance, sums_halves = encoding
     (rows, columns), values = x.shape, padded(x, 1, RUN)
     codes = np.empty(values.shape, np.uint8)
-    grids = [np.zeros((rows, grid.width(columns)), grid.dtype) for grid in scheme.grids]
+    scale_tensors = [
+        np.zeros((rows, scales.width(columns)), scales.dtype) for scales in scheme.scale_tensors
+    ]
     if has_tensor_scale(scheme):
-        grids[-1][:] = tensor_scale.view(np.uint32)
-    weights = np.zeros(values.shape[1] * (bool(recipe.efforts) or errors is not None), np.float32)
+        scale_tensors[-1][:] = tensor_scale.view(np.uint32)
+    weights = np.zeros(values.shape[1] * (bool(recipe.budgets) or errors is not None), np.float32)
     weights[:columns] = 1 if importance is None else importance
 
     options = scheme, recipe, sums_halves, errors is not None, host_isa()
     report = _run(
-        compiled(encode_blocks, NO_JOB, *options),
+        compiled(encode_blocks, NO_ENCODE_PARAMS, *options),
         values,
-        outer_block(scheme),
+        superblock_length(scheme),
         tensor_scale_bits=int(tensor_scale.view(np.int32)),
         codes=address_of(codes),
         ranges=0 if ranges is None else address_of(ranges),
         importance=address_of(weights),
         errors=0 if errors is None else address_of(errors),
-        grids=per_grid([address_of(grid) for grid in grids]),
+        scale_tensors=per_scale_tensor([address_of(scales) for scales in scale_tensors]),
     )
-    return Band(codes[:, :columns], tuple(grids)), report
+    return Band(codes[:, :columns], tuple(scale_tensors)), report

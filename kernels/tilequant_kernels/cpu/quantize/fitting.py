@@ -38,7 +38,7 @@ def _total(sums: Tile) -> Float:
 
 @inline
 def _weights_at(block: Block, offset: int) -> Tile:
-    return load(Run, block.job.importance + 4 * (block.column + offset))
+    return load(Run, block.params.importance + 4 * (block.column + offset))
 
 
 def normaliser(isa: Isa) -> Callable[[Float], Float]:
@@ -67,13 +67,13 @@ def _stretches(scheme: Scheme) -> tuple[Float, Float]:
     if not scheme.has_integer_codes:  # wide levels are sparse, so the peak may do better below
         return Float(0.6 if scheme.codebook is None else 0.8), Float(1.25)
     # Clipping pays more where levels are few, and where a long block has a far-out peak.
-    reach, length = Reach.of(scheme).width / 2, scheme.grids[0].block or 4096
+    reach, length = Reach.of(scheme).width / 2, scheme.scale_tensors[0].block or 4096
     overshoot = (log2(min(length, 4096)) - 3.5) / (2 if scheme.is_affine else 1)
     return Float(1 - min(0.25, 1.2 / reach)), Float(1 + min(2.5, max(overshoot, 0.8) / reach))
 
 
 def line_fitter(scheme: Scheme, isa: Isa) -> Callable[..., Line]:
-    """Make `fit(block, norm, effort)`, which ignores how the line will be stored."""
+    """Make `fit(block, norm, budget)`, which ignores how the line will be stored."""
     refit, (least, most) = _refitter(scheme, isa), _stretches(scheme)
     bottom, top = map(Float, Reach.of(scheme))
     is_affine = scheme.is_affine
@@ -82,14 +82,14 @@ def line_fitter(scheme: Scheme, isa: Isa) -> Callable[..., Line]:
     anchors = 3 if is_affine else 1 if -bottom == top else 2
 
     @routine
-    def fit(block: Block, norm: Float, effort: int) -> Line:
+    def fit(block: Block, norm: Float, budget: int) -> Line:
         low, high = measure(block)
         low, high = low * norm, high * norm
         if holds_zero:
             low = min(low, ZERO)
         peak = low if -low > high else high
         best, step, shift = -WORST, ZERO, low if is_affine else ZERO
-        count = CANDIDATES * effort
+        count = CANDIDATES * budget
         for candidate in range(count):
             stretch = least + (most - least) * Float(candidate) / Float(count - 1)
             for anchor in range(anchors):

@@ -1,6 +1,6 @@
 """Searches for the stored scales of least error. Each keeps what it found unless it does better.
 
-A search is `search(block, norm, effort)`. It fits a free line, then measures the lines near it
+A search is `search(block, norm, budget)`. It fits a free line, then measures the lines near it
 that the format can store.
 """
 
@@ -13,7 +13,7 @@ from tilequant_kernels.codec.encode.recipes import Reach
 from tilequant_kernels.codec.encode.rounding import ROUNDER, scale_coder
 from tilequant_kernels.codec.encode.rules import HALF_LIMIT, Choice, Rule
 from tilequant_kernels.codec.encode.scale_access import Block, Cells
-from tilequant_kernels.codec.scheme import Grid
+from tilequant_kernels.codec.scheme import ScaleTensor
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
@@ -28,12 +28,14 @@ Search = Callable[[Block, Float, int], None]
 def stored_error(cells: Cells, isa: Isa) -> Callable[[Block, Float], Float]:
     """Make `error(block, norm)`, of the line that the grids hold now."""
     line, error = cells.line(), error_meter(cells.scheme, isa)
-    centre = Float(cells.scheme.centre)
+    implicit_zero = Float(cells.scheme.implicit_zero)
 
     @routine
     def measure_stored(block: Block, norm: Float) -> Float:
         step, zero, offset = line(block)
-        return error(block, norm, step * norm, (centre - zero) * (step * norm) + offset * norm)
+        return error(
+            block, norm, step * norm, (implicit_zero - zero) * (step * norm) + offset * norm
+        )
 
     return measure_stored
 
@@ -42,8 +44,8 @@ def flat_search(cells: Cells, isa: Isa) -> Search:
     """For a block with one scale, and perhaps a zero point or an offset."""
     scheme, from_bits = cells.scheme, cells.ops.from_bits
     fit, error = line_fitter(scheme, isa), stored_error(cells, isa)
-    _, nearest, up, _, last_code = scale_coder(scheme.grids[0].field, cells.ops)
-    number, (bottom, top) = scheme.grids[0].field.scale_format, map(Float, Reach.of(scheme))
+    _, nearest, up, _, last_code = scale_coder(scheme.scale_tensors[0].field, cells.ops)
+    number, (bottom, top) = scheme.scale_tensors[0].field.scale_format, map(Float, Reach.of(scheme))
     has_zero, is_affine, unit = bool(scheme.with_role("zero")), scheme.is_affine, Float(scheme.unit)
     get, put = cells.get(0), cells.put(0)
     get_second, put_second = cells.get(int(is_affine)), cells.put(int(is_affine))
@@ -54,12 +56,12 @@ def flat_search(cells: Cells, isa: Isa) -> Search:
     line = cells.line()
 
     @routine
-    def search(block: Block, norm: Float, effort: int) -> None:
+    def search(block: Block, norm: Float, budget: int) -> None:
         best, best_code, best_second = error(block, norm), get(block), get_second(block)
         step, shift, start = ZERO, ZERO, best_code
         if is_affine or not is_coarse:
-            step, shift = fit(block, norm, effort)
-            scale = step / norm / unit / from_bits(block.job.tensor_scale_bits)
+            step, shift = fit(block, norm, budget)
+            scale = step / norm / unit / from_bits(block.params.tensor_scale_bits)
             start = up(abs(scale)) if is_coarse else nearest(scale)
         size = start & ~sign
         for magnitude in range(max(size - below, 0), min(size + above, last_code) + 1):
@@ -90,7 +92,7 @@ class Nested:
 
     def __init__(self, cells: Cells, isa: Isa) -> None:
         self.cells, self.isa, self.scheme = cells, isa, cells.scheme
-        fine, coarse = self.scheme.grids[:2]
+        fine, coarse = self.scheme.scale_tensors[:2]
         assert fine.block and coarse.block
         length, self.parts = fine.block, coarse.block // fine.block
         self.coder = scale_coder(coarse.field, cells.ops)
@@ -100,17 +102,19 @@ class Nested:
 
         @inline
         def part_of(block: Block, part: int) -> Block:
-            return Block(block.job, block.row, block.column + part * length, length, block.number)
+            return Block(
+                block.params, block.row, block.column + part * length, length, block.number
+            )
 
         self.part_of = part_of
 
     def _positions(self, first: int) -> tuple[int, int]:
         return first, first + 2 * self.scheme.is_affine
 
-    def _sub_putter(self, grid: Grid, position: int) -> Callable[[Block, Float], None]:
+    def _sub_putter(self, scales: ScaleTensor, position: int) -> Callable[[Block, Float], None]:
         put = self.cells.put(position)
-        zero_point = grid.zero_point
-        mask = (1 << grid.field.bits) - 1
+        zero_point = scales.zero_point
+        mask = (1 << scales.field.bits) - 1
         return inline(lambda block, number: put(block, int(number) + zero_point & mask))
 
     def up(self) -> Rule:
@@ -161,18 +165,18 @@ class Nested:
         Pairs, shrink = Vec(float32, 2 * parts), Float(0.7) / abs(end)
 
         @routine
-        def search(block: Block, norm: Float, effort: int) -> None:
+        def search(block: Block, norm: Float, budget: int) -> None:
             lines, counts = scratch(Pairs), scratch(Pairs)
             best, widest, deepest = ZERO, ZERO, ZERO
             for part in range(parts):
                 best += incumbent(part_of(block, part), norm)
-                step, shift = fit(part_of(block, part), norm, effort)
+                step, shift = fit(part_of(block, part), norm, budget)
                 depth = -shift - bottom * step if is_affine else ZERO
                 store(step, lines + 8 * part)
                 store(depth, lines + 8 * part + 4)
                 widest, deepest = step if abs(step) > abs(widest) else widest, max(deepest, depth)
-            for trial in range(effort * effort):  # each moves where the sub-scales' steps fall
-                reach = end * (ONE - shrink * Float(trial) / Float(effort))
+            for trial in range(budget * budget):  # each moves where the sub-scales' steps fall
+                reach = end * (ONE - shrink * Float(trial) / Float(budget))
                 top, base = nearest(widest / norm / reach), nearest(deepest / norm / abs(reach))
                 total, units = ZERO, (decode(top) * norm, decode(base) * norm)
                 for part in range(parts):

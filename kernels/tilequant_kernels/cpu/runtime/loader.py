@@ -1,6 +1,6 @@
 """Compiles tasks for this processor, keeps their machine code on disk, and loads it.
 
-A task is `task(job, index)`: piece `index` of the work that `job`, a named tuple of integers,
+A task is `task(params, index)`: piece `index` of the work that `params`, a named tuple of integers,
 describes. Its machine code needs neither the interpreter nor its lock.
 """
 
@@ -93,9 +93,9 @@ def address_of(array: Any) -> Address:
     return _word_at(id(array) + _HEADER_BYTES).value
 
 
-def pack_job(job: tuple) -> bytes:
+def pack_params(params: tuple) -> bytes:
     """A job's bytes, as its task reads them."""
-    numbers = flatten(job)
+    numbers = flatten(params)
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 

@@ -20,7 +20,7 @@ from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import I32, I64, Definition, Value, call, primitive
 from tilequant_kernels.jit.params import Address
 
-from .loader import compiled, pack_job
+from .loader import compiled, pack_params
 from .thread_count import MAX_THREADS
 
 # The board that threads share, in bytes. Each thread has a seat, and the caller's is the first.
@@ -157,7 +157,7 @@ def _worker() -> Task:
 
 
 class Phase(NamedTuple):
-    """`entry(job, index)` is called for each index below `tasks`."""
+    """`entry(params, index)` is called for each index below `tasks`."""
 
     entry: Address
     tasks: int
@@ -173,10 +173,10 @@ class _Request(NamedTuple):
 
 
 @inline
-def _share_out(crew: _Crew, phase: Phase, job: Address, threads: int) -> None:
+def _share_out(crew: _Crew, phase: Phase, params: Address, threads: int) -> None:
     board, (entry, tasks) = crew.board, phase
     _post(board + ENTRY, entry)
-    _post(board + JOB, job)
+    _post(board + JOB, params)
     _post(board + THREADS, threads)
     _post(board + LEADER_CORE, _core(crew))
     _post(board + UNFINISHED, tasks)
@@ -196,16 +196,16 @@ def _share_out(crew: _Crew, phase: Phase, job: Address, threads: int) -> None:
 
 def _leader() -> Task:
     @inline
-    def lead(request: _Request, job: Address) -> None:
+    def lead(request: _Request, params: Address) -> None:
         busy = request.crew.board + BUSY
         for phase in request.phases:
             threads = min(request.threads, phase.tasks)
             if threads > 1 and not _exchange(busy, 1):  # or another Python thread has the crew
-                _share_out(request.crew, phase, job, threads)
+                _share_out(request.crew, phase, params, threads)
                 _post(busy, 0)
             else:
                 for index in range(phase.tasks):
-                    _call(phase.entry, job, index)
+                    _call(phase.entry, params, index)
 
     return lead
 
@@ -236,7 +236,7 @@ class _Pool:
         calloc = _python_function("PyMem_RawCalloc", *[ctypes.c_size_t] * 3)
         board = (calloc(SEATS + MAX_THREADS * SEAT_BYTES + 64, 1) + 63) & -64
         self.crew = _Crew._make([board, *_function_addresses(), _held_lock()])
-        self.crew_bytes = pack_job(self.crew)
+        self.crew_bytes = pack_params(self.crew)
         self.threads = 1
         self.hiring = threading.Lock()
         entry = compiled(_leader, _Request(self.crew, 0, (_NOTHING, _NOTHING)))
@@ -260,19 +260,19 @@ if hasattr(os, "register_at_fork"):  # a child inherits no threads
 
 
 def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], None]:
-    """Make `run(job)`, which takes the two phases in turn, each on up to `threads` threads."""
+    """Make `run(params)`, which takes the two phases in turn, each on up to `threads` threads."""
     threads = min(threads, max(first.tasks, second.tasks))
-    request = pack_job((threads, first, second))
+    request = pack_params((threads, first, second))
 
-    def run(job: bytes) -> None:
+    def run(params: bytes) -> None:
         pool = _pool()
         if threads > pool.threads:
             pool.hire(threads)
-        pool.lead(pool.crew_bytes + request, job)
+        pool.lead(pool.crew_bytes + request, params)
 
     return run
 
 
-def run(entry: Address, job: bytes, tasks: int, threads: int) -> None:
-    """Call `entry(job, index)` for each index below `tasks`, on up to `threads` threads."""
-    prepared(Phase(entry, tasks), _NOTHING, threads)(job)
+def run(entry: Address, params: bytes, tasks: int, threads: int) -> None:
+    """Call `entry(params, index)` for each index below `tasks`, on up to `threads` threads."""
+    prepared(Phase(entry, tasks), _NOTHING, threads)(params)

@@ -9,13 +9,13 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.njit import Task
 from tilequant_kernels.cpu.runtime import pool, thread_count
-from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_job
-from tilequant_kernels.jit.params import per_grid
+from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
+from tilequant_kernels.jit.params import per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div
-from tilequant_kernels.storage.base import Band, Storage, bands, outer_scales, padded
+from tilequant_kernels.storage.base import Band, Storage, bands, channel_scale_product, padded
 
 from . import pack
-from .layout import CACHE_LINE, Panels
+from .layout import CACHE_LINE, PackedWeights
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -32,51 +32,55 @@ class HostMatrix(Storage):
     def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
         super().__init__(scheme, rows, columns)
         self.isa, steps = host_isa(), ceil_div(columns, STRAND)
-        lanes = self.isa.panel_rows
-        panels = ceil_div(rows, lanes)
+        nr = self.isa.nr
+        panels = ceil_div(rows, nr)
         # The odd lines keep the streams out of each other's cache sets.
-        stream_bytes = 4 * panels * steps * lanes + 5 * CACHE_LINE
+        stream_bytes = 4 * panels * steps * nr + 5 * CACHE_LINE
         self._codes = _aligned_zeros((scheme.field.bits, stream_bytes), np.uint8)
-        self._outer = _aligned_zeros((panels * lanes * bool(scheme.outer),), np.float32)
-        self._grids = tuple(
-            _aligned_zeros((panels, grid.width(steps * STRAND), lanes), grid.dtype)
-            for grid in scheme.grids
+        self._channel_scales = _aligned_zeros(
+            (panels * nr * bool(scheme.channel_scales),), np.float32
         )
-        inner = [self._grids[position] for position in scheme.inner]
-        self.memory = self._codes, self._outer, self._grids
-        self.panels = Panels(
+        self._scale_tensors = tuple(
+            _aligned_zeros((panels, scales.width(steps * STRAND), nr), scales.dtype)
+            for scales in scheme.scale_tensors
+        )
+        group_scales = [self._scale_tensors[position] for position in scheme.group_scales]
+        self.memory = self._codes, self._channel_scales, self._scale_tensors
+        self.packed = PackedWeights(
             rows,
             columns,
             steps,
             address_of(self._codes),
             stream_bytes,
-            address_of(self._outer),
-            grids=per_grid([address_of(grid) for grid in inner]),
-            widths=per_grid([grid.shape[1] for grid in inner]),
+            address_of(self._channel_scales),
+            scale_tensors=per_scale_tensor([address_of(scales) for scales in group_scales]),
+            widths=per_scale_tensor([scales.shape[1] for scales in group_scales]),
         )
 
     def write(self, first_row: int, band: Band) -> None:
-        lanes, count = self.isa.panel_rows, len(band.codes)
+        nr, count = self.isa.nr, len(band.codes)
         rows = np.arange(first_row, first_row + count)
         codes = padded(band.codes, 1, STRAND)
         self._transfer(pack.write_codes, self.scheme.field.bits, rows, codes)
-        panels = ceil_div(count, lanes)
-        for target, grid in zip(self._grids, band.grids, strict=True):
-            lines = padded(grid, lanes, 1).reshape(panels, lanes, grid.shape[1]).swapaxes(1, 2)
-            target[first_row // lanes :][:panels, : grid.shape[1]] = lines
-        if self.scheme.outer:
-            self._outer[first_row:][:count] = outer_scales(self.scheme, band.grids)
-        self.hazards = self.hazards.including(self.scheme, band)
+        panels = ceil_div(count, nr)
+        for target, scales in zip(self._scale_tensors, band.scale_tensors, strict=True):
+            lines = padded(scales, nr, 1).reshape(panels, nr, scales.shape[1]).swapaxes(1, 2)
+            target[first_row // nr :][:panels, : scales.shape[1]] = lines
+        if self.scheme.channel_scales:
+            self._channel_scales[first_row:][:count] = channel_scale_product(
+                self.scheme, band.scale_tensors
+            )
+        self.range_flags = self.range_flags.including(self.scheme, band)
 
     def read(self, rows: np.ndarray) -> Band:
-        codes = np.empty((len(rows), self.panels.steps * STRAND), np.uint8)
+        codes = np.empty((len(rows), self.packed.steps * STRAND), np.uint8)
         self._transfer(pack.read_codes, self.scheme.field.bits, rows, codes)
-        panel, lane = np.divmod(rows, self.isa.panel_rows)
-        grids = (
-            stored[panel, : grid.width(self.columns), lane]
-            for stored, grid in zip(self._grids, self.scheme.grids, strict=True)
+        panel, lane = np.divmod(rows, self.isa.nr)
+        scale_tensors = (
+            stored[panel, : scales.width(self.columns), lane]
+            for stored, scales in zip(self._scale_tensors, self.scheme.scale_tensors, strict=True)
         )
-        return Band(codes[:, : self.columns], tuple(grids))
+        return Band(codes[:, : self.columns], tuple(scale_tensors))
 
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         out = np.empty((self.rows, self.columns), dtype)
@@ -98,6 +102,8 @@ class HostMatrix(Storage):
         self, make: Callable[..., Task], option: Any, rows: np.ndarray, plain: np.ndarray
     ) -> None:
         indices = np.ascontiguousarray(rows, np.int64)
-        job = pack.Transfer(self.panels, len(rows), address_of(indices), address_of(plain))
-        entry = compiled(make, pack.NO_TRANSFER, option, self.isa)
-        pool.run(entry, pack_job(job), ceil_div(len(rows), pack.ROWS_PER_TASK), thread_count.count)
+        params = pack.PackParams(self.packed, len(rows), address_of(indices), address_of(plain))
+        entry = compiled(make, pack.NO_PACK_PARAMS, option, self.isa)
+        pool.run(
+            entry, pack_params(params), ceil_div(len(rows), pack.ROWS_PER_TASK), thread_count.count
+        )

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.types import float32, uint32
 
-from tilequant_kernels.codec.block_scales import Term, block_terms, value_decoder
+from tilequant_kernels.codec.block_scales import Reader, scale_readers, value_decoder
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import STRAND, Cursor, group_reader, planes, word_writer
+from tilequant_kernels.codec.strands import STRAND, Cursor, bit_planes, vector_reader, word_writer
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
@@ -37,75 +37,79 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-from .layout import NO_PANELS, QUAD, UNSIGNED, Panels, cell_locator
+from .layout import K_PACK, NO_WEIGHTS, UNSIGNED, PackedWeights, cell_locator
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the shortest span of any scheme
 _CHUNK_STEPS = 16  # how far along K a task goes before its next row: the lines stay in L1
 
 
-class Transfer(NamedTuple):
+class PackParams(NamedTuple):
     """Row `i` of the array at `plain` is row `indices[i]` of the matrix."""
 
-    weights: Panels
+    weights: PackedWeights
     height: int
     indices: Address
     plain: Address
 
 
-NO_TRANSFER = Transfer(NO_PANELS, 0, 0, 0)
+NO_PACK_PARAMS = PackParams(NO_WEIGHTS, 0, 0, 0)
 
 
-def _strand_finder(isa: Isa) -> Callable[[Panels, int], Address]:
+def _strand_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
     """Make the finder of a row's first strand."""
-    lanes = isa.panel_rows
-    return inline(lambda w, row: w.codes + 4 * (row // lanes * w.steps * lanes + row % lanes))
+    nr = isa.nr
+    return inline(lambda w, row: w.codes + 4 * (row // nr * w.steps * nr + row % nr))
 
 
 def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
-    """Call `visit(job, index, row, strand, first, limit)` for each chunk of a task's rows."""
+    """Call `visit(params, index, row, strand, first, limit)` for each chunk of a task's rows."""
     strand_of = _strand_finder(isa)
 
     @inline
-    def task(job: Transfer, number: int) -> None:
-        weights, start = job.weights, number * ROWS_PER_TASK
+    def task(params: PackParams, number: int) -> None:
+        weights, start = params.weights, number * ROWS_PER_TASK
         for first in range(0, weights.steps, _CHUNK_STEPS):
             limit = min(first + _CHUNK_STEPS, weights.steps)
-            for index in range(start, min(start + ROWS_PER_TASK, job.height)):
-                row = load(np.int64, job.indices + 8 * index)
-                visit(job, index, row, strand_of(weights, row), first, limit)
+            for index in range(start, min(start + ROWS_PER_TASK, params.height)):
+                row = load(np.int64, params.indices + 8 * index)
+                visit(params, index, row, strand_of(weights, row), first, limit)
 
     return task
 
 
 def write_codes(bits: int, isa: Isa) -> Task:
     """From uint8 [height, steps * 32]."""
-    line_bytes = 4 * isa.panel_rows
-    quad_at = inline(lambda codes, quad: load(uint32, codes + QUAD * quad))
-    make_word = word_writer(bits, 8, quad_at, inline)
+    line_bytes = 4 * isa.nr
+    k_pack_at = inline(lambda codes, k_pack: load(uint32, codes + K_PACK * k_pack))
+    make_word = word_writer(bits, 8, k_pack_at, inline)
 
     @inline
-    def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
+    def visit(
+        params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
+    ) -> None:
         for step in range(first, limit):
-            codes = job.plain + (index * job.weights.steps + step) * STRAND
+            codes = params.plain + (index * params.weights.steps + step) * STRAND
             for position in unroll(bits):
-                target = strand + step * line_bytes + position * job.weights.stream_bytes
+                target = strand + step * line_bytes + position * params.weights.stream_bytes
                 store(np.uint32(make_word(codes, position)), target)
 
     return _over_chunks(isa, visit)
 
 
 def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
-    line_bytes = 4 * isa.panel_rows
+    line_bytes = 4 * isa.nr
     word = inline(lambda strand, position: load(uint32, strand[0] + position * strand[1]))
-    read_group = group_reader(bits, 8, word, inline)
+    read_vector = vector_reader(bits, 8, word, inline)
 
     @inline
-    def unpack(weights: Panels, strand: Address, first: int, limit: int, codes: Address) -> None:
+    def unpack(
+        weights: PackedWeights, strand: Address, first: int, limit: int, codes: Address
+    ) -> None:
         for step in range(first, limit):
             cursor = strand + step * line_bytes, weights.stream_bytes
-            for quad in unroll(STRAND // QUAD):
-                store(np.uint32(read_group(cursor, quad)), codes + QUAD * quad)
+            for k_pack in unroll(STRAND // K_PACK):
+                store(np.uint32(read_vector(cursor, k_pack)), codes + K_PACK * k_pack)
             codes += STRAND
 
     return unpack
@@ -116,9 +120,11 @@ def read_codes(bits: int, isa: Isa) -> Task:
     unpack = _chunk_unpacker(bits, isa)
 
     @inline
-    def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
-        codes = job.plain + (index * job.weights.steps + first) * STRAND
-        unpack(job.weights, strand, first, limit, codes)
+    def visit(
+        params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
+    ) -> None:
+        codes = params.plain + (index * params.weights.steps + first) * STRAND
+        unpack(params.weights, strand, first, limit, codes)
 
     return _over_chunks(isa, visit)
 
@@ -133,10 +139,10 @@ def _strand_reader(bits: int) -> Callable[..., Tile]:
     @primitive
     def read(address: Any, stream_bytes: Any) -> Definition:
         def emit(b: Any, run: int, address: Value, stream_bytes: Value) -> Value:
-            quad, byte = np.divmod(np.arange(_RUN) + run * _RUN, QUAD)
+            k_pack, byte = np.divmod(np.arange(_RUN) + run * _RUN, K_PACK)
             words = codes = Runs.llvm(None)
-            for width, low, _ in planes(bits, 8):
-                positions, shifts = np.divmod(quad * width, 8)
+            for width, low, _ in bit_planes(bits, 8):
+                positions, shifts = np.divmod(k_pack * width, 8)
                 for position in np.unique(positions).tolist():
                     source = pointer_to(b, I32, address, stream_bytes, low + position)
                     word = fill(b, Runs.llvm, b.load(source, typ=I32))
@@ -161,36 +167,45 @@ def row_decoder(
 
     It calls `put(target, column, values)` for each run of 16 in those steps.
     """
-    lanes, line_bytes, ops = isa.panel_rows, 4 * isa.panel_rows, vector_ops(isa)
-    span = scheme.span(STRAND)
-    has_outer = bool(scheme.outer)
+    nr, line_bytes, ops = isa.nr, 4 * isa.nr, vector_ops(isa)
+    group_size = scheme.group_size(STRAND)
+    has_channel_scales = bool(scheme.channel_scales)
     read_strand = _strand_reader(field.bits)
     strand_of = _strand_finder(isa)
 
-    def fetch(slot: int) -> Term:
-        cell, grid = cell_locator(scheme, slot, isa), scheme.grids[scheme.inner[slot]]
-        size = grid.dtype.itemsize
+    def fetch(slot: int) -> Reader:
+        cell, scales = (
+            cell_locator(scheme, slot, isa),
+            scheme.scale_tensors[scheme.group_scales[slot]],
+        )
+        size = scales.dtype.itemsize
         Repeated = Vec(UNSIGNED[size], _RUN)
 
         @inline
         def code(cursor: Cursor) -> Tile:
             weights, row, column = cursor
-            address = cell(weights, row // lanes, column) + row % lanes * size
+            address = cell(weights, row // nr, column) + row % nr * size
             return convert(splat(Repeated, address), uint32)
 
         return code
 
-    value = value_decoder(scheme, field, block_terms(scheme, fetch, ops), ops)
+    value = value_decoder(scheme, field, scale_readers(scheme, fetch, ops), ops)
 
     @inline
-    def decode(weights: Panels, row: int, first: int, limit: int, target: Cursor) -> None:
+    def decode(weights: PackedWeights, row: int, first: int, limit: int, target: Cursor) -> None:
         strand = strand_of(weights, row)
-        outer = load(float32, weights.outer + 4 * row) if has_outer else np.float32(1)
+        channel_scales = (
+            load(float32, weights.channel_scales + 4 * row) if has_channel_scales else np.float32(1)
+        )
         for step in range(first, limit):
             codes = read_strand(strand + step * line_bytes, weights.stream_bytes)
             column = step * STRAND
-            left = value(row_of(codes, 0), (weights, row, column), outer)
-            right = value(row_of(codes, 1), (weights, row, column + _RUN // span * span), outer)
+            left = value(row_of(codes, 0), (weights, row, column), channel_scales)
+            right = value(
+                row_of(codes, 1),
+                (weights, row, column + _RUN // group_size * group_size),
+                channel_scales,
+            )
             put(target, column, left)
             put(target, column + _RUN, right)
 
@@ -199,7 +214,7 @@ def row_decoder(
 
 def read_values(scheme: Scheme, isa: Isa) -> Task:
     """To float32 [height, columns], by the field's complete decoder."""
-    Values, bits, line_bytes = Vec(float32, _RUN), scheme.field.bits, 4 * isa.panel_rows
+    Values, bits, line_bytes = Vec(float32, _RUN), scheme.field.bits, 4 * isa.nr
 
     @inline
     def put(line: Cursor, column: int, values: Tile) -> None:
@@ -215,11 +230,13 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
     decode = row_decoder(scheme, scheme.field, isa, put)
 
     @inline
-    def visit(job: Transfer, index: int, row: int, strand: Address, first: int, limit: int) -> None:
-        columns = job.weights.columns
+    def visit(
+        params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
+    ) -> None:
+        columns = params.weights.columns
         ahead = strand + limit * line_bytes + index % ROWS_PER_TASK * 64
         for stream in unroll(bits):  # between them, a task's rows fetch its next chunk
-            prefetch(ahead + stream * job.weights.stream_bytes)
-        decode(job.weights, row, first, limit, (job.plain + 4 * index * columns, columns))
+            prefetch(ahead + stream * params.weights.stream_bytes)
+        decode(params.weights, row, first, limit, (params.plain + 4 * index * columns, columns))
 
     return _over_chunks(isa, visit)

@@ -12,42 +12,44 @@ from tilequant_kernels.cuda.runtime.kernel import Maker
 from tilequant_kernels.cuda.runtime.strided_copy import copy
 from tilequant_kernels.cuda.runtime.views import View, dense_strides
 from tilequant_kernels.cuda.runtime.workspace import Workspace
-from tilequant_kernels.cuda.storage.layout import CHUNK, TILE, WARP, Slabs
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, PackedWeights
 from tilequant_kernels.jit.params import flatten
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.planning.problem import Problem
 
-from .configs import Blocked, FewRows, ManyRows, Mode, Patches, Plain, Variant
-from .params import Product
-from .simt import multiply_plain
+from .configs import ConvConfig, LargeMConfig, Mode, SimtConfig, SmallMConfig, Variant, WgmmaConfig
+from .params import GemmParams
+from .simt import simt_kernel
 
 
 def mode_of(plan: Plan) -> Mode:
-    rows, votes = plan.problem.listing, isinstance(plan.tuning.shape, FewRows)
+    rows, votes = plan.problem.grouping, isinstance(plan.tuning.config, SmallMConfig)
     if rows is None:
-        return "window" if plan.problem.convolution else "dense"
-    return "few routes" if votes and rows.kind == "routes" and plan.problem.m <= WARP else "listed"
+        return "conv" if plan.problem.convolution else "dense"
+    return (
+        "warp sorted" if votes and rows.kind == "routes" and plan.problem.m <= WARP else "grouped"
+    )
 
 
 def kernel_of(plan: Plan) -> tuple[Maker, tuple]:
     """The maker of a plan's kernel, and its options."""
-    problem, shape = plan.problem, plan.tuning.shape
-    make, dtype = _maker(shape), "any" if isinstance(shape, Plain) else problem.dtype
-    return make, (plan.scheme, Variant(plan.field, dtype, mode_of(plan), problem.across), shape)
+    problem, shape = plan.problem, plan.tuning.config
+    make, dtype = _maker(shape), "any" if isinstance(shape, SimtConfig) else problem.dtype
+    return make, (plan.scheme, Variant(plan.field, dtype, mode_of(plan), problem.transposed), shape)
 
 
 def _maker(shape: tuple) -> Maker:
-    if isinstance(shape, Plain):
-        return multiply_plain
+    if isinstance(shape, SimtConfig):
+        return simt_kernel
     from .sm80 import conv, large_m, small_m  # which the simulator cannot import
     from .sm90 import kernel
 
     makers: dict[type, Maker] = {
-        FewRows: small_m.multiply_few_rows,
-        Blocked: large_m.multiply_blocked,
-        ManyRows: kernel.multiply_many_rows,
-        Patches: conv.multiply_patches,
+        SmallMConfig: small_m.small_m_kernel,
+        LargeMConfig: large_m.large_m_kernel,
+        WgmmaConfig: kernel.wgmma_kernel,
+        ConvConfig: conv.conv_kernel,
     }
     return makers[type(shape)]
 
@@ -55,31 +57,43 @@ def _maker(shape: tuple) -> Maker:
 class DeviceProduct:
     """A dense plan, compiled and bound to a matrix."""
 
-    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan, rows: Any = 0) -> None:
+    def __init__(self, k_tiles: PackedWeights, prescale: int, plan: Plan, rows: Any = 0) -> None:
         self._problem = plan.problem
         self._gpu = plan.device
         self._dtype = np.dtype(plan.problem.dtype)
         self._tiling, self._context = plan.tuning, runtime.using(plan.device.name)
-        shape, splits, (m, n, k) = plan.tuning.shape, plan.tuning.splits, plan.problem[:3]
-        conv, is_plain = plan.problem.convolution, isinstance(shape, Plain)
-        self._width, self._is_mapped = conv.channels if conv else k, isinstance(shape, ManyRows)
+        shape, split_k, (m, n, k) = plan.tuning.config, plan.tuning.split_k, plan.problem[:3]
+        conv, is_plain = plan.problem.convolution, isinstance(shape, SimtConfig)
+        self._width, self._is_mapped = conv.channels if conv else k, isinstance(shape, WgmmaConfig)
         self._x_piece = 1 if is_plain else 16
-        self._out_piece = 1 if is_plain or conv or plan.problem.listing else 4
+        self._out_piece = 1 if is_plain or conv or plan.problem.grouping else 4
 
-        self._segments = self._most_segments(plan.problem)
-        straddles = plan.problem.listing and not plan.problem.across and n % TILE
-        across = ceil_div(n + (TILE - 1) * bool(straddles), shape.rows * plan.tuning.teams)
-        self._blocks = self._segments * across * (splits if self._is_mapped else 1) if m * n else 0
-        if self._is_mapped and splits == 1:  # resident blocks take the jobs in turn
-            self._blocks = min(self._blocks, plan.device.processors * shape.resident)
-        sizes = KINDS[self._dtype], self._segments if conv else m, n, k, across, splits, normaliser
-        self._fixed, self._rows = (*sizes, slabs), rows
+        self._m_blocks = self._most_m_blocks(plan.problem)
+        straddles = plan.problem.grouping and not plan.problem.transposed and n % TILE_N
+        transposed = ceil_div(
+            n + (TILE_N - 1) * bool(straddles), shape.rows * plan.tuning.warpgroups
+        )
+        self._blocks = (
+            self._m_blocks * transposed * (split_k if self._is_mapped else 1) if m * n else 0
+        )
+        if self._is_mapped and split_k == 1:  # resident blocks take the jobs in turn
+            self._blocks = min(self._blocks, plan.device.processors * shape.occupancy)
+        sizes = (
+            KINDS[self._dtype],
+            self._m_blocks if conv else m,
+            n,
+            k,
+            transposed,
+            split_k,
+            prescale,
+        )
+        self._fixed, self._rows = (*sizes, k_tiles), rows
         make, options = kernel_of(plan)
         with self._context:
             self._launch: Any = runtime.launcher(plan.device, make, *options)
 
-    def _most_segments(self, problem: Problem) -> int:
-        return ceil_div(problem.m, self._tiling.shape.tokens)
+    def _most_m_blocks(self, problem: Problem) -> int:
+        return ceil_div(problem.m, self._tiling.config.block_m)
 
     def __call__(
         self,
@@ -116,7 +130,7 @@ class DeviceProduct:
                 )
                 biasing = bias.address, stride, pitch, KINDS[bias.dtype]
             places = source.address, x_pitch, target.address, out_pitch
-            self._run(Product._make((*places, *biasing, *self._fixed, self._rows)), space, table)
+            self._run(GemmParams._make((*places, *biasing, *self._fixed, self._rows)), space, table)
             if target is not out:
                 copy(self._gpu, target, out, space.stream, addend)
 
@@ -126,13 +140,13 @@ class DeviceProduct:
         out_pitch = self._pitch(out, self._problem.n, self._out_piece)
         if x_pitch is None or out_pitch is None:
             return None
-        job = 0, x_pitch, 0, out_pitch, 0, 0, 0, 0, *flatten(self._fixed), 0
+        params = 0, x_pitch, 0, out_pitch, 0, 0, 0, 0, *flatten(self._fixed), 0
         if not self._is_mapped:
-            return self._launch.prepared(job, self._blocks, 1, None)
-        box = self._problem.m, self._problem.k, 2 * x_pitch, self._tiling.shape.tokens
+            return self._launch.prepared(params, self._blocks, 1, None)
+        box = self._problem.m, self._problem.k, 2 * x_pitch, self._tiling.config.block_m
         describe = self._launch.tensor_map
         return self._launch.prepared(
-            job, self._blocks, self._tiling.splits, lambda x: describe(x, *box)
+            params, self._blocks, self._tiling.split_k, lambda x: describe(x, *box)
         )
 
     def from_host(
@@ -160,17 +174,19 @@ class DeviceProduct:
             space.take(prod(leading) * pitch * size), view.shape, strides, self._dtype
         ), pitch
 
-    def _run(self, job: Product, space: Workspace, table: Any) -> None:
+    def _run(self, params: GemmParams, space: Workspace, table: Any) -> None:
         if self._is_mapped:
-            self._run_mapped(job, job.x, (job.m, job.k), job.x_pitch, space.stream)
+            self._run_mapped(params, params.x, (params.m, params.k), params.x_pitch, space.stream)
         else:
-            self._launch(job, self._blocks, space.stream)
+            self._launch(params, self._blocks, space.stream)
 
     def _run_mapped(
-        self, job: tuple, x: int, shape: tuple[int, int], pitch: int, stream: int
+        self, params: tuple, x: int, shape: tuple[int, int], pitch: int, stream: int
     ) -> None:
-        described = self._launch.tensor_map(x, *shape, 2 * pitch, self._tiling.shape.tokens)
-        self._launch(job, self._blocks, stream, cluster=self._tiling.splits, tensor_map=described)
+        described = self._launch.tensor_map(x, *shape, 2 * pitch, self._tiling.config.block_m)
+        self._launch(
+            params, self._blocks, stream, cluster=self._tiling.split_k, tensor_map=described
+        )
 
 
 def uploaded(array: np.ndarray, space: Workspace) -> View:
@@ -182,35 +198,37 @@ def uploaded(array: np.ndarray, space: Workspace) -> View:
 class RoundedProduct(DeviceProduct):
     """Rounds `x` to 8 bits in scratch memory, and multiplies that."""
 
-    def __init__(self, slabs: Slabs, normaliser: int, plan: Plan) -> None:
-        from tilequant_kernels.cuda.gemm.sm90.quantize_x import round_rows
+    def __init__(self, k_tiles: PackedWeights, prescale: int, plan: Plan) -> None:
+        from tilequant_kernels.cuda.gemm.sm90.quantize_x import quantize_rows
 
-        super().__init__(slabs, normaliser, plan)
+        super().__init__(k_tiles, prescale, plan)
         with self._context:
             self._round = runtime.launcher(
-                plan.device, round_rows, plan.problem.dtype, plan.activations
+                plan.device, quantize_rows, plan.problem.dtype, plan.activations
             )
 
     def in_place(self, x: View, out: View) -> None:
         return None  # it always needs scratch
 
-    def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        pitch = round_up(job.k, CHUNK)
-        rounded = space.take(job.m * pitch + 4 * round_up(job.m, self._tiling.shape.tokens))
-        scales = rounded + job.m * pitch
-        self._round((job.x, job.x_pitch, job.k, rounded, pitch, scales), job.m, space.stream)
+    def _run(self, params: GemmParams, space: Workspace, table: Any) -> None:
+        pitch = round_up(params.k, BLOCK_K)
+        rounded = space.take(params.m * pitch + 4 * round_up(params.m, self._tiling.config.block_m))
+        scales = rounded + params.m * pitch
+        self._round(
+            (params.x, params.x_pitch, params.k, rounded, pitch, scales), params.m, space.stream
+        )
         # The copy engine is told of 16-bit elements, whatever they hold.
         self._run_mapped(
-            job._replace(rows=scales), rounded, (job.m, pitch // 2), pitch // 2, space.stream
+            params._replace(rows=scales), rounded, (params.m, pitch // 2), pitch // 2, space.stream
         )
 
 
 class DeviceConvolution(DeviceProduct):
-    def _most_segments(self, problem: Problem) -> int:
+    def _most_m_blocks(self, problem: Problem) -> int:
         assert problem.convolution is not None
-        return problem.convolution.patches(self._tiling.patch)
+        return problem.convolution.out_tiles(self._tiling.out_tile)
 
-    def _run(self, job: Product, space: Workspace, table: Any) -> None:
-        _, warps, _, teams, nbytes = self._tiling
-        extents = {"threads": WARP * warps * teams, "shared_bytes": nbytes} if nbytes else {}
-        self._launch(job, self._blocks, space.stream, **extents)
+    def _run(self, params: GemmParams, space: Workspace, table: Any) -> None:
+        _, warps, _, warpgroups, nbytes = self._tiling
+        extents = {"threads": WARP * warps * warpgroups, "shared_bytes": nbytes} if nbytes else {}
+        self._launch(params, self._blocks, space.stream, **extents)

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels.cuda.intrinsics.portable import device, load
-from tilequant_kernels.cuda.storage.layout import NO_SLABS, Slabs
+from tilequant_kernels.cuda.storage.layout import NO_WEIGHTS, PackedWeights
 from tilequant_kernels.jit.casts import i64
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.planning.problem import INVALID
 
 
-class Product(NamedTuple):
+class GemmParams(NamedTuple):
     """`out = x @ weights + bias`. Pitches and strides are in elements, and `bias` may be null.
 
     blocks_across  the blocks of threads that share a segment, side by side along N
     normaliser     the bits of a power of two that brings every weight within one
-    rows           a `Listed` or a `Window`, if the mode has one; or the scales of a rounded `x`
+    rows           a `GroupTables` or a `Im2col`, if the mode has one; or the scales of a
+    rounded `x`
 
     The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
     zeros, and dense rows of `out` in pieces of 4. The wgmma kernel gets a tensor map as `x`.
@@ -34,23 +35,23 @@ class Product(NamedTuple):
     m: int
     n: int
     k: int
-    blocks_across: int
-    splits: int
-    normaliser: int
-    weights: Slabs
+    n_blocks: int
+    split_k: int
+    prescale: int
+    weights: PackedWeights
     rows: Any
 
 
-class Listed(NamedTuple):
+class GroupTables(NamedTuple):
     """int64 arrays: the count of segments, the segments, and each position's two rows."""
 
     total: Address
-    segments: Address
+    m_blocks: Address
     order: Address
     sources: Address
 
 
-class Segment(NamedTuple):
+class MBlock(NamedTuple):
     """`rows` rows, from `position` in the product's order.
 
     matrix         which of the stack; `PADDING` or `INVALID` sum nothing, and fill their rows
@@ -71,14 +72,14 @@ class Segment(NamedTuple):
     origin: int
 
 
-SEGMENT_BYTES = 8 * len(Segment._fields)
+M_BLOCK_BYTES = 8 * len(MBlock._fields)
 
 
-def example_with(rows: Any) -> Product:
-    return Product._make([*[0] * (len(Product._fields) - 2), NO_SLABS, rows])
+def example_with(rows: Any) -> GemmParams:
+    return GemmParams._make([*[0] * (len(GemmParams._fields) - 2), NO_WEIGHTS, rows])
 
 
-class Table(NamedTuple):
+class IndexTable(NamedTuple):
     """Routes or ends: integers of `size` bytes. The first axis has `stride` bytes."""
 
     address: Address = 0
@@ -87,10 +88,10 @@ class Table(NamedTuple):
     stride: int = 0
 
 
-class FewRoutes(NamedTuple):
+class WarpRoutes(NamedTuple):
     """Routes that the product reads itself. `sharing` of them in a row read one row of `x`."""
 
-    table: Table
+    table: IndexTable
     slot_stride: int
     slots: int
     sharing: int
@@ -98,7 +99,7 @@ class FewRoutes(NamedTuple):
 
 
 @device
-def table_entry(table: Table, offset: int) -> int:
+def table_entry(table: IndexTable, offset: int) -> int:
     address, bits = table.address + offset, 8 * table.size
     if table.size == 8:
         value = load(np.int64, address)

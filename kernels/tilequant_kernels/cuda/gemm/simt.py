@@ -14,25 +14,25 @@ from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers, store_float
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.dense_io import corner_of
-from tilequant_kernels.cuda.storage.layout import SLAB, SLOTS, TILE, WARP
+from tilequant_kernels.cuda.storage.layout import SLOTS, TILE_K, TILE_N, WARP
 from tilequant_kernels.cuda.storage.readers import NO_VALUES, strand_decoder
 from tilequant_kernels.jit.unroll import unroll
 
 from .addressing import addressing, bias_of
-from .configs import Plain, Variant
-from .params import Product
+from .configs import SimtConfig, Variant
+from .params import GemmParams
 
 SIDE_BY_SIDE = 4  # the outputs along N that one thread sums
 
 
-def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Plain) -> Kernel:
-    tokens, threads, across = shape.tokens, shape.threads, variant.across
-    example, segments, segment_at, _, target_of, element = addressing(variant.mode, tokens)
-    lines = SLAB // SIDE_BY_SIDE  # threads along N
-    down = tokens * lines // threads
+def simt_kernel(capability: int, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
+    block_m, threads, transposed = config.block_m, config.threads, variant.transposed
+    example, m_blocks, m_block_at, _, target_of, element = addressing(variant.mode, block_m)
+    lines = TILE_K // SIDE_BY_SIDE  # threads along N
+    down = block_m * lines // threads
     zeros = (np.float32(0),) * (down * SIDE_BY_SIDE)
     # The odd pitch spreads a column over the banks.
-    w_shape, x_shape = (SLAB, SLAB + 1), (tokens, SLAB + 1)
+    w_shape, x_shape = (TILE_K, TILE_K + 1), (block_m, TILE_K + 1)
 
     decode = strand_decoder(scheme, variant.field, ops_for(capability))
 
@@ -40,32 +40,32 @@ def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Pla
     def put(stage: Any, values: Any, corner: tuple[int, int], low: int, high: int) -> None:
         for slot in unroll(STRAND):
             row, column = corner[0] + SLOTS[slot][0], corner[1] + SLOTS[slot][1]
-            output, summed = (column, row) if across else (row, column)
+            output, summed = (column, row) if transposed else (row, column)
             stage[output, summed] = values[slot] if low <= summed < high else np.float32(0)
 
-    def kernel(job: Product) -> None:
-        thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, job.blocks_across)
+    def kernel(params: GemmParams) -> None:
+        thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, params.n_blocks)
         w_stage = cuda.shared.array(w_shape, np.float32)
         x_stage = cuda.shared.array(x_shape, np.float32)
-        if number >= segments(job):
+        if number >= m_blocks(params):
             return
-        segment, totals = segment_at(job, number), registers(zeros)
+        m_block, totals = m_block_at(params, number), registers(zeros)
         (warp, lane), (group, line) = divmod(thread, WARP), divmod(thread, lines)
-        first = segment.first // TILE * TILE + block * SLAB
+        first = m_block.first // TILE_N * TILE_N + block * TILE_K
 
-        for start in range(segment.low // SLAB * SLAB, segment.high, SLAB):
-            left, top = (first, start) if across else (start, first)
+        for start in range(m_block.low // TILE_K * TILE_K, m_block.high, TILE_K):
+            left, top = (first, start) if transposed else (start, first)
             values, corner = registers(NO_VALUES), corner_of(lane, 0, warp)
-            decode(job.weights, left // SLAB, top // TILE + warp, lane, values)
-            put(w_stage, values, corner, segment.low - start, segment.high - start)
-            for cell in range(thread, tokens * SLAB, threads):
-                token, column = divmod(cell, SLAB)
+            decode(params.weights, left // TILE_K, top // TILE_N + warp, lane, values)
+            put(w_stage, values, corner, m_block.low - start, m_block.high - start)
+            for cell in range(thread, block_m * TILE_K, threads):
+                token, column = divmod(cell, TILE_K)
                 x_stage[token, column] = 0
-                if token < segment.rows and segment.low <= start + column < segment.high:
-                    x_stage[token, column] = element(job, segment, token, start + column)
+                if token < m_block.rows and m_block.low <= start + column < m_block.high:
+                    x_stage[token, column] = element(params, m_block, token, start + column)
             cuda.syncthreads()
             sums = registers(zeros)  # summing each stage apart keeps long rows accurate
-            for column in range(SLAB):
+            for column in range(TILE_K):
                 for at in unroll(down * SIDE_BY_SIDE):
                     x = x_stage[group * down + at // SIDE_BY_SIDE, column]
                     sums[at] = fma(x, w_stage[line + at % SIDE_BY_SIDE * lines, column], sums[at])
@@ -77,11 +77,11 @@ def multiply_plain(capability: int, scheme: Scheme, variant: Variant, shape: Pla
             token, offset = group * down + at // SIDE_BY_SIDE, line + at % SIDE_BY_SIDE * lines
             x_stage[token, offset] = totals[at]
         cuda.syncthreads()
-        for cell in range(thread, tokens * SLAB, threads):
-            token, offset = divmod(cell, SLAB)
-            row, column = target_of(job, segment, token), first + offset - segment.first
-            if row >= 0 and 0 <= column < job.n:
-                total = x_stage[token, offset] + bias_of(job, segment, column)
-                store_float(total, job.out, row * job.out_pitch + column, job.kind)
+        for cell in range(thread, block_m * TILE_K, threads):
+            token, offset = divmod(cell, TILE_K)
+            row, column = target_of(params, m_block, token), first + offset - m_block.first
+            if row >= 0 and 0 <= column < params.n:
+                total = x_stage[token, offset] + bias_of(params, m_block, column)
+                store_float(total, params.out, row * params.out_pitch + column, params.kind)
 
     return Kernel(kernel, example, threads)

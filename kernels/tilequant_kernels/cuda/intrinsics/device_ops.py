@@ -21,9 +21,9 @@ __all__ = [
     "device",
     "exchange",
     "fma",
-    "follower",
     "load",
     "ops_for",
+    "pdl_waiter",
     "registers",
     "store",
     "store_four",
@@ -50,8 +50,8 @@ def _loader(space: int) -> Callable[..., Any]:
 load, load_shared = _loader(_GLOBAL), _loader(_SHARED)
 
 
-def follower(capability: int) -> Callable[[], None]:
-    """Make `follow()`, which lets the next kernel start, and waits for the last one to end."""
+def pdl_waiter(capability: int) -> Callable[[], None]:
+    """Make `pdl_wait()`, which lets the next kernel start, and waits for the last one to end."""
     return ptx("griddepcontrol.launch_dependents; griddepcontrol.wait;" * (capability >= 90))
 
 

@@ -21,7 +21,7 @@ permute_bytes = ptx("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
 lane_zero_has = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")  # ptxas knows it is uniform
 
 
-class Halves(NamedTuple):
+class Half2(NamedTuple):
     """Arithmetic on pairs of 16-bit floats. sm_80 has only `fma` for bfloat16, so all use that."""
 
     number: FloatFormat
@@ -37,11 +37,11 @@ class Halves(NamedTuple):
 
 
 @functools.cache
-def halves_of(dtype: str) -> Halves:
+def half2_of(dtype: str) -> Half2:
     number, name = (F16, "f16") if dtype == "float16" else (BF16, "bf16")
     operands = f"{vector(0, 4)}, {vector(4, 4)}, {vector(8, 2)}, {vector(10, 4)}"
     mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {operands};"
-    return Halves(
+    return Half2(
         number,
         name,
         fma=ptx(f"fma.rn.{name}x2 $0, $1, $2, $3;", "r", "rrr", pure=True),
@@ -174,25 +174,25 @@ _TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between
 take_turn, give_turn = ptx(_TAKE_TURN.format(0), "", "r"), ptx(_GIVE_TURN.format(0), "", "r")
 
 
-def wgmma(halves: Halves, tokens: int) -> Instruction:
-    """Make `sums = multiply(sums, a, descriptor of b)`, m64 by `tokens` by k16."""
-    count = tokens // 2
+def wgmma(half2: Half2, block_m: int) -> Instruction:
+    """Make `sums = multiply(sums, a, descriptor of b)`, m64 by `block_m` by k16."""
+    count = block_m // 2
     operands = f"{vector(0, count)}, {vector(2 * count, 4)}, ${2 * count + 4}"
-    shape = f"m64n{tokens}k16.f32.{halves.name}.{halves.name}"
+    shape = f"m64n{block_m}k16.f32.{half2.name}.{half2.name}"
     text = f"wgmma.mma_async.sync.aligned.{shape} {operands}, 1, 1, 1, 0;"
     return ptx(text, "f" * count, "rrrrl", tied=True)
 
 
-def byte_wgmma(weights: str, tokens: int) -> Instruction:
+def byte_wgmma(weights: str, block_m: int) -> Instruction:
     """Make `sums = multiply(16 registers of a, descriptor of b, my turn, the other's turn)`.
 
     It sums a chunk in its team's turn, hands the turn over, and waits for the sums.
     """
-    count, is_int8 = tokens // 2, weights == "s8"
+    count, is_int8 = block_m // 2, weights == "s8"
     types, signs = ("s32.s8.s8", "") if is_int8 else (f"f32.{weights}.e4m3", ", 1, 1")
     steps = (
         f"add.s64 b, ${count + 16}, {2 * step};"
-        f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.{types} {vector(0, count)}, "
+        f"wgmma.mma_async.sync.aligned.m64n{block_m}k32.{types} {vector(0, count)}, "
         f"{vector(count + 4 * step, 4)}, b, {int(step > 0)}{signs};"
         for step in range(4)
     )

@@ -68,7 +68,7 @@ def to_half(value: np.float32) -> np.uint16:
     return np.float16(value).view(np.uint16)
 
 
-def follower(capability: int) -> Callable[[], None]:
+def pdl_waiter(capability: int) -> Callable[[], None]:
     return lambda: None
 
 

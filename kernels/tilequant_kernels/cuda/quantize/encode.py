@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from tilequant_kernels.codec.block_scales import Term
+from tilequant_kernels.codec.block_scales import Reader
 from tilequant_kernels.codec.decoders import Lanes, Ops
 from tilequant_kernels.codec.encode.recipes import Recipe, has_tensor_scale
 from tilequant_kernels.codec.encode.request import Encoding, Report
@@ -45,20 +45,20 @@ from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.runtime.views import View
 from tilequant_kernels.cuda.storage.dense_io import NO_DENSE, WARPS, Dense, corner_of, values_loader
 from tilequant_kernels.cuda.storage.layout import (
-    CHUNK,
-    NO_SLABS,
+    BLOCK_K,
+    MMA_K,
+    NO_WEIGHTS,
     QUAD,
-    STEP,
-    TILE,
+    TILE_N,
     WARP,
-    Geometry,
-    Slabs,
+    PackedWeights,
+    TileLayout,
 )
 from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
 from tilequant_kernels.cuda.storage.readers import NO_VALUES
-from tilequant_kernels.cuda.storage.writers import header_storer, strand_storer
+from tilequant_kernels.cuda.storage.writers import scales_storer, strand_storer
 from tilequant_kernels.jit.casts import i64, u32
-from tilequant_kernels.jit.params import MAX_GRIDS, WHOLE_ROW, Address
+from tilequant_kernels.jit.params import MAX_SCALE_TENSORS, WHOLE_ROW, Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
@@ -69,18 +69,18 @@ _FAR = np.float32(2.0**60)
 _to_bits = ops_for(0).to_bits
 
 
-class Job(NamedTuple):
+class EncodeParams(NamedTuple):
     """`keys` is uint32 [rows, blocks, 2]: of each block's negated low, and of its high."""
 
     x: Dense
     keys: Address
-    weights: Slabs = NO_SLABS
-    first_tile: int = 0
+    weights: PackedWeights = NO_WEIGHTS
+    first_n_tile: int = 0
     report: Address = 0
     tensor_scale_bits: int = 0
 
 
-NO_JOB = Job(NO_DENSE, 0)
+NO_ENCODE_PARAMS = EncodeParams(NO_DENSE, 0)
 
 
 def _to_key(bits: Lanes) -> Lanes:
@@ -96,27 +96,27 @@ to_key, from_key = device(_to_key), device(_from_key)
 
 
 @device
-def _place_of(job: Job) -> tuple[int, int, int]:
+def _place_of(params: EncodeParams) -> tuple[int, int, int]:
     """The thread's tile, chunk and lane."""
     warp, lane = divmod(cuda.threadIdx.x, WARP)
-    chunks = u32((job.x.columns + CHUNK - 1) // CHUNK)
-    tile, chunk = divmod(u32(cuda.blockIdx.x * WARPS + warp), chunks)
-    return i64(tile), i64(chunk), lane
+    k_blocks = u32((params.x.columns + BLOCK_K - 1) // BLOCK_K)
+    n_tile, k_block = divmod(u32(cuda.blockIdx.x * WARPS + warp), k_blocks)
+    return i64(n_tile), i64(k_block), lane
 
 
 @device
-def _slot_of(span: int, part: int, row: int, index: int) -> int:
+def _slot_of(group_size: int, part: int, row: int, index: int) -> int:
     """Where a lane holds its `index`-th value of one row, in a chunk's `part`-th span."""
-    step, within = divmod(part * span // QUAD + index, STEP // QUAD)
+    step, within = divmod(part * group_size // QUAD + index, MMA_K // QUAD)
     return 8 * step + within // 2 * 4 + 2 * row + within % 2
 
 
 @device
-def _keys_of(values: Any, span: int, part: int, row: int) -> tuple[int, int]:
+def _keys_of(values: Any, group_size: int, part: int, row: int) -> tuple[int, int]:
     """The least and the greatest of a span. Past the matrix it has zeros, which change no scale."""
     low, high = u32(_WORD), u32(0)
-    for index in unroll(span // QUAD):
-        key = u32(to_key(i64(_to_bits(values[_slot_of(span, part, row, index)]))))
+    for index in unroll(group_size // QUAD):
+        key = u32(to_key(i64(_to_bits(values[_slot_of(group_size, part, row, index)]))))
         low, high = min(low, key), max(high, key)
     for turn in unroll(2):
         low, high = min(low, exchange(low, 1 << turn)), max(high, exchange(high, 1 << turn))
@@ -124,28 +124,28 @@ def _keys_of(values: Any, span: int, part: int, row: int) -> tuple[int, int]:
 
 
 @device
-def _keys_at(job: Job, length: int, row: int, column: int) -> Address:
+def _keys_at(params: EncodeParams, length: int, row: int, column: int) -> Address:
     """Null outside the matrix."""
-    across = (job.x.columns - 1) // length + 1
-    is_inside = row < job.x.rows and column < job.x.columns
-    return job.keys + 8 * (row * across + column // length) if is_inside else 0
+    blocks = (params.x.columns - 1) // length + 1
+    is_inside = row < params.x.rows and column < params.x.columns
+    return params.keys + 8 * (row * blocks + column // length) if is_inside else 0
 
 
 def measure_blocks(capability: int, length: int, kind: int) -> Kernel:
-    load_values, span, no_values = values_loader(kind), gcd(length, CHUNK), 2 * NO_VALUES
+    load_values, group_size, no_values = values_loader(kind), gcd(length, BLOCK_K), 2 * NO_VALUES
 
-    def kernel(job: Job) -> None:
-        (tile, chunk, lane), values = _place_of(job), registers(no_values)
-        load_values(values, job.x, chunk, tile, lane)
-        for at in unroll(2 * CHUNK // span):
-            (part, row), top = divmod(at, 2), corner_of(lane, 0, tile)[0]
-            low, high = _keys_of(values, span, part, row)
-            keys = _keys_at(job, length, top + row, chunk * CHUNK + part * span)
+    def kernel(params: EncodeParams) -> None:
+        (n_tile, k_block, lane), values = _place_of(params), registers(no_values)
+        load_values(values, params.x, k_block, n_tile, lane)
+        for at in unroll(2 * BLOCK_K // group_size):
+            (part, row), top = divmod(at, 2), corner_of(lane, 0, n_tile)[0]
+            low, high = _keys_of(values, group_size, part, row)
+            keys = _keys_at(params, length, top + row, k_block * BLOCK_K + part * group_size)
             if keys and (SIMULATED or lane % QUAD == 0):
                 atomic_max(keys, low ^ _WORD)
                 atomic_max(keys + 4, high)
 
-    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=4)
+    return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=4)
 
 
 class _HeldCells(Cells):
@@ -154,11 +154,11 @@ class _HeldCells(Cells):
     def __init__(self, scheme: Scheme, ops: Ops) -> None:
         self.scheme, self.ops = scheme, ops
 
-    def get(self, position: int) -> Term:
+    def get(self, position: int) -> Reader:
         return device(lambda block: i64(block.number[0][block.number[1] + position]))
 
     def put(self, position: int) -> Callable[[Block, int], None]:
-        mask = (1 << self.scheme.grids[position].field.bits) - 1
+        mask = (1 << self.scheme.scale_tensors[position].field.bits) - 1
 
         @device
         def put(block: Any, code: int) -> None:
@@ -189,16 +189,20 @@ def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
 def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> Callable[..., bool]:
     """Make `held = code_block(block, low, high, values, codes, place)`, for one span of one row."""
     scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
-    from_bits, nothing, span = ops.from_bits, np.float32(0), gcd(scheme.grids[0].block or 0, CHUNK)
+    from_bits, nothing, group_size = (
+        ops.from_bits,
+        np.float32(0),
+        gcd(scheme.scale_tensors[0].block or 0, BLOCK_K),
+    )
     nearest_code = (
         bisecting_rounder(scheme.levels, ops) if scheme.codebook else nearest(scheme, ops).code
     )
     owner_code = owner_rounder(scheme, recipe.ties if is_owners else "up", ops)
-    is_two_level, put_last = has_tensor_scale(scheme), cells.put(len(scheme.grids) - 1)
+    is_two_level, put_last = has_tensor_scale(scheme), cells.put(len(scheme.scale_tensors) - 1)
 
     @device
     def value_at(block: Block, offset: int) -> np.float32:
-        x, column = block.job.x, block.column + offset
+        x, column = block.params.x, block.column + offset
         is_inside = block.row < x.rows and column < x.columns
         return load_float(x.address, block.row * x.columns + column, kind) if is_inside else nothing
 
@@ -208,14 +212,14 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
     def code_block(
         block: Block, low: int, high: int, values: Any, codes: Any, place: tuple
     ) -> bool:
-        tensor_scale = from_bits(block.job.tensor_scale_bits)
+        tensor_scale = from_bits(block.params.tensor_scale_bits)
         if is_two_level:
-            put_last(block, block.job.tensor_scale_bits)
+            put_last(block, block.params.tensor_scale_bits)
         held, factor, origin = rule(block, from_bits(low), from_bits(high), tensor_scale)
         step, zero, offset = line(block)
         divisor = _divisor_of(step)
-        for index in unroll(span // QUAD):
-            slot = _slot_of(span, place[0], place[1], index)
+        for index in unroll(group_size // QUAD):
+            slot = _slot_of(group_size, place[0], place[1], index)
             if is_owners:
                 codes[slot] = owner_code(values[slot], factor, origin)
             else:
@@ -228,68 +232,76 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
 def encode_blocks(
     capability: int, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool, is_measured: bool
 ) -> Kernel:
-    length = scheme.grids[0].block or WHOLE_ROW
-    load_values, span = values_loader(kind), gcd(length, CHUNK)
+    length = scheme.scale_tensors[0].block or WHOLE_ROW
+    load_values, group_size = values_loader(kind), gcd(length, BLOCK_K)
     code_block = _block_coder(_HeldCells(scheme, ops_for(capability)), recipe, kind, sums_halves)
     held_code = device(
-        lambda cells, at, row, column: cells[(column // span * 2 + row) * MAX_GRIDS + at]
+        lambda cells, at, row, column: cells[
+            (column // group_size * 2 + row) * MAX_SCALE_TENSORS + at
+        ]
     )
-    store_strand = strand_storer(Geometry.of(scheme))
-    store_header = header_storer(capability, scheme, held_code)
+    store_strand = strand_storer(TileLayout.of(scheme))
+    store_scales = scales_storer(capability, scheme, held_code)
     no_values, no_codes = 2 * NO_VALUES, (u32(0),) * 2 * STRAND
-    no_cells = (u32(0),) * (2 * CHUNK // span * MAX_GRIDS)
+    no_cells = (u32(0),) * (2 * BLOCK_K // group_size * MAX_SCALE_TENSORS)
 
     @device
-    def range_of(job: Job, values: Any, block: Block, place: tuple[int, int]) -> tuple[int, int]:
+    def range_of(
+        params: EncodeParams, values: Any, block: Block, place: tuple[int, int]
+    ) -> tuple[int, int]:
         low = high = _SIGN  # the key of zero
-        keys = _keys_at(job, length, block.row, block.column)
+        keys = _keys_at(params, length, block.row, block.column)
         if not is_measured:
-            low, high = _keys_of(values, span, place[0], place[1])
+            low, high = _keys_of(values, group_size, place[0], place[1])
         elif keys:
             low, high = i64(load(np.uint32, keys)) ^ _WORD, i64(load(np.uint32, keys + 4))
         return from_key(low), from_key(high)
 
-    def kernel(job: Job) -> None:
-        tile, chunk, lane = _place_of(job)
-        if tile * TILE >= job.x.rows:
+    def kernel(params: EncodeParams) -> None:
+        n_tile, k_block, lane = _place_of(params)
+        if n_tile * TILE_N >= params.x.rows:
             return
         values, codes, cells = registers(no_values), registers(no_codes), registers(no_cells)
-        load_values(values, job.x, chunk, tile, lane)
-        greatest, refused, top = u32(0), u32(0), corner_of(lane, 0, tile)[0]
-        for at in unroll(2 * CHUNK // span):
+        load_values(values, params.x, k_block, n_tile, lane)
+        greatest, refused, top = u32(0), u32(0), corner_of(lane, 0, n_tile)[0]
+        for at in unroll(2 * BLOCK_K // group_size):
             part, row = divmod(at, 2)
             block = Block(
-                job, top + row, chunk * CHUNK + part * span, span, (cells, at * MAX_GRIDS)
+                params,
+                top + row,
+                k_block * BLOCK_K + part * group_size,
+                group_size,
+                (cells, at * MAX_SCALE_TENSORS),
             )
-            low, high = range_of(job, values, block, (part, row))
+            low, high = range_of(params, values, block, (part, row))
             peak = max(u32(low & MAGNITUDE), u32(high & MAGNITUDE))
             is_finite = peak < EXPONENT  # if not, the call will be refused
             held = code_block(block, low * is_finite, high * is_finite, values, codes, (part, row))
             greatest, refused = max(greatest, peak), max(refused, u32(0 if held else peak))
         if greatest > _NOTABLE or refused:
-            atomic_max(job.report, greatest)
-            atomic_max(job.report + 4, refused)
+            atomic_max(params.report, greatest)
+            atomic_max(params.report + 4, refused)
 
-        weights, tile = job.weights, job.first_tile + tile
-        store_strand(codes, 0, weights, 2 * chunk, tile, lane)
-        if 2 * chunk + 1 < weights.slabs:
-            store_strand(codes, STRAND, weights, 2 * chunk + 1, tile, lane)
+        weights, n_tile = params.weights, params.first_n_tile + n_tile
+        store_strand(codes, 0, weights, 2 * k_block, n_tile, lane)
+        if 2 * k_block + 1 < weights.k_tiles:
+            store_strand(codes, STRAND, weights, 2 * k_block + 1, n_tile, lane)
         if lane % QUAD == 0:
-            store_header(cells, weights, chunk, tile, lane // QUAD)
+            store_scales(cells, weights, k_block, n_tile, lane // QUAD)
 
     # On an H100 a fifth block gains up to 7%, spills and all. A codebook's search loses as much.
-    resident = 5 if capability == 90 and not scheme.codebook else 4
-    return Kernel(kernel, NO_JOB, WARP * WARPS, resident=resident)
+    occupancy = 5 if capability == 90 and not scheme.codebook else 4
+    return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=occupancy)
 
 
 def _blocks(x: View) -> int:
-    return ceil_div(ceil_div(x.shape[0], TILE) * ceil_div(x.shape[1], CHUNK), WARPS)
+    return ceil_div(ceil_div(x.shape[0], TILE_N) * ceil_div(x.shape[1], BLOCK_K), WARPS)
 
 
 def _measure(gpu: Device, x: View, length: int | None, keys: Address, nbytes: int) -> None:
     runtime.clear(keys, nbytes)
     measure = runtime.launcher(gpu, measure_blocks, length or WHOLE_ROW, KINDS[x.dtype])
-    measure(Job(Dense(x.address, *x.shape), keys), _blocks(x))
+    measure(EncodeParams(Dense(x.address, *x.shape), keys), _blocks(x))
 
 
 def block_ranges(gpu: Device, x: View, length: int | None) -> np.ndarray:
@@ -308,8 +320,8 @@ def encode_band(
     x: View, encoding: Encoding, ranges: np.ndarray | None, target: DeviceMatrix, first_row: int
 ) -> Report:
     """Encode dense rows into `target`, taking the blocks' `ranges` as given if there are any."""
-    (rows, columns), gpu, first = x.shape, target.gpu, encoding.scheme.grids[0]
-    is_measured = ranges is not None or bool(CHUNK % (first.block or WHOLE_ROW)) or SIMULATED
+    (rows, columns), gpu, first = x.shape, target.gpu, encoding.scheme.scale_tensors[0]
+    is_measured = ranges is not None or bool(BLOCK_K % (first.block or WHOLE_ROW)) or SIMULATED
     report, key_bytes = np.zeros(2, np.int32), 8 * rows * first.width(columns) * is_measured
     with runtime.using(gpu.name), runtime.borrow(8 + key_bytes) as scratch:
         runtime.clear(scratch, 8)
@@ -319,11 +331,11 @@ def encode_band(
         elif is_measured:
             _measure(gpu, x, first.block, scratch + 8, key_bytes)
         scale_bits = int(encoding.tensor_scale.view(np.int32))
-        job = Job(
+        params = EncodeParams(
             Dense(x.address, rows, columns),
             scratch + 8,
-            target.slabs,
-            first_row // TILE,
+            target.packed,
+            first_row // TILE_N,
             scratch,
             scale_bits,
         )
@@ -334,6 +346,6 @@ def encode_band(
             encoding.sums_halves,
             is_measured,
         )
-        runtime.launcher(gpu, encode_blocks, *options)(job, _blocks(x))
+        runtime.launcher(gpu, encode_blocks, *options)(params, _blocks(x))
         runtime.download(scratch, report)
     return Report.of(report)

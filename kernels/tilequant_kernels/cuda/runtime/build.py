@@ -35,7 +35,7 @@ def _architecture(capability: int) -> tuple:
 
 
 def to_ptx(kernel: Kernel, capability: int) -> str:
-    bounds = kernel.threads, kernel.resident
+    bounds = kernel.threads, kernel.occupancy
     text = numba_cuda_compat.to_ptx(
         kernel.function, kernel.example, _architecture(capability), bounds
     )

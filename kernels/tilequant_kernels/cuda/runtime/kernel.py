@@ -11,7 +11,7 @@ from tilequant_kernels.layout.target import Device
 
 
 class Kernel(NamedTuple):
-    """`function(job)`, where `job` is a named tuple of integers shaped like `example`.
+    """`function(params)`, where `params` is a named tuple of integers shaped like `example`.
 
     resident       the blocks that should fit on a multiprocessor at once
     waits_itself   whether it waits for the previous kernel, and so may be launched beside it
@@ -21,15 +21,15 @@ class Kernel(NamedTuple):
     example: tuple
     threads: int
     shared_bytes: int = 0
-    resident: int = 1
-    waits_itself: bool = False
+    occupancy: int = 1
+    uses_pdl: bool = False
 
 
 Maker = Callable[..., Kernel]  # takes the compute capability, then its own options
 
 
 class Launch(Protocol):
-    def __call__(self, job: tuple, blocks: int, stream: int = 0) -> None: ...
+    def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None: ...
 
 
 class Allocation(Protocol):

@@ -47,16 +47,16 @@ class _Arguments(threading.local):
     def __init__(self, count: int) -> None:
         self.buffer = ctypes.create_string_buffer(64 + build.TENSOR_MAP_BYTES + 8 * count)
         self.map_at = -ctypes.addressof(self.buffer) % 64
-        self.job_at = self.map_at + build.TENSOR_MAP_BYTES
-        job = ctypes.addressof(self.buffer) + self.job_at
-        self.pointers = (ctypes.c_void_p * count)(*range(job, job + 8 * count, 8))
+        self.params_at = self.map_at + build.TENSOR_MAP_BYTES
+        params = ctypes.addressof(self.buffer) + self.params_at
+        self.pointers = (ctypes.c_void_p * count)(*range(params, params + 8 * count, 8))
         self.address = ctypes.addressof(self.pointers)
-        self.words = memoryview(self.buffer).cast("B")[self.job_at :][: 8 * count].cast("q")
+        self.words = memoryview(self.buffer).cast("B")[self.params_at :][: 8 * count].cast("q")
         self.configs: dict[tuple, Any] = {}
         self.key: tuple = ()
 
     def set_tensor_map(self, described: bytes) -> None:
-        self.buffer[self.map_at : self.job_at] = described  # type: ignore[call-overload]
+        self.buffer[self.map_at : self.params_at] = described  # type: ignore[call-overload]
         self.pointers[0] = ctypes.addressof(self.buffer) + self.map_at
 
 
@@ -83,7 +83,7 @@ class Launcher:
 
     def __call__(
         self,
-        job: tuple,
+        params: tuple,
         blocks: int,
         stream: int = 0,
         *,
@@ -92,7 +92,7 @@ class Launcher:
         threads: int = 0,
         shared_bytes: int = 0,
     ) -> None:
-        """`job` may come flattened, as a plain tuple. A `tensor_map` replaces its first field.
+        """`params` may come flattened, as a plain tuple. A `tensor_map` replaces its first field.
 
         `threads` and `shared_bytes` override the kernel's own.
         """
@@ -100,7 +100,9 @@ class Launcher:
             return
         mine = self._arguments
         key = (blocks, stream, cluster, threads, shared_bytes, dependent_launch)
-        self._pack(mine.buffer, mine.job_at, *(job if type(job) is tuple else flatten(job)))
+        self._pack(
+            mine.buffer, mine.params_at, *(params if type(params) is tuple else flatten(params))
+        )
         if tensor_map:
             mine.set_tensor_map(tensor_map)
         if (config := mine.configs.get(key)) is None:
@@ -110,13 +112,13 @@ class Launcher:
         checked(cu.cuLaunchKernelEx(config, self._function, mine.address, 0))
 
     def prepared(
-        self, job: tuple, blocks: int, cluster: int, describe_x: Callable[[int], bytes] | None
+        self, params: tuple, blocks: int, cluster: int, describe_x: Callable[[int], bytes] | None
     ) -> Callable[[int, int, int], None]:
         """Make `launch(x, out, stream)`, for a flat job whose first and third fields they are.
 
         It does the least that a launch can: each thread's arguments stay packed between calls.
         """
-        arguments, function, context = _Arguments(len(job)), self._function, self._context
+        arguments, function, context = _Arguments(len(params)), self._function, self._context
         current_context, launch_kernel = cu.cuCtxGetCurrent, cu.cuLaunchKernelEx
 
         def launch(x: int, out: int, stream: int) -> None:
@@ -125,7 +127,7 @@ class Launcher:
                     return launch(x, out, stream)
             mine, key = arguments.__dict__, (stream, dependent_launch)
             if mine["key"] != key:
-                self._pack(mine["buffer"], mine["job_at"], *job)
+                self._pack(mine["buffer"], mine["params_at"], *params)
                 mine["config"] = self._configure(blocks, stream, cluster, 0, 0, dependent_launch)
                 mine["key"] = key
             words = mine["words"]
@@ -152,7 +154,7 @@ class Launcher:
         config.hStream = stream
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = shared_bytes or self._kernel.shared_bytes
-        if self._kernel.waits_itself and may_overlap:
+        if self._kernel.uses_pdl and may_overlap:
             attributes.append(_attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
             attributes[-1].value.programmaticStreamSerializationAllowed = 1
         if cluster > 1:

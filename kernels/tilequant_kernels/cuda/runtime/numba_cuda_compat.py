@@ -14,15 +14,15 @@ if not hasattr(np, "row_stack"):  # NumPy 2.5 removed it, and numba-cuda 0.30 st
     vars(np)["row_stack"] = np.vstack
 
 
-def to_ptx(kernel: Callable, job: tuple, architecture: tuple, bounds: tuple[int, int]) -> str:
-    """Compile `kernel(job)` for an architecture such as (9, 0, "a"), with or without a GPU."""
+def to_ptx(kernel: Callable, params: tuple, architecture: tuple, bounds: tuple[int, int]) -> str:
+    """Compile `kernel(params)` for an architecture such as (9, 0, "a"), with or without a GPU."""
     # Compiling a device function asks the driver for a GPU, whatever the target.
     pretend = SimpleNamespace(compute_capability=architecture[:2])
     no_gpu = mock.patch("numba.cuda.dispatcher.get_current_device", lambda: pretend)
     with global_compiler_lock, no_gpu:
         library, _ = compiler._compile_pyfunc_with_fixup(
             kernel,
-            (typeof(job),),
+            (typeof(params),),
             device=False,
             cc=architecture,
             abi="numba",

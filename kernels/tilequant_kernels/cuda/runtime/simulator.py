@@ -42,11 +42,11 @@ class Simulator:
     def launcher(self, device: Device, make: Maker, *options: Any) -> Launch:
         kernel = make(device.capability, *options)
 
-        def launch(job: tuple, blocks: int, stream: int = 0) -> None:
+        def launch(params: tuple, blocks: int, stream: int = 0) -> None:
             with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
                 warnings.simplefilter("ignore", RuntimeWarning)
                 if blocks:
-                    cuda.jit(kernel.function)[blocks, kernel.threads](job)
+                    cuda.jit(kernel.function)[blocks, kernel.threads](params)
 
         return launch
 

@@ -30,7 +30,7 @@ class Side(NamedTuple):
 NOWHERE = Side(0, 0, (0,) * RANK)
 
 
-class Copy(NamedTuple):
+class CopyParams(NamedTuple):
     size: int
     shape: tuple[int, ...]  # innermost first
     source: Side
@@ -40,23 +40,23 @@ class Copy(NamedTuple):
 
 
 def copy_elements(capability: int) -> Kernel:
-    def kernel(job: Copy) -> None:
+    def kernel(params: CopyParams) -> None:
         first = cuda.blockIdx.x * THREADS * PER_THREAD + cuda.threadIdx.x
-        for flat in range(first, min(first + THREADS * PER_THREAD, job.size), THREADS):
+        for flat in range(first, min(first + THREADS * PER_THREAD, params.size), THREADS):
             rest, here, there, extra = flat, 0, 0, 0
             for axis in range(RANK):
-                rest, index = divmod(rest, job.shape[axis])
-                there += index * job.target.strides[axis]
-                extra += index * job.addend.strides[axis]
-                if axis == 0 and job.picks:
-                    index = i64(load(np.int32, job.picks + 4 * index))
-                here += index * job.source.strides[axis]
-            value = load_float(job.source.address, here, job.source.kind)
-            if job.addend.address:
-                value += load_float(job.addend.address, extra, job.addend.kind)
-            store_float(value, job.target.address, there, job.target.kind)
+                rest, index = divmod(rest, params.shape[axis])
+                there += index * params.target.strides[axis]
+                extra += index * params.addend.strides[axis]
+                if axis == 0 and params.picks:
+                    index = i64(load(np.int32, params.picks + 4 * index))
+                here += index * params.source.strides[axis]
+            value = load_float(params.source.address, here, params.source.kind)
+            if params.addend.address:
+                value += load_float(params.addend.address, extra, params.addend.kind)
+            store_float(value, params.target.address, there, params.target.kind)
 
-    return Kernel(kernel, Copy(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE, 0), THREADS)
+    return Kernel(kernel, CopyParams(0, (0,) * RANK, NOWHERE, NOWHERE, NOWHERE, 0), THREADS)
 
 
 def copy(
@@ -78,7 +78,7 @@ def copy(
         strides = (stride // view.dtype.itemsize for stride in view.strides[::-1])
         return Side(view.address, KINDS[view.dtype], (*strides, *[0] * missing))
 
-    job = Copy(
+    params = CopyParams(
         source.size,
         (*source.shape[::-1], *[1] * missing),
         side(source),
@@ -86,7 +86,9 @@ def copy(
         side(addend) if addend else NOWHERE,
         picks,
     )
-    runtime.launcher(device, copy_elements)(job, ceil_div(job.size, THREADS * PER_THREAD), stream)
+    runtime.launcher(device, copy_elements)(
+        params, ceil_div(params.size, THREADS * PER_THREAD), stream
+    )
 
 
 def dense(device: Device, view: View, dtype: np.dtype, space: Workspace) -> View:

@@ -38,8 +38,8 @@ class DeviceOrder(ColumnOrder):
             runtime.synchronize()
         return out
 
-    def around(self, product: Any, across: bool) -> ReorderedProduct:
-        return _DeviceReorderedProduct(product, self, across)
+    def around(self, product: Any, transposed: bool) -> ReorderedProduct:
+        return _DeviceReorderedProduct(product, self, transposed)
 
 
 class _DeviceReorderedProduct(ReorderedProduct):

@@ -28,10 +28,10 @@ from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
-from .layout import LANE_CELLS, SLAB, SLOTS, STEP, TILE
+from .layout import LANE_CELLS, MMA_K, SLOTS, TILE_K, TILE_N
 
 WARPS = 4  # of a block. They lie side by side, so that it touches long runs of each row
-_CHUNK_SLOTS = (*SLOTS, *((row, SLAB + column) for row, column in SLOTS))
+_K_BLOCK_SLOTS = (*SLOTS, *((row, TILE_K + column) for row, column in SLOTS))
 _BASIC = ops_for(0)
 _from_half, _from_bits, _to_bits = _BASIC.from_half, _BASIC.from_bits, _BASIC.to_bits
 
@@ -46,19 +46,23 @@ NO_DENSE = Dense(0, 0, 0)
 
 
 @device
-def corner_of(lane: int, slab: int, tile: int) -> tuple[int, int]:
+def corner_of(lane: int, k_tile: int, n_tile: int) -> tuple[int, int]:
     """The row and column of a strand's first slot."""
-    return i64(tile) * TILE + int(LANE_CELLS[lane, 0]), i64(slab) * SLAB + int(LANE_CELLS[lane, 1])
+    return i64(n_tile) * TILE_N + int(LANE_CELLS[lane, 0]), i64(k_tile) * TILE_K + int(
+        LANE_CELLS[lane, 1]
+    )
 
 
 @device
-def _is_whole(matrix: Dense, slab: int, tile: int) -> bool:
-    is_inside = (i64(tile) + 1) * TILE <= matrix.rows and (i64(slab) + 1) * SLAB <= matrix.columns
+def _is_whole(matrix: Dense, k_tile: int, n_tile: int) -> bool:
+    is_inside = (i64(n_tile) + 1) * TILE_N <= matrix.rows and (
+        i64(k_tile) + 1
+    ) * TILE_K <= matrix.columns
     return is_inside and (matrix.address | 2 * matrix.columns) % 8 == 0
 
 
 def values_loader(kind: int) -> Callable[..., None]:
-    """Make `load_values(values, matrix, chunk, tile, lane)`. Outside the matrix are zeros."""
+    """Make `load_values(values, matrix, k_block, n_tile, lane)`. Outside the matrix are zeros."""
     size = 4 if kind == FLOAT32 else 2
 
     @device
@@ -72,18 +76,18 @@ def values_loader(kind: int) -> Callable[..., None]:
         return _from_bits(u32(word << 16 & 0xFFFF0000)), _from_bits(word & 0xFFFF0000)
 
     @device
-    def load_values(values: Any, matrix: Dense, chunk: int, tile: int, lane: int) -> None:
-        top, left = corner_of(lane, 2 * chunk, tile)
+    def load_values(values: Any, matrix: Dense, k_block: int, n_tile: int, lane: int) -> None:
+        top, left = corner_of(lane, 2 * k_block, n_tile)
         corner = top * matrix.columns + left
         # With a branch for each slab, the second's loads would wait for the first's: 20% slower.
-        if kind != FLOAT64 and _is_whole(matrix, 2 * chunk + 1, tile):
+        if kind != FLOAT64 and _is_whole(matrix, 2 * k_block + 1, n_tile):
             for pair in unroll(STRAND):
-                row, column = _CHUNK_SLOTS[2 * pair]
+                row, column = _K_BLOCK_SLOTS[2 * pair]
                 address = matrix.address + size * (corner + row * matrix.columns + column)
                 values[2 * pair], values[2 * pair + 1] = load_pair(address)
             return
         for slot in unroll(2 * STRAND):
-            row, column = _CHUNK_SLOTS[slot]
+            row, column = _K_BLOCK_SLOTS[slot]
             index = corner + row * matrix.columns + column
             is_inside = top + row < matrix.rows and left + column < matrix.columns
             values[slot] = load_float(matrix.address, index, kind) if is_inside else np.float32(0)
@@ -92,7 +96,7 @@ def values_loader(kind: int) -> Callable[..., None]:
 
 
 def values_storer(kind: int) -> Callable[..., None]:
-    """Make `store_values(values, matrix, slab, tile, lane)`."""
+    """Make `store_values(values, matrix, k_tile, n_tile, lane)`."""
     size, is_paired = 4 if kind == FLOAT32 else 2, kind != FLOAT64 and not SIMULATED
     joined = device(lambda low, high: np.int64(i64(u32(low)) | i64(high) << 32))
 
@@ -111,13 +115,13 @@ def values_storer(kind: int) -> Callable[..., None]:
         store(joined(theirs, second) if is_odd else joined(first, theirs), address + 12 * is_odd)
 
     @device
-    def store_values(values: Any, matrix: Dense, slab: int, tile: int, lane: int) -> None:
-        top, left = corner_of(lane, slab, tile)
+    def store_values(values: Any, matrix: Dense, k_tile: int, n_tile: int, lane: int) -> None:
+        top, left = corner_of(lane, k_tile, n_tile)
         corner = top * matrix.columns + left
-        if is_paired and _is_whole(matrix, slab, tile):
-            for at in unroll(2 * SLAB // STEP):
-                row, step = divmod(at, SLAB // STEP)
-                address = matrix.address + size * (corner + row * matrix.columns + STEP * step)
+        if is_paired and _is_whole(matrix, k_tile, n_tile):
+            for at in unroll(2 * TILE_K // MMA_K):
+                row, step = divmod(at, TILE_K // MMA_K)
+                address = matrix.address + size * (corner + row * matrix.columns + MMA_K * step)
                 store_step(values, 8 * step + 2 * row, address, lane)
             return
         for slot in unroll(STRAND):

@@ -25,34 +25,34 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.mma import NVIDIA, Matrix
 
-WARP, TILE, STEP, SLAB, CHUNK = NVIDIA.plane_size, 16, 16, 64, 128
-PAIRS = TILE // 2
-QUAD = WARP // PAIRS  # the lanes that share a pair of rows
-SLACK_TILES = 17  # a block may read this far past the last tile; it stores nothing from there
+WARP, TILE_N, MMA_K, TILE_K, BLOCK_K = NVIDIA.plane_size, 16, 16, 64, 128
+ROW_PAIRS = TILE_N // 2
+QUAD = WARP // ROW_PAIRS  # the lanes that share a pair of rows
+SLACK_N_TILES = 17  # a block may read this far past the last tile; it stores nothing from there
 
 
-class Slabs(NamedTuple):
+class PackedWeights(NamedTuple):
     """Where a matrix lies, as kernels see it."""
 
     rows: int
     columns: int
-    tiles: int
-    slabs: int
+    n_tiles: int
+    k_tiles: int
     codes: Address
-    headers: Address
+    scales: Address
     factors: Address
-    outer: Address
+    channel_scales: Address
 
 
-NO_SLABS = Slabs(0, 0, 0, 0, 0, 0, 0, 0)
+NO_WEIGHTS = PackedWeights(0, 0, 0, 0, 0, 0, 0, 0)
 
 
 def _cells() -> np.ndarray:
     """[lane, slot, 2]: the (row, column) in its tile and slab of each code of each strand."""
-    fragment = NVIDIA.positions("a", Matrix((TILE, STEP), np.float16))
+    fragment = NVIDIA.positions("a", Matrix((TILE_N, MMA_K), np.float16))
     # MMA rows g and g + 8 are weight rows 2g and 2g + 1, so that a lane's outputs are neighbours.
-    fragment[..., 0] = fragment[..., 0] % PAIRS * 2 + fragment[..., 0] // PAIRS
-    return np.concatenate([fragment + np.array([0, at]) for at in range(0, SLAB, STEP)], axis=1)
+    fragment[..., 0] = fragment[..., 0] % ROW_PAIRS * 2 + fragment[..., 0] // ROW_PAIRS
+    return np.concatenate([fragment + np.array([0, at]) for at in range(0, TILE_K, MMA_K)], axis=1)
 
 
 # A cell is its lane's first cell plus its slot's offset.
@@ -60,7 +60,7 @@ LANE_CELLS, SLOT_CELLS = _cells()[:, 0].copy(), _cells()[0].copy()
 SLOTS = tuple(map(tuple, SLOT_CELLS.tolist()))  # for unrolled loops, where it costs nothing
 
 
-def normaliser_bits(bound_bits: int) -> int:
+def prescale_bits(bound_bits: int) -> int:
     """The power of two that brings a float32 within one, as bits. It leaves room to multiply."""
     return min(max(253 - (bound_bits >> 23), 1), 127 + 90) << 23
 
@@ -75,34 +75,41 @@ def word_places(words: int, lanes: int) -> tuple[tuple[int, int], ...]:
     return tuple(places) or ((0, 0),)
 
 
-class Entry(NamedTuple):
-    """A grid's part of a header: for each `span` columns, the codes of the pair's two rows."""
+class ScaleEntry(NamedTuple):
+    """A grid's part of a header: for each `group_size` columns, the codes of the pair's
+    two rows."""
 
     position: int
     first_bit: int
     bits: int
-    span: int
+    group_size: int
 
 
-class Geometry(NamedTuple):
+class TileLayout(NamedTuple):
     """`lane_bits` is how far apart the codes that are decoded together lie in a word."""
 
     bits: int
     lane_bits: int
-    entries: tuple[Entry, ...]
-    header_words: int
+    entries: tuple[ScaleEntry, ...]
+    scale_words: int
 
     @staticmethod
-    def of(scheme: Scheme) -> "Geometry":
+    def of(scheme: Scheme) -> "TileLayout":
         bits, entries, used = scheme.field.bits, [], 0
-        held = [pair for pair in enumerate(scheme.grids) if pair[0] not in scheme.outer]
-        for position, grid in sorted(held, key=lambda pair: -pair[1].field.bits):  # keeps alignment
-            entries.append(Entry(position, used, grid.field.bits, gcd(CHUNK, grid.block or 0)))
-            used += 2 * CHUNK // entries[-1].span * grid.field.bits
+        held = [
+            pair for pair in enumerate(scheme.scale_tensors) if pair[0] not in scheme.channel_scales
+        ]
+        for position, scales in sorted(
+            held, key=lambda pair: -pair[1].field.bits
+        ):  # keeps alignment
+            entries.append(
+                ScaleEntry(position, used, scales.field.bits, gcd(BLOCK_K, scales.block or 0))
+            )
+            used += 2 * BLOCK_K // entries[-1].group_size * scales.field.bits
         # Byte shuffles take their indices as nibbles, and arithmetic works on pairs of halves.
         is_shuffled = scheme.codebook is not None and bits <= 4
         lane_bits = 4 if is_shuffled else 16 if bits in (1, 2, 4) else 8
-        return Geometry(bits, lane_bits, tuple(entries), ceil_div(used, 32))
+        return TileLayout(bits, lane_bits, tuple(entries), ceil_div(used, 32))
 
     @property
     def code_bytes(self) -> int:
@@ -110,6 +117,6 @@ class Geometry(NamedTuple):
         return 4 * WARP * self.bits
 
     @property
-    def header_bytes(self) -> int:
+    def scale_bytes(self) -> int:
         """Of one tile in one chunk."""
-        return 4 * PAIRS * self.header_words
+        return 4 * ROW_PAIRS * self.scale_words

@@ -23,14 +23,14 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
 from .layout import (
-    CHUNK,
-    NO_SLABS,
-    PAIRS,
-    TILE,
+    BLOCK_K,
+    NO_WEIGHTS,
+    ROW_PAIRS,
+    TILE_N,
     WARP,
-    Geometry,
-    Slabs,
-    normaliser_bits,
+    PackedWeights,
+    TileLayout,
+    prescale_bits,
     word_places,
 )
 from .readers import Words, bound_finder
@@ -54,102 +54,109 @@ def _word_storer(count: int, lanes: int) -> Callable[..., None]:
     return store_words
 
 
-def strand_storer(geometry: Geometry) -> Callable[..., None]:
-    """Make `store_strand(codes, first, weights, slab, tile, lane)`, for 32 codes by slot."""
-    bits, lane_bits, code_bytes = geometry.bits, geometry.lane_bits, geometry.code_bytes
+def strand_storer(layout: TileLayout) -> Callable[..., None]:
+    """Make `store_strand(codes, first, weights, k_tile, n_tile, lane)`, for 32 codes by slot."""
+    bits, lane_bits, code_bytes = layout.bits, layout.lane_bits, layout.code_bytes
     store_words = _word_storer(bits, WARP)
-    per_group = 32 // lane_bits
+    per_vector = 32 // lane_bits
     blank = (np.uint32(0),) * bits
 
     @device
-    def group(source: tuple, index: int) -> int:
+    def vector(source: tuple, index: int) -> int:
         codes, first = source
         joined = 0
-        for lane in unroll(per_group):
-            joined |= int(codes[first + index * per_group + lane]) << lane * lane_bits
+        for lane in unroll(per_vector):
+            joined |= int(codes[first + index * per_vector + lane]) << lane * lane_bits
         return joined
 
-    make_word = word_writer(bits, lane_bits, group, device)
+    make_word = word_writer(bits, lane_bits, vector, device)
 
     @device
     def store_strand(
-        codes: Any, first: int, weights: Slabs, slab: int, tile: int, lane: int
+        codes: Any, first: int, weights: PackedWeights, k_tile: int, n_tile: int, lane: int
     ) -> None:
         words = registers(blank)
         for index in unroll(bits):
             words[index] = make_word((codes, first), index)
-        store_words(words, weights.codes + (slab * weights.tiles + tile) * code_bytes, lane)
+        store_words(words, weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes, lane)
 
     return store_strand
 
 
-def header_storer(
-    capability: int, scheme: Scheme, grid_code: Callable[..., int]
+def scales_storer(
+    capability: int, scheme: Scheme, code_of: Callable[..., int]
 ) -> Callable[..., None]:
-    """Make `store_header(source, weights, chunk, tile, pair)`. It raises the two rows' bounds too.
+    """Make `store_scales(source, weights, k_block, n_tile, pair)`. It raises the two rows'
+    bounds too.
 
-    `grid_code(source, position, row in the pair, column in the chunk)` gives each grid's codes.
+    `code_of(source, position, row in the pair, column in the k_block)` gives each grid's codes.
     """
-    geometry, ops = Geometry.of(scheme), ops_for(capability)
+    layout, ops = TileLayout.of(scheme), ops_for(capability)
     cells = [
-        (position, index % 2, index // 2 * span, first_bit + index * bits)
-        for position, first_bit, bits, span in geometry.entries
-        for index in range(2 * CHUNK // span)
+        (position, index % 2, index // 2 * group_size, first_bit + index * bits)
+        for position, first_bit, bits, group_size in layout.entries
+        for index in range(2 * BLOCK_K // group_size)
     ]
     count, places = len(cells), (*cells, (0, 0, 0, 0))  # Numba types no empty tuple
-    outer_count, outer = len(scheme.outer), (*scheme.outer, 0)
-    store_words, header_bytes = _word_storer(geometry.header_words, PAIRS), geometry.header_bytes
-    bound_of, blank = bound_finder(scheme, ops), (np.uint32(0),) * (geometry.header_words + 1)
+    channel_count, channel_scales = len(scheme.channel_scales), (*scheme.channel_scales, 0)
+    store_words, scale_bytes = _word_storer(layout.scale_words, ROW_PAIRS), layout.scale_bytes
+    bound_of, blank = bound_finder(scheme, ops), (np.uint32(0),) * (layout.scale_words + 1)
 
     @device
-    def store_header(source: Any, weights: Slabs, chunk: int, tile: int, pair: int) -> None:
-        header = registers(blank)
+    def store_scales(
+        source: Any, weights: PackedWeights, k_block: int, n_tile: int, pair: int
+    ) -> None:
+        packed_scales = registers(blank)
         for cell in unroll(count):
             position, row, column, bit = places[cell]
-            code = int(grid_code(source, position, row, column)) << (bit & 31)
-            header[bit >> 5] |= code & 0xFFFFFFFF
-            header[(bit >> 5) + 1] |= code >> 32
-        store_words(header, weights.headers + (chunk * weights.tiles + tile) * header_bytes, pair)
+            code = int(code_of(source, position, row, column)) << (bit & 31)
+            packed_scales[bit >> 5] |= code & 0xFFFFFFFF
+            packed_scales[(bit >> 5) + 1] |= code >> 32
+        store_words(
+            packed_scales, weights.scales + (k_block * weights.n_tiles + n_tile) * scale_bytes, pair
+        )
         for row in unroll(2):
-            at = 8 * (TILE * tile + 2 * pair + row)
-            atomic_max(weights.factors + at + 4, bound_of(header, row))
-            for index in unroll(outer_count):
-                if chunk == 0:
-                    code = grid_code(source, outer[index], row, 0)
-                    store(np.uint32(code), weights.outer + at + 4 * index)
+            at = 8 * (TILE_N * n_tile + 2 * pair + row)
+            atomic_max(weights.factors + at + 4, bound_of(packed_scales, row))
+            for index in unroll(channel_count):
+                if k_block == 0:
+                    code = code_of(source, channel_scales[index], row, 0)
+                    store(np.uint32(code), weights.channel_scales + at + 4 * index)
 
-    return store_header
+    return store_scales
 
 
-class Survey(NamedTuple):
+class RangeScan(NamedTuple):
     """`findings` is two uint32: the worst of 0, `NON_FINITE` and `NAN_CODES`; and the bits of a
     bound on every value."""
 
-    weights: Slabs
+    weights: PackedWeights
     findings: Address
 
 
-def write_factors(capability: int, scheme: Scheme) -> Kernel:
+def row_factors_kernel(capability: int, scheme: Scheme) -> Kernel:
     """A thread for each row. It replaces the row's bound with the normaliser for that bound."""
-    ops, normaliser = ops_for(capability), device(normaliser_bits)
-    to_bits, from_bits, count = ops.to_bits, ops.from_bits, len(scheme.outer)
-    first, second = (decoder(scheme.grids[at].field, ops) for at in (*scheme.outer, 0, 0)[:2])
+    ops, prescale = ops_for(capability), device(prescale_bits)
+    to_bits, from_bits, count = ops.to_bits, ops.from_bits, len(scheme.channel_scales)
+    first, second = (
+        decoder(scheme.scale_tensors[at].field, ops) for at in (*scheme.channel_scales, 0, 0)[:2]
+    )
 
-    def kernel(job: Survey) -> None:
+    def kernel(params: RangeScan) -> None:
         row = cuda.blockIdx.x * WARP + cuda.threadIdx.x
-        if row >= job.weights.rows:
+        if row >= params.weights.rows:
             return
-        factors, product = job.weights.factors + 8 * row, np.float32(1)
+        factors, product = params.weights.factors + 8 * row, np.float32(1)
         for index in range(count):
-            code = load(np.uint32, job.weights.outer + 8 * row + 4 * index)
+            code = load(np.uint32, params.weights.channel_scales + 8 * row + 4 * index)
             product = product * (second(code) if index else first(code))
         bound = load(np.uint32, factors + 4)
         reach = abs(from_bits(bound) * product)
         if reach < np.inf:
-            atomic_max(job.findings + 4, to_bits(reach))
+            atomic_max(params.findings + 4, to_bits(reach))
         else:
-            atomic_max(job.findings, NON_FINITE)
+            atomic_max(params.findings, NON_FINITE)
         store(np.float32(product), factors)
-        store(np.uint32(normaliser(bound)), factors + 4)
+        store(np.uint32(prescale(bound)), factors + 4)
 
-    return Kernel(kernel, Survey(NO_SLABS, 0), WARP)
+    return Kernel(kernel, RangeScan(NO_WEIGHTS, 0), WARP)

@@ -6,15 +6,15 @@ import numpy as np
 
 from tilequant_kernels.codec.encode.recipes import has_power_scales
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.configs import Rounding
-from tilequant_kernels.cuda.storage.layout import CHUNK
+from tilequant_kernels.cuda.gemm.configs import XType
+from tilequant_kernels.cuda.storage.layout import BLOCK_K
 from tilequant_kernels.layout.fields import Quant
 from tilequant_kernels.layout.numbers import E4M3, E5M2
 
-Narrowing = Literal["codes", "levels", "values"]
+Conversion = Literal["codes", "levels", "values"]
 
 
-def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
+def conversion_to_8bit(scheme: Scheme, x_type: XType) -> Conversion | None:
     """What becomes the bytes. The tensor cores sum a whole chunk before any scale is applied.
 
     codes   a chunk has one scale, and moving bits makes the bytes
@@ -24,15 +24,15 @@ def narrowing_of(scheme: Scheme, rounding: Rounding) -> Narrowing | None:
     None if the weights would have to be rounded again. With outliers among them, that passes the
     error that `activations=` allows.
     """
-    field, block = scheme.field, scheme.grids[0].block
-    if scheme.span(CHUNK) == CHUNK and not scheme.is_affine:
-        is_centred = scheme.has_integer_codes and scheme.excess == 1 << field.bits - 1
-        if rounding == "int8" and is_centred and field.bits in (4, 8):
+    field, block = scheme.field, scheme.scale_tensors[0].block
+    if scheme.group_size(BLOCK_K) == BLOCK_K and not scheme.is_affine:
+        is_centred = scheme.has_integer_codes and scheme.code_bias == 1 << field.bits - 1
+        if x_type == "int8" and is_centred and field.bits in (4, 8):
             return "codes"
-        if rounding == "fp8" and field in (Quant(E4M3), Quant(E5M2)):
+        if x_type == "fp8" and field in (Quant(E4M3), Quant(E5M2)):
             return "codes"
-        if rounding == "fp8" and np.array_equal(scheme.levels.astype(E4M3.dtype), scheme.levels):
+        if x_type == "fp8" and np.array_equal(scheme.levels.astype(E4M3.dtype), scheme.levels):
             return "levels"
-    if rounding == "int8" or block is None or block > CHUNK:
+    if x_type == "int8" or block is None or block > BLOCK_K:
         return None
     return "values" if has_power_scales(scheme) and not scheme.has_integer_codes else None

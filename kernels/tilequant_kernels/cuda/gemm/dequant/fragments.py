@@ -12,18 +12,18 @@ import numpy as np
 
 from tilequant_kernels.codec.block_scales import level_decoder
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import group_reader
+from tilequant_kernels.codec.strands import vector_reader
 from tilequant_kernels.cuda.intrinsics.device_ops import ops_for
 from tilequant_kernels.cuda.intrinsics.instructions import (
-    Halves,
+    Half2,
     and_xor,
     bit_select,
     convert_e2m1,
-    halves_of,
+    half2_of,
     permute_bytes,
 )
 from tilequant_kernels.cuda.intrinsics.ptx import device, on_each_half
-from tilequant_kernels.cuda.storage.layout import Geometry
+from tilequant_kernels.cuda.storage.layout import TileLayout
 from tilequant_kernels.cuda.storage.readers import Words, code_reader, word_of
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import BF16, E2M1, F16, FloatFormat
@@ -44,9 +44,9 @@ class FragmentDecoder(NamedTuple):
     gain: float = 1.0
     lift: float = 1.0
 
-    def lifted(self, halves: Halves) -> tuple[Decode, float]:
+    def lifted(self, half2: Half2) -> tuple[Decode, float]:
         """`decode` with the lift applied, and the gain."""
-        decode, fma, lift = self.decode, halves.fma, halves.pair(self.lift)
+        decode, fma, lift = self.decode, half2.fma, half2.pair(self.lift)
         up = device(lambda register: fma(register, lift, NEGATIVE_ZEROS))
 
         @device
@@ -58,20 +58,20 @@ class FragmentDecoder(NamedTuple):
 
 
 def fragment_decoder(
-    capability: int, scheme: Scheme, field: Field, halves: Halves
+    capability: int, scheme: Scheme, field: Field, half2: Half2
 ) -> FragmentDecoder:
-    geometry = Geometry.of(scheme)
+    layout = TileLayout.of(scheme)
     if scheme.has_integer_codes:
-        by_layout = _integers_in_halves if geometry.lane_bits == 16 else _integers_in_bytes
-        return FragmentDecoder(by_layout(scheme, halves))
-    if geometry.lane_bits == 4:
-        if halves.number == F16 and np.isin(scheme.levels, np.arange(-128, 128)).all():
-            return FragmentDecoder(_shuffled_integers(scheme.levels, field.bits, halves))
+        by_layout = _integers_in_halves if layout.lane_bits == 16 else _integers_in_bytes
+        return FragmentDecoder(by_layout(scheme, half2))
+    if layout.lane_bits == 4:
+        if half2.number == F16 and np.isin(scheme.levels, np.arange(-128, 128)).all():
+            return FragmentDecoder(_shuffled_integers(scheme.levels, field.bits, half2))
         gain = _level_gain(scheme)
-        return FragmentDecoder(_shuffled(scheme.levels / gain, field.bits, halves), gain)
+        return FragmentDecoder(_shuffled(scheme.levels / gain, field.bits, half2), gain)
     if field == Quant(E2M1):
-        return FragmentDecoder(_transposed(_shuffled(scheme.levels, 4, halves)))
-    if isinstance(field, Placed) and field.holds_e2m1 and halves.number == BF16:
+        return FragmentDecoder(_transposed(_shuffled(scheme.levels, 4, half2)))
+    if isinstance(field, Placed) and field.holds_e2m1 and half2.number == BF16:
         return FragmentDecoder(
             _by_register(_placed_e2m1_bfloat16), lift=2.0 ** (BF16.bias - E2M1.bias)
         )
@@ -84,8 +84,8 @@ def fragment_decoder(
     elif field in ops_for(capability).converters:
         decode, gain = _converted_bytes(field), 1
     else:
-        return _portable(capability, scheme, field, halves)
-    return FragmentDecoder(decode if halves.number == F16 else _as_bfloat16(decode), gain)
+        return _portable(capability, scheme, field, half2)
+    return FragmentDecoder(decode if half2.number == F16 else _as_bfloat16(decode), gain)
 
 
 def _level_gain(scheme: Scheme) -> float:
@@ -103,8 +103,8 @@ def _by_register(register: Callable[[Words, int], int]) -> Decode:
     return decode
 
 
-def _portable(capability: int, scheme: Scheme, field: Field, halves: Halves) -> FragmentDecoder:
-    code, pack, gain = code_reader(Geometry.of(scheme)), halves.pack, _level_gain(scheme)
+def _portable(capability: int, scheme: Scheme, field: Field, half2: Half2) -> FragmentDecoder:
+    code, pack, gain = code_reader(TileLayout.of(scheme)), half2.pack, _level_gain(scheme)
     level, shrink = level_decoder(scheme, field, ops_for(capability)), np.float32(1 / gain)
 
     @device
@@ -115,41 +115,43 @@ def _portable(capability: int, scheme: Scheme, field: Field, halves: Halves) -> 
     return FragmentDecoder(_by_register(register), gain)
 
 
-def _integers_in_halves(scheme: Scheme, halves: Halves) -> Decode:
+def _integers_in_halves(scheme: Scheme, half2: Half2) -> Decode:
     """A code in the mantissa of a power of two is that power plus the code: subtract the power.
 
     A smaller power suits a code that lies higher, so several are read between two shifts.
     """
-    bits, mantissa, fma = scheme.field.bits, halves.number.mantissa_bits, halves.fma
-    window, one, sign_bit = mantissa // bits * bits, halves.pair(1), scheme.sign_bit
-    powers = tuple(halves.pair(2.0 ** (mantissa - at)) for at in range(window))
-    excesses = tuple(halves.pair(-(2.0 ** (mantissa - at)) - scheme.excess) for at in range(window))
+    bits, mantissa, fma = scheme.field.bits, half2.number.mantissa_bits, half2.fma
+    im2col, one, sign_bit = mantissa // bits * bits, half2.pair(1), scheme.sign_bit
+    powers = tuple(half2.pair(2.0 ** (mantissa - at)) for at in range(im2col))
+    excesses = tuple(
+        half2.pair(-(2.0 ** (mantissa - at)) - scheme.code_bias) for at in range(im2col)
+    )
 
     @device
     def register(strand: Words, index: int) -> int:
         word, bit = divmod(index * bits, 16)
-        at = bit % window
+        at = bit % im2col
         mask, flip = ((1 << bits) - 1 << at) * BOTH, (sign_bit << at) * BOTH
         return fma(and_xor(strand[word] >> bit - at, mask, powers[at] | flip), one, excesses[at])
 
     return _by_register(register)
 
 
-def _integers_in_bytes(scheme: Scheme, halves: Halves) -> Decode:
-    bits, mantissa, fma = scheme.field.bits, halves.number.mantissa_bits, halves.fma
-    read_group, flip = group_reader(bits, 8, word_of, device), scheme.sign_bit * 0x01010101
-    power, one, minus_one = halves.pair(2.0**mantissa), halves.pair(1), halves.pair(-1)
-    excess = halves.pair(-(2.0**mantissa) - scheme.excess)
+def _integers_in_bytes(scheme: Scheme, half2: Half2) -> Decode:
+    bits, mantissa, fma = scheme.field.bits, half2.number.mantissa_bits, half2.fma
+    read_vector, flip = vector_reader(bits, 8, word_of, device), scheme.sign_bit * 0x01010101
+    power, one, minus_one = half2.pair(2.0**mantissa), half2.pair(1), half2.pair(-1)
+    code_bias = half2.pair(-(2.0**mantissa) - scheme.code_bias)
 
     @device
     def register(strand: Words, index: int) -> int:
-        codes = read_group(strand, index // 2) ^ flip
-        return fma(permute_bytes(codes, power, 0x5352 if index % 2 else 0x5150), one, excess)
+        codes = read_vector(strand, index // 2) ^ flip
+        return fma(permute_bytes(codes, power, 0x5352 if index % 2 else 0x5150), one, code_bias)
 
     @device
     def wide_register(strand: Words, index: int) -> int:
         # The top bit does not fit bfloat16's mantissa, so it doubles the power subtracted.
-        signed = read_group(strand, index // 2) ^ flip ^ 0x80808080
+        signed = read_vector(strand, index // 2) ^ flip ^ 0x80808080
         codes = permute_bytes(signed, 0, 0x4342 if index % 2 else 0x4140)
         return fma(and_xor(codes, 0x00800080, power), minus_one, and_xor(codes, 0x007F007F, power))
 
@@ -172,19 +174,19 @@ def _byte_table(table: np.ndarray, bits: int) -> Callable[[int, int], int]:
 
 def _by_nibbles(four: Callable[[int, int], tuple[int, int]], bits: int) -> Decode:
     """`four(indices, uppers)` makes two registers of four nibbles, in order."""
-    read_group = group_reader(bits, 4, word_of, device)
+    read_vector = vector_reader(bits, 4, word_of, device)
 
     @device
     def decode(strand: Words, step: int) -> Fragment:
-        codes: Any = np.uint32(read_group(strand, step))
+        codes: Any = np.uint32(read_vector(strand, step))
         indices, uppers = codes & 0x77777777, and_xor(codes >> 1, 0x44444444, 0x32103210)
         return four(indices, uppers) + four(indices >> 16, uppers >> 16)
 
     return decode
 
 
-def _shuffled(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
-    table = levels.astype(halves.number.dtype).view(np.uint8)
+def _shuffled(levels: np.ndarray, bits: int, half2: Half2) -> Decode:
+    table = levels.astype(half2.number.dtype).view(np.uint8)
     low_bytes, high_bytes = (_byte_table(table[byte::2], bits) for byte in (0, 1))
 
     @device
@@ -195,16 +197,16 @@ def _shuffled(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
     return _by_nibbles(four, bits)
 
 
-def _shuffled_integers(levels: np.ndarray, bits: int, halves: Halves) -> Decode:
+def _shuffled_integers(levels: np.ndarray, bits: int, half2: Half2) -> Decode:
     """One byte holds the level, which then goes in the mantissa of a power of two."""
-    look_up, fma = _byte_table((levels + 128).astype(np.uint8), bits), halves.fma
-    power, one, excess = halves.pair(1024), halves.pair(1), halves.pair(-1024 - 128)
+    look_up, fma = _byte_table((levels + 128).astype(np.uint8), bits), half2.fma
+    power, one, code_bias = half2.pair(1024), half2.pair(1), half2.pair(-1024 - 128)
 
     @device
     def four(indices: int, uppers: int) -> tuple[int, int]:
         found = look_up(indices, uppers)
         first, second = permute_bytes(found, power, 0x5150), permute_bytes(found, power, 0x5352)
-        return fma(first, one, excess), fma(second, one, excess)
+        return fma(first, one, code_bias), fma(second, one, code_bias)
 
     return _by_nibbles(four, bits)
 
@@ -240,13 +242,13 @@ def _placed_e2m1_bfloat16(strand: Words, index: int) -> int:
 
 
 def _placed_bytes(number: FloatFormat) -> Decode:
-    bits, read_group = number.bits, group_reader(number.bits, 8, word_of, device)
+    bits, read_vector = number.bits, vector_reader(number.bits, 8, word_of, device)
     down = F16.exponent_bits - number.exponent_bits
     magnitude = ((1 << bits - 1) - 1 << F16.mantissa_bits - number.mantissa_bits) * BOTH
 
     @device
     def register(strand: Words, index: int) -> int:
-        codes = read_group(strand, index // 2) << 8 - bits
+        codes = read_vector(strand, index // 2) << 8 - bits
         high = permute_bytes(codes, 0, 0x3424 if index % 2 else 0x1404)
         return and_xor(high, NEGATIVE_ZEROS, high >> down & magnitude) if down else high
 
@@ -260,7 +262,7 @@ def _converted_bytes(field: Field) -> Decode:
 
 def _as_bfloat16(float16: Decode) -> Decode:
     """Exact: no small float has more mantissa than bfloat16."""
-    widen, pack = halves_of("float16").unpack, halves_of("bfloat16").pack
+    widen, pack = half2_of("float16").unpack, half2_of("bfloat16").pack
 
     @device
     def decode(strand: Words, step: int) -> Fragment:

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.configs import Rounding
+from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.cuda.intrinsics.instructions import (
     and_xor,
-    halves_of,
+    half2_of,
     inverse,
     permute_bytes,
     to_e4m3,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, ops_for
-from tilequant_kernels.cuda.storage.layout import SLAB, STEP, normaliser_bits
-from tilequant_kernels.cuda.storage.readers import Words, bound_finder, header_terms
+from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_K, prescale_bits
+from tilequant_kernels.cuda.storage.readers import Words, bound_finder, packed_scale_readers
 from tilequant_kernels.layout.fields import Field, Quant
 from tilequant_kernels.layout.numbers import E5M2
 
-from .eligible_8bit import narrowing_of
+from .eligible_8bit import conversion_to_8bit
 from .fragments import NEGATIVE_ZEROS, fragment_decoder
-from .to_half import weights_along
+from .to_half import scaled_weights
 
-STEPS = SLAB // STEP
+STEPS = TILE_K // MMA_K
 
 
 class ByteWeights(NamedTuple):
@@ -44,23 +44,28 @@ class ByteWeights(NamedTuple):
     name: str  # as PTX spells the type
 
 
-def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Rounding) -> ByteWeights:
-    narrowing, name = narrowing_of(scheme, rounding), "s8" if rounding == "int8" else "e4m3"
-    if narrowing == "values":
+def byte_weights(capability: int, scheme: Scheme, field: Field, x_type: XType) -> ByteWeights:
+    conversion, name = conversion_to_8bit(scheme, x_type), "s8" if x_type == "int8" else "e4m3"
+    if conversion == "values":
         return _values_as_fp8(capability, scheme, field)
-    scale_of = header_terms(scheme, ops_for(capability)).scale
-    prepare = device(lambda header: ((scale_of((header, 0, 0)), scale_of((header, 0, 1))), 0))
-    if narrowing == "codes":
+    scale_of = packed_scale_readers(scheme, ops_for(capability)).scale
+    prepare = device(
+        lambda packed_scales: (
+            (scale_of((packed_scales, 0, 0)), scale_of((packed_scales, 0, 1))),
+            0,
+        )
+    )
+    if conversion == "codes":
         name = "e5m2" if scheme.field == Quant(E5M2) else name
         unit = scheme.unit / (1 << 8 - field.bits)
-        return ByteWeights(prepare, _moved_codes(scheme, rounding), unit, name)
+        return ByteWeights(prepare, _moved_codes(scheme, x_type), unit, name)
 
-    halves = halves_of("float16")
-    decode, gain = fragment_decoder(capability, scheme, field, halves).lifted(halves)
-    fma, gains, has_gain = halves.fma, halves.pair(gain), gain != 1
+    half2 = half2_of("float16")
+    decode, gain = fragment_decoder(capability, scheme, field, half2).lifted(half2)
+    fma, gains, has_gain = half2.fma, half2.pair(gain), gain != 1
 
     @device
-    def rows(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+    def rows(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
         a, b, c, d = decode(strand, step % STEPS)
         if has_gain:
             a, b = fma(a, gains, NEGATIVE_ZEROS), fma(b, gains, NEGATIVE_ZEROS)
@@ -70,20 +75,20 @@ def byte_weights(capability: int, scheme: Scheme, field: Field, rounding: Roundi
     return ByteWeights(prepare, rows, scheme.unit, name)
 
 
-def _moved_codes(scheme: Scheme, rounding: Rounding) -> Callable[..., tuple[int, int]]:
+def _moved_codes(scheme: Scheme, x_type: XType) -> Callable[..., tuple[int, int]]:
     """A narrow code goes to the top of its byte, where its sign bit is the byte's."""
-    bits, is_int8 = scheme.field.bits, rounding == "int8"
+    bits, is_int8 = scheme.field.bits, x_type == "int8"
     flip = 0x80808080 * (is_int8 and not scheme.sign_bit)
     first, second = (0x5140, 0x7362) if is_int8 else (0x5410, 0x7632)
     mask = 0xF0F0F0F0
 
     @device
-    def from_bytes(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+    def from_bytes(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
         near, far = strand[step % STEPS * 2] ^ flip, strand[step % STEPS * 2 + 1] ^ flip
         return permute_bytes(near, far, first), permute_bytes(near, far, second)
 
     @device
-    def from_nibbles(strand: Words, header: Words, step: int, terms: int) -> tuple[int, int]:
+    def from_nibbles(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
         word = strand[step % STEPS]
         return and_xor(word << 4, mask, flip), and_xor(word, mask, flip)
 
@@ -92,20 +97,20 @@ def _moved_codes(scheme: Scheme, rounding: Rounding) -> Callable[..., tuple[int,
 
 def _values_as_fp8(capability: int, scheme: Scheme, field: Field) -> ByteWeights:
     """The float16 fragments, normalised for each chunk by a power of two, which rounds nothing."""
-    ops, normaliser_of = ops_for(capability), device(normaliser_bits)
-    fragment_of, unit, _ = weights_along(capability, scheme, field, halves_of("float16"))
+    ops, prescale_of = ops_for(capability), device(prescale_bits)
+    fragment_of, unit, _ = scaled_weights(capability, scheme, field, half2_of("float16"))
     bound_of, from_bits = bound_finder(scheme, ops), ops.from_bits
     within_range = np.float32(min(1, 256 * unit / scheme.unit))
 
     @device
-    def prepare(header: Words) -> tuple:
-        upper = from_bits(normaliser_of(bound_of(header, 0))) * within_range
-        lower = from_bits(normaliser_of(bound_of(header, 1))) * within_range
+    def prepare(packed_scales: Words) -> tuple:
+        upper = from_bits(prescale_of(bound_of(packed_scales, 0))) * within_range
+        lower = from_bits(prescale_of(bound_of(packed_scales, 1))) * within_range
         return (inverse(upper), inverse(lower)), (upper, lower)
 
     @device
-    def rows(strand: Words, header: Words, step: int, normalisers: tuple) -> tuple[int, int]:
-        a, b, c, d = fragment_of(strand, header, step, normalisers)
+    def rows(strand: Words, packed_scales: Words, step: int, prescales: tuple) -> tuple[int, int]:
+        a, b, c, d = fragment_of(strand, packed_scales, step, prescales)
         return to_e4m3(a, c), to_e4m3(b, d)
 
     return ByteWeights(prepare, rows, unit, "e4m3")

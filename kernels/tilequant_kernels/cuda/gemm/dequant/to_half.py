@@ -11,17 +11,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import Cursor, planes
+from tilequant_kernels.codec.strands import Cursor, bit_planes
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Floats,
-    Halves,
+    Half2,
     doubled_halves,
     permute_bytes,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, ops_for, registers
-from tilequant_kernels.cuda.storage.layout import CHUNK, PAIRS, SLAB, STEP, WARP, Geometry
-from tilequant_kernels.cuda.storage.readers import Words, header_terms
+from tilequant_kernels.cuda.storage.layout import (
+    BLOCK_K,
+    MMA_K,
+    ROW_PAIRS,
+    TILE_K,
+    WARP,
+    TileLayout,
+)
+from tilequant_kernels.cuda.storage.readers import Words, packed_scale_readers
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
@@ -31,43 +38,47 @@ from .fragments import NEGATIVE_ZEROS, Fragment, fragment_decoder
 _NO_SHIFTS = (u32(NEGATIVE_ZEROS),) * 2
 
 
-class Weights(NamedTuple):
-    """The fragments are the weights times their normaliser, if `is_normalised`, over `unit`."""
+class ScaledWeights(NamedTuple):
+    """The fragments are the weights times their normaliser, if `is_prescaled`, over `unit`."""
 
     fragment: Callable[..., Fragment]
     unit: float
-    is_normalised: bool = True
+    is_prescaled: bool = True
 
 
 def _headroom(scheme: Scheme, gain: float) -> float:
     return 2.0 ** min(14, floor(log2(2**15 * scheme.peak_level / gain)))
 
 
-def weights_along(capability: int, scheme: Scheme, field: Field, halves: Halves) -> Weights:
-    """`fragment(strand, header, step of the chunk, the two rows' normalisers)`."""
-    decoder, fma, pack = fragment_decoder(capability, scheme, field, halves), *halves[2:4]
-    if not scheme.inner:
-        levels, gain = decoder.lifted(halves)
-        bare = device(lambda strand, header, step, normalisers: levels(strand, step % 4))
-        return Weights(bare, gain * scheme.unit, is_normalised=False)
-    scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability))
-    (decode, gain, lift), span, is_affine = decoder, scheme.span(CHUNK), scheme.is_affine
+def scaled_weights(capability: int, scheme: Scheme, field: Field, half2: Half2) -> ScaledWeights:
+    """`fragment(strand, packed_scales, step of the k_block, the two rows' prescales)`."""
+    decoder, fma, pack = fragment_decoder(capability, scheme, field, half2), *half2[2:4]
+    if not scheme.group_scales:
+        levels, gain = decoder.lifted(half2)
+        bare = device(lambda strand, packed_scales, step, prescales: levels(strand, step % 4))
+        return ScaledWeights(bare, gain * scheme.unit, is_prescaled=False)
+    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(capability))
+    (decode, gain, lift), group_size, is_affine = (
+        decoder,
+        scheme.group_size(BLOCK_K),
+        scheme.is_affine,
+    )
     # Factors are fewer than levels, so they take the lift, which leaves them no headroom.
-    has_lift, lifts = lift != 1, halves.pair(lift)
+    has_lift, lifts = lift != 1, half2.pair(lift)
     headroom = 1.0 if has_lift else _headroom(scheme, gain)
     for_scales, for_shifts = np.float32(headroom * gain), np.float32(headroom)
 
     @device
-    def terms(cursor: Cursor, normaliser: np.float32) -> Floats:
+    def terms(cursor: Cursor, prescale: np.float32) -> Floats:
         scale = scale_of(cursor)
         shift = shift_of(cursor, scale)
-        return scale * (normaliser * for_scales), shift * (normaliser * for_shifts)
+        return scale * (prescale * for_scales), shift * (prescale * for_shifts)
 
     @device
-    def fragment(strand: Words, header: Words, step: int, normalisers: Floats) -> Fragment:
-        column = step * STEP // span * span
-        first = terms((header, column, 0), normalisers[0])
-        second = terms((header, column, 1), normalisers[1])
+    def fragment(strand: Words, packed_scales: Words, step: int, prescales: Floats) -> Fragment:
+        column = step * MMA_K // group_size * group_size
+        first = terms((packed_scales, column, 0), prescales[0])
+        second = terms((packed_scales, column, 1), prescales[1])
         factors = pack(first[0], second[0])
         scales = doubled_halves(fma(factors, lifts, NEGATIVE_ZEROS) if has_lift else factors)
         shifts = doubled_halves(pack(first[1], second[1])) if is_affine else _NO_SHIFTS
@@ -75,13 +86,13 @@ def weights_along(capability: int, scheme: Scheme, field: Field, halves: Halves)
         a, b, c, d = decode(strand, step % 4)
         return fma(a, upper), fma(b, lower), fma(c, upper), fma(d, lower)
 
-    return Weights(fragment, scheme.unit / headroom)
+    return ScaledWeights(fragment, scheme.unit / headroom)
 
 
-def _quarter_reader(geometry: Geometry) -> Callable[..., None]:
+def _quarter_reader(layout: TileLayout) -> Callable[..., None]:
     """Make `read(strand, address, lane, quarter)`, which brings four of a strand's codes, two rows
     by two columns, from shared memory to where a decoder looks for its first four."""
-    lane_bits, widths = geometry.lane_bits, planes(geometry.bits, geometry.lane_bits)
+    lane_bits, widths = layout.lane_bits, bit_planes(layout.bits, layout.lane_bits)
     count = len(widths)
 
     @device
@@ -97,61 +108,65 @@ def _quarter_reader(geometry: Geometry) -> Callable[..., None]:
     return read
 
 
-def _shared_header_reader(words: int) -> Callable[[Cursor, int], int]:
+def _shared_scales_reader(words: int) -> Callable[[Cursor, int], int]:
     whole = words // 4 * 4
 
     @device
-    def word(header: Cursor, index: int) -> int:
-        address, pair = header
+    def word(packed_scales: Cursor, index: int) -> int:
+        address, pair = packed_scales
         is_last = index == words - 1 and words % 2 == 1
         first, width = (index & -4, 4) if index < whole else (index, 1) if is_last else (whole, 2)
-        offset = 4 * (PAIRS * first + pair * width + index - first)
+        offset = 4 * (ROW_PAIRS * first + pair * width + index - first)
         return i64(load_shared(np.uint32, address + offset))
 
     return word
 
 
-def weights_across(capability: int, scheme: Scheme, field: Field, halves: Halves) -> Weights:
-    """`fragment(tile, column, lane, normaliser)`: 16 columns of a chunk, transposed.
+def transposed_weights(
+    capability: int, scheme: Scheme, field: Field, half2: Half2
+) -> ScaledWeights:
+    """`fragment(n_tile, column, lane, prescale)`: 16 columns of a chunk, transposed.
 
-    `tile` has the addresses of a tile's codes, headers and factors in shared memory.
+    `n_tile` has the addresses of a tile's codes, headers and factors in shared memory.
 
     No lanes trade registers. Each reads its four values for a pair of rows from the strand that
     happens to hold them, and one byte shuffle turns those rows into columns.
     """
-    decode, gain = fragment_decoder(capability, scheme, field, halves).lifted(halves)
-    fma, pack = halves.fma, halves.pack
-    geometry, headroom = Geometry.of(scheme), _headroom(scheme, gain)
-    word, read_quarter = _shared_header_reader(geometry.header_words), _quarter_reader(geometry)
-    scale_of, _, _, shift_of = header_terms(scheme, ops_for(capability), word)
+    decode, gain = fragment_decoder(capability, scheme, field, half2).lifted(half2)
+    fma, pack = half2.fma, half2.pack
+    layout, headroom = TileLayout.of(scheme), _headroom(scheme, gain)
+    word, read_quarter = _shared_scales_reader(layout.scale_words), _quarter_reader(layout)
+    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(capability), word)
     for_scales, for_shifts = np.float32(headroom * gain), np.float32(headroom)
-    no_strand = (u32(0),) * geometry.bits
-    has_outer = bool(scheme.outer)
+    no_strand = (u32(0),) * layout.bits
+    has_channel_scales = bool(scheme.channel_scales)
     is_affine = scheme.is_affine
 
     @device
-    def terms(cursor: Cursor, factors: int, normaliser: np.float32) -> Floats:
-        scale, outer = scale_of(cursor), normaliser
-        if has_outer:
-            outer *= load_shared(np.float32, factors + 8 * cursor[2])
-        return scale * (outer * for_scales), shift_of(cursor, scale) * (outer * for_shifts)
+    def terms(cursor: Cursor, factors: int, prescale: np.float32) -> Floats:
+        scale, channel_scales = scale_of(cursor), prescale
+        if has_channel_scales:
+            channel_scales *= load_shared(np.float32, factors + 8 * cursor[2])
+        return scale * (channel_scales * for_scales), shift_of(cursor, scale) * (
+            channel_scales * for_shifts
+        )
 
     @device
-    def two_rows(tile: Cursor, column: int, lane: int, pair: int, normaliser: np.float32) -> tuple:
-        (codes, headers, factors), strand = tile, registers(no_strand)
-        read_quarter(strand, codes, 4 * pair + (lane >> 2 & 3), column % SLAB // 8 + (lane >> 4))
+    def two_rows(n_tile: Cursor, column: int, lane: int, pair: int, prescale: np.float32) -> tuple:
+        (codes, scales_at, factors), strand = n_tile, registers(no_strand)
+        read_quarter(strand, codes, 4 * pair + (lane >> 2 & 3), column % TILE_K // 8 + (lane >> 4))
         upper, lower, _, _ = decode(strand, 0)
-        first = terms(((headers, pair), column, 0), factors + 16 * pair, normaliser)
-        second = terms(((headers, pair), column, 1), factors + 16 * pair, normaliser)
+        first = terms(((scales_at, pair), column, 0), factors + 16 * pair, prescale)
+        second = terms(((scales_at, pair), column, 1), factors + 16 * pair, prescale)
         scales = pack(first[0], second[0])
         shifts = pack(first[1], second[1]) if is_affine else u32(NEGATIVE_ZEROS)
         left, right = permute_bytes(upper, lower, 0x5410), permute_bytes(upper, lower, 0x7632)
         return fma(left, scales, shifts), fma(right, scales, shifts)
 
     @device
-    def fragment(tile: Cursor, column: int, lane: int, normaliser: np.float32) -> Fragment:
+    def fragment(n_tile: Cursor, column: int, lane: int, prescale: np.float32) -> Fragment:
         pair = i32(lane & 3)
-        upper = two_rows(tile, column, lane, pair, normaliser)
-        return upper + two_rows(tile, column, lane, pair + 4, normaliser)
+        upper = two_rows(n_tile, column, lane, pair, prescale)
+        return upper + two_rows(n_tile, column, lane, pair + 4, prescale)
 
-    return Weights(fragment, scheme.unit / headroom)
+    return ScaledWeights(fragment, scheme.unit / headroom)

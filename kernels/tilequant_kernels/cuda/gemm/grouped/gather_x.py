@@ -6,11 +6,11 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.cuda.gemm.addressing import addressing
-from tilequant_kernels.cuda.gemm.params import Product
+from tilequant_kernels.cuda.gemm.params import GemmParams
 from tilequant_kernels.cuda.intrinsics.instructions import copy_sixteen_bytes
-from tilequant_kernels.cuda.intrinsics.portable import follower, load, store
+from tilequant_kernels.cuda.intrinsics.portable import load, pdl_waiter, store
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import CHUNK, WARP
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, WARP
 from tilequant_kernels.jit.casts import u32
 from tilequant_kernels.jit.params import Address
 
@@ -18,36 +18,38 @@ WARPS = 8  # each takes one row
 PIECE = 8
 
 
-class Gathering(NamedTuple):
-    product: Product
+class GatherParams(NamedTuple):
+    product: GemmParams
     packed: Address
     pitch: int
 
 
-def gather_rows(capability: int, tokens: int) -> Kernel:
-    example, segments, segment_at, source_of, _, _ = addressing("listed", tokens)
-    follow = follower(capability)
+def gather_x_kernel(capability: int, block_m: int) -> Kernel:
+    example, m_blocks, m_block_at, source_of, _, _ = addressing("grouped", block_m)
+    pdl_wait = pdl_waiter(capability)
 
-    def kernel(gathering: Gathering) -> None:
-        job, lane = gathering.product, cuda.threadIdx.x % WARP
-        number, token = divmod(u32(cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP), u32(tokens))
-        follow()
-        if number >= segments(job):
+    def kernel(gather: GatherParams) -> None:
+        params, lane = gather.product, cuda.threadIdx.x % WARP
+        number, token = divmod(
+            u32(cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP), u32(block_m)
+        )
+        pdl_wait()
+        if number >= m_blocks(params):
             return
-        segment = segment_at(job, number)
-        if token >= segment.rows:
+        m_block = m_block_at(params, number)
+        if token >= m_block.rows:
             return
-        source = job.x + 2 * (source_of(job, segment, token) * job.x_pitch - segment.shift)
-        target = gathering.packed + 2 * ((segment.x_row + token) * gathering.pitch - segment.origin)
-        start, stop = segment.low & -CHUNK, segment.high + CHUNK - 1 & -CHUNK
+        source = params.x + 2 * (source_of(params, m_block, token) * params.x_pitch - m_block.shift)
+        target = gather.packed + 2 * ((m_block.x_row + token) * gather.pitch - m_block.origin)
+        start, stop = m_block.low & -BLOCK_K, m_block.high + BLOCK_K - 1 & -BLOCK_K
         for column in range(start + PIECE * lane, stop, PIECE * WARP):
-            if segment.low <= column <= segment.high - PIECE and segment.shift % PIECE == 0:
+            if m_block.low <= column <= m_block.high - PIECE and m_block.shift % PIECE == 0:
                 copy_sixteen_bytes(target + 2 * column, source + 2 * column)
                 continue
             for at in range(column, column + PIECE):
-                is_inside = segment.low <= at < segment.high
+                is_inside = m_block.low <= at < m_block.high
                 store(
                     np.uint16(load(np.uint16, source + 2 * at) if is_inside else 0), target + 2 * at
                 )
 
-    return Kernel(kernel, Gathering(example, 0, 0), WARP * WARPS, waits_itself=capability >= 90)
+    return Kernel(kernel, GatherParams(example, 0, 0), WARP * WARPS, uses_pdl=capability >= 90)

@@ -16,8 +16,8 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
-    OCTET,
-    normalisers_of,
+    TILE_M,
+    prescales_of,
     sums_writer,
     warps_finisher,
 )
@@ -29,13 +29,13 @@ from tilequant_kernels.cuda.gemm.addressing import (
     output_pixel,
     tap_cell,
 )
-from tilequant_kernels.cuda.gemm.configs import CELL_PADDING, Patches, Variant
-from tilequant_kernels.cuda.gemm.params import Product
+from tilequant_kernels.cuda.gemm.configs import CELL_PADDING, ConvConfig, Variant
+from tilequant_kernels.cuda.gemm.params import GemmParams
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
-from tilequant_kernels.cuda.intrinsics.portable import device, follower, registers
+from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import TILE, WARP, Geometry
+from tilequant_kernels.cuda.storage.layout import TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 
@@ -51,22 +51,26 @@ class _Tables(NamedTuple):
     stage: int
 
 
-def _table_filler(tokens: int) -> Callable[..., _Tables]:
+def _table_filler(block_m: int) -> Callable[..., _Tables]:
     @device
     def fill_tables(
-        job: Product, patch: int, shared: int, per_tap: int, cell_bytes: int
+        params: GemmParams, out_tile: int, shared: int, per_tap: int, cell_bytes: int
     ) -> _Tables:
-        window, corner, parts = job.rows, corner_of(job.rows, patch), i32(job.k // STRAND)
-        inputs = u32(shared + 8 * tokens)
-        offsets, at = u32(inputs + 8 * window.cells), i32(cuda.threadIdx.x)
-        while at < max(i32(tokens), i32(window.cells), parts):
-            if at < tokens:
-                op.store_shared_long(shared + 8 * at, output_pixel(window, corner, at))
-            if at < window.cells:
-                op.store_shared_long(inputs + 8 * at, input_pixel(window, corner, at))
+        im2col, corner, parts = (
+            params.rows,
+            corner_of(params.rows, out_tile),
+            i32(params.k // STRAND),
+        )
+        inputs = u32(shared + 8 * block_m)
+        offsets, at = u32(inputs + 8 * im2col.cells), i32(cuda.threadIdx.x)
+        while at < max(i32(block_m), i32(im2col.cells), parts):
+            if at < block_m:
+                op.store_shared_long(shared + 8 * at, output_pixel(im2col, corner, at))
+            if at < im2col.cells:
+                op.store_shared_long(inputs + 8 * at, input_pixel(im2col, corner, at))
             if at < parts:
                 tap, within = divmod(u32(at), per_tap)
-                offset = tap_cell(window, i64(tap)) * cell_bytes + 2 * STRAND * i64(within)
+                offset = tap_cell(im2col, i64(tap)) * cell_bytes + 2 * STRAND * i64(within)
                 op.store_shared_word(offsets + 4 * at, offset)
             at = i32(at + cuda.blockDim.x)
         return _Tables(u32(shared), inputs, offsets, u32(offsets + 4 * parts + 15 & -16))
@@ -75,14 +79,14 @@ def _table_filler(tokens: int) -> Callable[..., _Tables]:
 
 
 @device
-def _fill_stage(job: Product, tables: _Tables, cell_bytes: int) -> None:
+def _fill_stage(params: GemmParams, tables: _Tables, cell_bytes: int) -> None:
     """Four lanes to a cell."""
     cell, row_bytes = i32(cuda.threadIdx.x >> 2), i32(cell_bytes - CELL_PADDING)
-    while cell < i32(job.rows.cells):
+    while cell < i32(params.rows.cells):
         pixel = load_shared(np.int64, tables.inputs + 8 * cell)
         at = i32(16 * (cuda.threadIdx.x & 3))
-        source = job.x + 2 * pixel * job.x_pitch
-        exist = i32(2 * job.rows.channels if pixel >= 0 else 0)
+        source = params.x + 2 * pixel * params.x_pitch
+        exist = i32(2 * params.rows.channels if pixel >= 0 else 0)
         while at < row_bytes:
             op.copy_async_if(tables.stage + cell * cell_bytes + at, source + at, at < exist, True)
             at = i32(at + 64)
@@ -91,78 +95,86 @@ def _fill_stage(job: Product, tables: _Tables, cell_bytes: int) -> None:
 
 
 # The segment's position is the address of the table of outputs.
-_output_of = device(lambda job, segment, token: load_shared(np.int64, segment.position + 8 * token))
+_output_of = device(
+    lambda params, m_block, token: load_shared(np.int64, m_block.position + 8 * token)
+)
 
 
-def multiply_patches(capability: int, scheme: Scheme, variant: Variant, shape: Patches) -> Kernel:
-    halves, tiles, octets = op.halves_of(variant.dtype), shape.tiles, shape.tokens // OCTET
-    rows = addressing("window", shape.tokens)._replace(target=_output_of)
-    follow = follower(capability)
+def conv_kernel(capability: int, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
+    half2, n_tiles, m_tiles = op.half2_of(variant.dtype), config.n_tiles, config.block_m // TILE_M
+    rows = addressing("conv", config.block_m)._replace(target=_output_of)
+    pdl_wait = pdl_waiter(capability)
     wait_for_x = op.copies_waiter(0)
-    multiply, (_, unit, is_normalised) = part_multiplier(
-        capability, scheme, variant.field, halves, tiles, octets
+    multiply, (_, unit, is_prescaled) = part_multiplier(
+        capability, scheme, variant.field, half2, n_tiles, m_tiles
     )
-    finish = warps_finisher(sums_writer(variant, rows, halves, unit, is_normalised), tiles, octets)
-    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles, "global.nc")
-    no_queue = (no_entry,) * (2 * tiles)
-    no_totals = (NO_SUMS,) * (tiles * octets)
-    segment_at = rows.segment
-    no_cells, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
-    sum_bytes = 4 * shape.tokens * shape.rows
-    fill_tables = _table_filler(shape.tokens)
-    ahead = shape.resident == 1  # only then are there registers for the next chunk
+    finish = warps_finisher(sums_writer(variant, rows, half2, unit, is_prescaled), n_tiles, m_tiles)
+    fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, "global.nc")
+    no_queue = (no_entry,) * (2 * n_tiles)
+    no_totals = (NO_SUMS,) * (n_tiles * m_tiles)
+    m_block_at = rows.m_block
+    no_cells, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
+    sum_bytes = 4 * config.block_m * config.block_n
+    fill_tables = _table_filler(config.block_m)
+    ahead = config.occupancy == 1  # only then are there registers for the next chunk
 
-    def kernel(job: Product) -> None:
-        weights, window, lane = job.weights, job.rows, cuda.threadIdx.x & 31
-        warps = i32(job.splits)
-        team, warp = divmod(op.lane_zero_has(cuda.threadIdx.x >> 5), u32(warps))
-        team, warp, teams = i32(team), i32(warp), i32(u32(cuda.blockDim.x >> 5) // u32(warps))
-        patch, block = divmod(u32(cuda.blockIdx.x), u32(job.blocks_across))
-        first_tile, parts = (i64(block) * teams + team) * tiles, i32(job.k // STRAND)
-        per_tap = u32(u32(parts) // u32(window.taps))
+    def kernel(params: GemmParams) -> None:
+        weights, im2col, lane = params.weights, params.rows, cuda.threadIdx.x & 31
+        warps_k = i32(params.split_k)
+        warp_n, warp = divmod(op.lane_zero_has(cuda.threadIdx.x >> 5), u32(warps_k))
+        warp_n, warp, warps_n = (
+            i32(warp_n),
+            i32(warp),
+            i32(u32(cuda.blockDim.x >> 5) // u32(warps_k)),
+        )
+        out_tile, block = divmod(u32(cuda.blockIdx.x), u32(params.n_blocks))
+        first_n_tile, parts = (i64(block) * warps_n + warp_n) * n_tiles, i32(params.k // STRAND)
+        per_tap = u32(u32(parts) // u32(im2col.taps))
         cell_bytes = i32(2 * STRAND * per_tap + CELL_PADDING)
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
 
         queue, totals = registers(no_queue), registers(no_totals)
-        cells, normalisers = registers(no_cells), registers(no_normalisers)
-        fetch_weights(queue, 0, weights, warp, first_tile, lane)
-        for tile in unroll(tiles):
-            normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
-        tables = fill_tables(job, patch, shared, per_tap, cell_bytes)
+        cells, prescales = registers(no_cells), registers(no_prescales)
+        fetch_weights(queue, 0, weights, warp, first_n_tile, lane)
+        for n_tile in unroll(n_tiles):
+            prescales[n_tile] = prescales_of(
+                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
+            )
+        tables = fill_tables(params, out_tile, shared, per_tap, cell_bytes)
         token, into_step = matrix_row(lane)
-        for line in unroll(octets // 2):
-            cell = first_cell(window, 2 * OCTET * line + token)
+        for line in unroll(m_tiles // 2):
+            cell = first_cell(im2col, 2 * TILE_M * line + token)
             cells[line] = tables.stage + cell * cell_bytes + into_step
         cuda.syncthreads()
-        follow()
-        _fill_stage(job, tables, cell_bytes)
+        pdl_wait()
+        _fill_stage(params, tables, cell_bytes)
         wait_for_x()
         cuda.syncthreads()
 
-        chunk = warp
-        while PARTS * chunk < parts:
+        k_block = warp
+        while PARTS * k_block < parts:
             if ahead:
-                fetch_weights(queue, 1, weights, i32(chunk + warps), first_tile, lane)
+                fetch_weights(queue, 1, weights, i32(k_block + warps_k), first_n_tile, lane)
             for within in unroll(PARTS):
-                if PARTS * chunk + within < parts:
-                    offset = load_shared(np.int32, tables.offsets + 4 * (PARTS * chunk + within))
-                    multiply(totals, queue, normalisers, cells, within, offset)
-            chunk = i32(chunk + warps)
+                if PARTS * k_block + within < parts:
+                    offset = load_shared(np.int32, tables.offsets + 4 * (PARTS * k_block + within))
+                    multiply(totals, queue, prescales, cells, within, offset)
+            k_block = i32(k_block + warps_k)
             if ahead:
-                for tile in unroll(tiles):
-                    queue[tile] = queue[tiles + tile]
+                for n_tile in unroll(n_tiles):
+                    queue[n_tile] = queue[n_tiles + n_tile]
             else:
-                fetch_weights(queue, 0, weights, chunk, first_tile, lane)
+                fetch_weights(queue, 0, weights, k_block, first_n_tile, lane)
         cuda.syncthreads()
         finish(
-            job,
-            segment_at(job, tables.outputs),
+            params,
+            m_block_at(params, tables.outputs),
             totals,
-            first_tile,
-            tables.stage + team * warps * sum_bytes,
+            first_n_tile,
+            tables.stage + warp_n * warps_k * sum_bytes,
             warp,
-            warps,
+            warps_k,
         )
 
-    threads, overlaps = WARP * shape.most_warps, capability >= 90
-    return Kernel(kernel, rows.example, threads, shape.most_bytes, shape.resident, overlaps)
+    threads, overlaps = WARP * config.most_warps, capability >= 90
+    return Kernel(kernel, rows.example, threads, config.most_bytes, config.occupancy, overlaps)

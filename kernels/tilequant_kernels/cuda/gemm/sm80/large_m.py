@@ -12,33 +12,33 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, OCTET, normalisers_of, sums_writer
-from tilequant_kernels.cuda.gemm.addressing import addressing, banded
-from tilequant_kernels.cuda.gemm.configs import X_PITCH, Blocked, Variant
-from tilequant_kernels.cuda.gemm.params import Product, Segment
+from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, prescales_of, sums_writer
+from tilequant_kernels.cuda.gemm.addressing import addressing, rasterize
+from tilequant_kernels.cuda.gemm.configs import X_PITCH, LargeMConfig, Variant
+from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import CHUNK, TILE, WARP, Geometry, Slabs
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, PackedWeights, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 
 from .weight_loads import PARTS, matrix_row, part_multiplier, weight_fetcher
 
-PIECES = CHUNK // 8  # the 16-byte copies in a chunk of one row
+PIECES = BLOCK_K // 8  # the 16-byte copies in a chunk of one row
 # Hides where an address came from, or each offset from it would hold a register through the loop.
 _fresh = op.pinner("r")
 
 
-def _x_fetcher(shape: Blocked) -> Callable[..., None]:
+def _x_fetcher(config: LargeMConfig) -> Callable[..., None]:
     """Addresses come from a table in shared memory: there are no registers to spare for them."""
-    rows_at_once = shape.warps * WARP // PIECES
-    turns = shape.tokens // rows_at_once
+    rows_at_once = config.warps * WARP // PIECES
+    turns = config.block_m // rows_at_once
 
     @device
-    def fetch(stage: int, sources: int, columns: int, chunk: int) -> None:
+    def fetch(stage: int, sources: int, columns: int, k_block: int) -> None:
         first, piece = i32(cuda.threadIdx.x >> 4), i32(cuda.threadIdx.x & PIECES - 1)
-        column = i64(i32(chunk * CHUNK + 8 * piece))
+        column = i64(i32(k_block * BLOCK_K + 8 * piece))
         target, entry = _fresh(stage + first * X_PITCH + 16 * piece), _fresh(sources + 8 * first)
         for turn in unroll(turns):
             source = op.load_shared_long(entry + 8 * turn * rows_at_once) + 2 * column
@@ -50,89 +50,101 @@ def _x_fetcher(shape: Blocked) -> Callable[..., None]:
     return fetch
 
 
-def _weight_prefetcher(geometry: Geometry, tiles: int) -> Callable[..., None]:
+def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
     """Loads are only a slab ahead, too little for memory, so each lane asks for one line sooner."""
-    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
+    code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
 
     @device
-    def prefetch(weights: Slabs, chunk: int, first: int, lane: int) -> None:
-        slab, at = i32(2 * chunk + (lane >> 4)), i32(128 * (lane & 15))
-        codes = weights.codes + i64(u32(slab * weights.tiles + first)) * code_bytes
-        headers = weights.headers + i64(u32(chunk * weights.tiles + first)) * header_bytes
-        op.prefetch_if(codes + at, (slab < weights.slabs) & (at < tiles * code_bytes))
-        op.prefetch_if(headers + at, (slab < weights.slabs) & (at < tiles * header_bytes))
+    def prefetch(weights: PackedWeights, k_block: int, first: int, lane: int) -> None:
+        k_tile, at = i32(2 * k_block + (lane >> 4)), i32(128 * (lane & 15))
+        codes = weights.codes + i64(u32(k_tile * weights.n_tiles + first)) * code_bytes
+        scales = weights.scales + i64(u32(k_block * weights.n_tiles + first)) * scale_bytes
+        op.prefetch_if(codes + at, (k_tile < weights.k_tiles) & (at < n_tiles * code_bytes))
+        op.prefetch_if(scales + at, (k_tile < weights.k_tiles) & (at < n_tiles * scale_bytes))
 
     return prefetch
 
 
-def multiply_blocked(capability: int, scheme: Scheme, variant: Variant, shape: Blocked) -> Kernel:
-    halves, (tokens, tiles, warps, resident) = op.halves_of(variant.dtype), shape
-    rows, octets, stage_bytes = addressing(variant.mode, tokens), tokens // OCTET, tokens * X_PITCH
-    multiply, weights = part_multiplier(capability, scheme, variant.field, halves, tiles, octets)
-    prepare, write = sums_writer(variant, rows, halves, weights.unit, weights.is_normalised)
+def large_m_kernel(
+    capability: int, scheme: Scheme, variant: Variant, config: LargeMConfig
+) -> Kernel:
+    half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
+    rows, m_tiles, stage_bytes = (
+        addressing(variant.mode, block_m),
+        block_m // TILE_M,
+        block_m * X_PITCH,
+    )
+    multiply, weights = part_multiplier(capability, scheme, variant.field, half2, n_tiles, m_tiles)
+    prepare, write = sums_writer(variant, rows, half2, weights.unit, weights.is_prescaled)
     # ptxas would delay `.nc` loads until just before their use, to save registers.
     fetcher = functools.partial(
-        weight_fetcher, Geometry.of(scheme), tiles, "global.L1::no_allocate"
+        weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate"
     )
     (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
-    fetch_x, wait_for_x = _x_fetcher(shape), op.copies_waiter(0)
-    prefetch = _weight_prefetcher(Geometry.of(scheme), tiles)
-    no_queue, no_totals = (no_entry,) * (2 * tiles), (NO_SUMS,) * (tiles * octets)
-    no_lines, no_normalisers = (u32(0),) * (octets // 2), (NO_SUMS[:2],) * tiles
-    _, segments, segment_at, source_of, _, _ = rows
+    fetch_x, wait_for_x = _x_fetcher(config), op.copies_waiter(0)
+    prefetch = _weight_prefetcher(TileLayout.of(scheme), n_tiles)
+    no_queue, no_totals = (no_entry,) * (2 * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
+    no_lines, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
+    _, m_blocks, m_block_at, source_of, _, _ = rows
 
     @device
-    def summed(job: Product, segment: Segment, first_tile: int, totals: Any) -> None:
-        lane, chunks = cuda.threadIdx.x & 31, i32((segment.high + CHUNK - 1) // CHUNK)
+    def summed(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
+        lane, k_blocks = cuda.threadIdx.x & 31, i32((m_block.high + BLOCK_K - 1) // BLOCK_K)
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         queue = registers(no_queue)
         lines = registers(no_lines)
-        normalisers = registers(no_normalisers)
-        for tile in unroll(tiles):
-            normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
+        prescales = registers(no_prescales)
+        for n_tile in unroll(n_tiles):
+            prescales[n_tile] = prescales_of(
+                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
+            )
         token_in_line, into_step = matrix_row(lane)
-        fetch_first(queue, 1, job.weights, 0, first_tile, lane)
+        fetch_first(queue, 1, params.weights, 0, first_n_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
-        if token < tokens:  # a short segment repeats all its rows: copies of one would queue at L2
-            row = source_of(job, segment, i64(u32(token) % u32(segment.rows)))
-            op.store_shared_long(sources + 8 * token, job.x + 2 * row * job.x_pitch)
+        if token < block_m:  # a short segment repeats all its rows: copies of one would queue at L2
+            row = source_of(params, m_block, i64(u32(token) % u32(m_block.rows)))
+            op.store_shared_long(sources + 8 * token, params.x + 2 * row * params.x_pitch)
         cuda.syncthreads()
-        fetch_x(shared, sources, job.k, 0)
-        for chunk in range(chunks):
-            for tile in unroll(tiles):
-                queue[tile] = queue[tiles + tile]
-            fetch_second(queue, 0, job.weights, i32(chunk), first_tile, lane)
+        fetch_x(shared, sources, params.k, 0)
+        for k_block in range(k_blocks):
+            for n_tile in unroll(n_tiles):
+                queue[n_tile] = queue[n_tiles + n_tile]
+            fetch_second(queue, 0, params.weights, i32(k_block), first_n_tile, lane)
             wait_for_x()
             cuda.syncthreads()
-            line = _fresh(shared + (chunk & 1) * stage_bytes + token_in_line * X_PITCH + into_step)
-            for at in unroll(octets // 2):
-                lines[at] = line + at * 2 * OCTET * X_PITCH
+            line = _fresh(
+                shared + (k_block & 1) * stage_bytes + token_in_line * X_PITCH + into_step
+            )
+            for at in unroll(m_tiles // 2):
+                lines[at] = line + at * 2 * TILE_M * X_PITCH
             for part in unroll(PARTS):
                 if part == 1:  # the tensor cores have work to hide it
-                    fetch_x(shared + (chunk + 1 & 1) * stage_bytes, sources, job.k, chunk + 1)
+                    fetch_x(
+                        shared + (k_block + 1 & 1) * stage_bytes, sources, params.k, k_block + 1
+                    )
                 if part == PARTS - 1:
-                    prefetch(job.weights, i32(chunk + 2), first_tile, lane)
+                    prefetch(params.weights, i32(k_block + 2), first_n_tile, lane)
                 if part == PARTS // 2:
-                    fetch_first(queue, 1, job.weights, i32(chunk + 1), first_tile, lane)
+                    fetch_first(queue, 1, params.weights, i32(k_block + 1), first_n_tile, lane)
                     cuda.syncwarp()
-                multiply(totals, queue, normalisers, lines, part, part * 2 * CHUNK // PARTS)
+                multiply(totals, queue, prescales, lines, part, part * 2 * BLOCK_K // PARTS)
         wait_for_x()
 
-    def kernel(job: Product) -> None:
+    def kernel(params: GemmParams) -> None:
         lane, warp = cuda.threadIdx.x & 31, i32(op.lane_zero_has(cuda.threadIdx.x >> 5))
-        count, across = segments(job), u32(job.blocks_across)
-        if cuda.blockIdx.x >= count * across:
+        count, transposed = m_blocks(params), u32(params.n_blocks)
+        if cuda.blockIdx.x >= count * transposed:
             return
-        number, block = banded(u32(cuda.blockIdx.x), count, across)
-        segment, totals = segment_at(job, number), registers(no_totals)
-        first_tile = segment.first // TILE + (i64(block) * warps + warp) * tiles
-        summed(job, segment, first_tile, totals)
-        for tile in unroll(tiles):
+        number, block = rasterize(u32(cuda.blockIdx.x), count, transposed)
+        m_block, totals = m_block_at(params, number), registers(no_totals)
+        first_n_tile = m_block.first // TILE_N + (i64(block) * warps + warp) * n_tiles
+        summed(params, m_block, first_n_tile, totals)
+        for n_tile in unroll(n_tiles):
             place = prepare(
-                job, segment, 2 * (lane & 3), (first_tile + tile) * TILE + 2 * (lane >> 2)
+                params, m_block, 2 * (lane & 3), (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
             )
-            for octet in unroll(octets):
-                write(job, segment, place, octet, totals[tile * octets + octet])
+            for m_tile in unroll(m_tiles):
+                write(params, m_block, place, m_tile, totals[n_tile * m_tiles + m_tile])
 
     # No dependent launch: blocks that start early crowd onto whichever processors are idle.
-    return Kernel(kernel, rows.example, WARP * warps, shape.shared_bytes, resident)
+    return Kernel(kernel, rows.example, WARP * warps, config.shared_bytes, occupancy)

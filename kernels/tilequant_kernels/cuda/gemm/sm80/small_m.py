@@ -14,115 +14,131 @@ from numba import cuda
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
-    OCTET,
-    normalisers_of,
+    TILE_M,
+    prescales_of,
     sums_writer,
     warps_finisher,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
-from tilequant_kernels.cuda.gemm.configs import X_PITCH, FewRows, Variant
-from tilequant_kernels.cuda.gemm.params import Product
+from tilequant_kernels.cuda.gemm.configs import X_PITCH, SmallMConfig, Variant
+from tilequant_kernels.cuda.gemm.params import GemmParams
 from tilequant_kernels.cuda.intrinsics.instructions import (
     commit_copies,
     copies_waiter,
     copy_async_if,
-    halves_of,
+    half2_of,
     lane_zero_has,
     prefetch_to_l1_if,
     shared_offset,
 )
-from tilequant_kernels.cuda.intrinsics.portable import device, follower, registers
+from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import CHUNK, TILE, WARP, Geometry
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 
-from .small_m_mainloop import chunk_multiplier
-from .warp_sort import few_routes
+from .small_m_mainloop import small_m_mainloop
+from .warp_sort import warp_sorted
 from .weight_loads import weight_fetcher
 
 
-def _x_fetcher(tokens: int) -> Callable[..., None]:
-    """Make `fetch(stage, job, sources, room, chunk, lane)`. A lane copies from every other row."""
+def _x_fetcher(block_m: int) -> Callable[..., None]:
+    """Make `fetch(stage, params, sources, room, k_block, lane)`. A lane copies from every
+    other row."""
 
     @device
-    def fetch(stage: int, job: Product, sources: Any, room: int, chunk: int, lane: int) -> None:
+    def fetch(
+        stage: int, params: GemmParams, sources: Any, room: int, k_block: int, lane: int
+    ) -> None:
         column = (lane & 15) * 8
-        exists = i32(job.k - column - chunk * CHUNK) > 0
-        for pair in unroll(tokens // 2):
+        exists = i32(params.k - column - k_block * BLOCK_K) > 0
+        for pair in unroll(block_m // 2):
             target = stage + ((lane >> 4) + 2 * pair) * X_PITCH + 2 * column
-            copy_async_if(target, sources[pair] + 2 * CHUNK * i64(chunk), exists, room > 2 * pair)
+            copy_async_if(
+                target, sources[pair] + 2 * BLOCK_K * i64(k_block), exists, room > 2 * pair
+            )
         commit_copies()
 
     return fetch
 
 
-def multiply_few_rows(capability: int, scheme: Scheme, variant: Variant, shape: FewRows) -> Kernel:
-    halves, (tokens, tiles, warps, depth, resident, _) = halves_of(variant.dtype), shape
-    multiply, unit, is_normalised = chunk_multiplier(
-        capability, scheme, variant.field, halves, shape
+def small_m_kernel(
+    capability: int, scheme: Scheme, variant: Variant, config: SmallMConfig
+) -> Kernel:
+    half2, (block_m, n_tiles, warps, depth, occupancy, _) = half2_of(variant.dtype), config
+    multiply, unit, is_prescaled = small_m_mainloop(
+        capability, scheme, variant.field, half2, config
     )
-    rows = few_routes(tokens) if variant.mode == "few routes" else addressing(variant.mode, tokens)
-    octets, stage_bytes = tokens // OCTET, tokens * X_PITCH
-    example, segments, segment_at, source_of, _, _ = rows
-    writer = sums_writer(variant, rows, halves, unit, is_normalised)
-    fetch_weights, no_entry = weight_fetcher(Geometry.of(scheme), tiles)
-    fetch_x, wait_for_x, drain_x = _x_fetcher(tokens), copies_waiter(depth - 1), copies_waiter(0)
-    no_queue, no_totals = (no_entry,) * (depth * tiles), (NO_SUMS,) * (tiles * octets)
-    finish, follow = warps_finisher(writer, tiles, octets), follower(capability)
-    no_normalisers = (NO_SUMS[:2],) * tiles
-    is_listed, no_sources = variant.mode != "dense", (0,) * (tokens // 2)
+    rows = (
+        warp_sorted(block_m) if variant.mode == "warp sorted" else addressing(variant.mode, block_m)
+    )
+    m_tiles, stage_bytes = block_m // TILE_M, block_m * X_PITCH
+    example, m_blocks, m_block_at, source_of, _, _ = rows
+    writer = sums_writer(variant, rows, half2, unit, is_prescaled)
+    fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
+    fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(depth - 1), copies_waiter(0)
+    no_queue, no_totals = (no_entry,) * (depth * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
+    finish, pdl_wait = warps_finisher(writer, n_tiles, m_tiles), pdl_waiter(capability)
+    no_prescales = (NO_SUMS[:2],) * n_tiles
+    is_grouped, no_sources = variant.mode != "dense", (0,) * (block_m // 2)
 
-    def kernel(job: Product) -> None:
-        weights, lane = job.weights, cuda.threadIdx.x & 31
+    def kernel(params: GemmParams) -> None:
+        weights, lane = params.weights, cuda.threadIdx.x & 31
         warp = i32(lane_zero_has(cuda.threadIdx.x >> 5))
         number, block = u32(0), u32(cuda.blockIdx.x)
-        if block >= job.blocks_across:  # a division would delay the first load
-            number, block = divmod(block, u32(job.blocks_across))
-        if is_listed:
-            follow()
-            if number >= segments(job):
+        if block >= params.n_blocks:  # a division would delay the first load
+            number, block = divmod(block, u32(params.n_blocks))
+        if is_grouped:
+            pdl_wait()
+            if number >= m_blocks(params):
                 return
-        segment = segment_at(job, number)
-        if is_listed and not segment.rows:
+        m_block = m_block_at(params, number)
+        if is_grouped and not m_block.rows:
             return
-        first_tile = segment.first // TILE + i64(block) * tiles
+        first_n_tile = m_block.first // TILE_N + i64(block) * n_tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        ring, chunks = shared + warp * depth * stage_bytes, i32((segment.high + CHUNK - 1) // CHUNK)
+        first_stage, k_blocks = (
+            shared + warp * depth * stage_bytes,
+            i32((m_block.high + BLOCK_K - 1) // BLOCK_K),
+        )
 
         queue, totals, sources = registers(no_queue), registers(no_totals), registers(no_sources)
         for slot in unroll(depth):
-            fetch_weights(queue, slot, weights, warp + slot * warps, first_tile, lane)
-        normalisers = registers(no_normalisers)
-        for tile in unroll(tiles):
-            normalisers[tile] = normalisers_of(job, (first_tile + tile) * TILE + 2 * (lane >> 2))
+            fetch_weights(queue, slot, weights, warp + slot * warps, first_n_tile, lane)
+        prescales = registers(no_prescales)
+        for n_tile in unroll(n_tiles):
+            prescales[n_tile] = prescales_of(
+                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
+            )
         # The finish reads the rows' factors, and must not wait for memory.
-        prefetch_to_l1_if(weights.factors + 8 * TILE * (first_tile + lane), lane < tiles)
-        room = i32(segment.rows - (lane >> 4))
-        for pair in unroll(tokens // 2):
+        prefetch_to_l1_if(weights.factors + 8 * TILE_N * (first_n_tile + lane), lane < n_tiles)
+        room = i32(m_block.rows - (lane >> 4))
+        for pair in unroll(block_m // 2):
             token = (lane >> 4) + 2 * pair
-            row = source_of(job, segment, min(token, segment.rows - 1) if is_listed else token)
-            sources[pair] = job.x + 2 * row * job.x_pitch + 16 * (lane & 15)
-        if not is_listed:  # the kernel before may still be writing `x`, but never the weights
-            follow()
+            row = source_of(params, m_block, min(token, m_block.rows - 1) if is_grouped else token)
+            sources[pair] = params.x + 2 * row * params.x_pitch + 16 * (lane & 15)
+        if not is_grouped:  # the kernel before may still be writing `x`, but never the weights
+            pdl_wait()
         for slot in unroll(depth):
-            fetch_x(ring + slot * stage_bytes, job, sources, room, warp + slot * warps, lane)
+            fetch_x(
+                first_stage + slot * stage_bytes, params, sources, room, warp + slot * warps, lane
+            )
 
-        chunk = warp
-        while chunk < chunks:
+        k_block = warp
+        while k_block < k_blocks:
             for slot in unroll(depth):
-                stage = ring + slot * stage_bytes
+                stage = first_stage + slot * stage_bytes
                 wait_for_x()
-                multiply(totals, queue, slot, stage, lane, normalisers)
-                later = i32(chunk + depth * warps)
-                fetch_weights(queue, slot, weights, later, first_tile, lane)
+                multiply(totals, queue, slot, stage, lane, prescales)
+                later = i32(k_block + depth * warps)
+                fetch_weights(queue, slot, weights, later, first_n_tile, lane)
                 cuda.syncwarp()
-                fetch_x(stage, job, sources, room, later, lane)
-                chunk = i32(chunk + warps)
-                if chunk >= chunks:
+                fetch_x(stage, params, sources, room, later, lane)
+                k_block = i32(k_block + warps)
+                if k_block >= k_blocks:
                     break
         drain_x()
         cuda.syncthreads()
-        finish(job, segment, totals, first_tile, shared, warp, warps)
+        finish(params, m_block, totals, first_n_tile, shared, warp, warps)
 
-    return Kernel(kernel, example, WARP * warps, shape.shared_bytes, resident, capability >= 90)
+    return Kernel(kernel, example, WARP * warps, config.shared_bytes, occupancy, capability >= 90)

@@ -1,6 +1,6 @@
 """Addressing for up to 32 routes, which one warp sorts with a vote. It spares a whole launch.
 
-Segment `r` belongs to route `r`. It has rows only if that route begins a group of `tokens`
+Segment `r` belongs to route `r`. It has rows only if that route begins a group of `block_m`
 routes to one expert. Its `position` is a mask of the routes from there on that share the expert.
 """
 
@@ -8,10 +8,10 @@ from numba import cuda
 
 from tilequant_kernels.cuda.gemm.addressing import Addressing
 from tilequant_kernels.cuda.gemm.params import (
-    FewRoutes,
-    Product,
-    Segment,
-    Table,
+    GemmParams,
+    IndexTable,
+    MBlock,
+    WarpRoutes,
     example_with,
     table_entry,
 )
@@ -25,37 +25,40 @@ _count_bits = ptx("popc.b32 $0, $1;", "r", "r", pure=True)
 
 
 @device
-def _route_of(segment: Segment, token: int) -> int:
-    mask = u32(segment.position)
+def _route_of(m_block: MBlock, token: int) -> int:
+    mask = u32(m_block.position)
     for _ in range(token):
         mask = u32(mask & mask - 1)
     return i64(_count_bits(~mask & mask - 1))
 
 
-def few_routes(tokens: int) -> Addressing:
+def warp_sorted(block_m: int) -> Addressing:
     @device
-    def segment(job: Product, number: int) -> Segment:
-        routes, lane, expert = job.rows, cuda.threadIdx.x & 31, INVALID - 1
-        if lane < job.m:
+    def m_block(params: GemmParams, number: int) -> MBlock:
+        routes, lane, expert = params.rows, cuda.threadIdx.x & 31, INVALID - 1
+        if lane < params.m:
             token, slot = divmod(u32(lane), u32(routes.slots))
             offset = i64(token) * routes.table.stride + i64(slot) * routes.slot_stride
             expert = table_entry(routes.table, offset)
             expert = expert if PADDING <= expert < routes.experts else INVALID
         alike = _from_lane(_lanes_that_match(expert), number)
         matrix, later = i64(i32(_from_lane(expert, number))), u32(alike >> number << number)
-        leads = _count_bits(alike ^ later) % tokens == 0
-        rows, exists = min(i64(_count_bits(later)), tokens) * leads, matrix >= 0
-        return Segment(
-            i64(later), rows, matrix, matrix * job.n * exists, 0, job.k * exists, 0, 0, 0
+        leads = _count_bits(alike ^ later) % block_m == 0
+        rows, exists = min(i64(_count_bits(later)), block_m) * leads, matrix >= 0
+        return MBlock(
+            i64(later), rows, matrix, matrix * params.n * exists, 0, params.k * exists, 0, 0, 0
         )
 
     @device
-    def source(job: Product, segment: Segment, token: int) -> int:
-        return i64(u32(_route_of(segment, token)) // u32(job.rows.sharing))
+    def source(params: GemmParams, m_block: MBlock, token: int) -> int:
+        return i64(u32(_route_of(m_block, token)) // u32(params.rows.sharing))
 
     @device
-    def target(job: Product, segment: Segment, token: int) -> int:
-        return _route_of(segment, token) if token < segment.rows else -1
+    def target(params: GemmParams, m_block: MBlock, token: int) -> int:
+        return _route_of(m_block, token) if token < m_block.rows else -1
 
-    example, count = example_with(FewRoutes(Table(), 0, 0, 0, 0)), device(lambda job: u32(job.m))
-    return Addressing(example, count, segment, source, target)
+    example, count = (
+        example_with(WarpRoutes(IndexTable(), 0, 0, 0, 0)),
+        device(lambda params: u32(params.m)),
+    )
+    return Addressing(example, count, m_block, source, target)

@@ -5,54 +5,63 @@ from typing import Any
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cuda.gemm.dequant.to_half import Weights, weights_along
+from tilequant_kernels.cuda.gemm.dequant.to_half import ScaledWeights, scaled_weights
 from tilequant_kernels.cuda.intrinsics.instructions import (
     STREAMED,
-    Halves,
+    Half2,
     load_matrices,
     words_loader,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
-from tilequant_kernels.cuda.storage.layout import CHUNK, PAIRS, STEP, WARP, Geometry, Slabs
+from tilequant_kernels.cuda.storage.layout import (
+    BLOCK_K,
+    MMA_K,
+    ROW_PAIRS,
+    WARP,
+    PackedWeights,
+    TileLayout,
+)
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-PARTS = CHUNK // STRAND  # 32 columns never straddle a filter's taps
+PARTS = BLOCK_K // STRAND  # 32 columns never straddle a filter's taps
 
 
 def weight_fetcher(
-    geometry: Geometry, tiles: int, space: str = STREAMED, slabs: tuple[int, ...] = (0, 1)
+    layout: TileLayout, n_tiles: int, space: str = STREAMED, k_tiles: tuple[int, ...] = (0, 1)
 ) -> tuple[Callable[..., None], tuple]:
-    """Make `fetch(queue, slot, weights, chunk, tile, lane)`, and a blank entry for the queue.
+    """Make `fetch(queue, slot, weights, k_block, n_tile, lane)`, and a blank entry for the queue.
 
     An entry is a tile's two strands and its header, which comes with the first. Only the strands
-    of `slabs` are replaced.
+    of `k_tiles` are replaced.
     """
-    load_strand = words_loader(space, geometry.bits, WARP)
-    load_header = words_loader(space, geometry.header_words, PAIRS)
-    has_first, has_second = 0 in slabs, 1 in slabs
-    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
+    load_strand = words_loader(space, layout.bits, WARP)
+    load_scales = words_loader(space, layout.scale_words, ROW_PAIRS)
+    has_first, has_second = 0 in k_tiles, 1 in k_tiles
+    code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
 
     @device
-    def fetch(queue: Any, slot: int, weights: Slabs, chunk: int, first: int, lane: int) -> None:
-        left, passed = i32(weights.slabs - 2 * chunk), u32(chunk * weights.tiles)
+    def fetch(
+        queue: Any, slot: int, weights: PackedWeights, k_block: int, first: int, lane: int
+    ) -> None:
+        left, passed = i32(weights.k_tiles - 2 * k_block), u32(k_block * weights.n_tiles)
         codes = weights.codes + i64(u32(2 * passed + first)) * code_bytes
-        headers = weights.headers + i64(u32(passed + first)) * header_bytes
+        scales = weights.scales + i64(u32(passed + first)) * scale_bytes
         # A last chunk of one slab reads it twice, against zeros from `x`.
-        second = codes + i64(u32(weights.tiles if left > 1 else 0)) * code_bytes
-        for tile in unroll(tiles):
-            near, far, header = queue[slot * tiles + tile]
+        second = codes + i64(u32(weights.n_tiles if left > 1 else 0)) * code_bytes
+        for n_tile in unroll(n_tiles):
+            near, far, packed_scales = queue[slot * n_tiles + n_tile]
             if has_first:
-                near = load_strand(codes + tile * code_bytes, lane, left > 0)
+                near = load_strand(codes + n_tile * code_bytes, lane, left > 0)
             if has_second:
-                far = load_strand(second + tile * code_bytes, lane, left > 0)
+                far = load_strand(second + n_tile * code_bytes, lane, left > 0)
             if has_first:
-                header = load_header(headers + tile * header_bytes, lane >> 2, left > 0)
-            queue[slot * tiles + tile] = near, far, header
+                packed_scales = load_scales(scales + n_tile * scale_bytes, lane >> 2, left > 0)
+            queue[slot * n_tiles + n_tile] = near, far, packed_scales
 
-    strand, header = ((u32(0),) * max(n, 1) for n in (geometry.bits, geometry.header_words))
-    return fetch, (strand, strand, header)
+    strand, packed_scales = ((u32(0),) * max(n, 1) for n in (layout.bits, layout.scale_words))
+    return fetch, (strand, strand, packed_scales)
 
 
 @device
@@ -62,31 +71,33 @@ def matrix_row(lane: int) -> tuple[int, int]:
 
 
 def part_multiplier(
-    capability: int, scheme: Scheme, field: Field, halves: Halves, tiles: int, octets: int
-) -> tuple[Callable[..., None], Weights]:
+    capability: int, scheme: Scheme, field: Field, half2: Half2, n_tiles: int, m_tiles: int
+) -> tuple[Callable[..., None], ScaledWeights]:
     """Make `multiply`, for one part of the queue's first chunk.
 
     `lines` has, for each 16 tokens, the address in shared memory of this lane's `matrix_row`.
     """
-    weights = weights_along(capability, scheme, field, halves)
-    fragment_of, mma = weights.fragment, halves.mma
-    no_fragments = ((u32(0),) * 4,) * tiles
+    weights = scaled_weights(capability, scheme, field, half2)
+    fragment_of, mma = weights.fragment, half2.mma
+    no_fragments = ((u32(0),) * 4,) * n_tiles
 
     @device
     def multiply(
-        totals: Any, queue: Any, normalisers: Any, lines: Any, part: int, offset: int
+        totals: Any, queue: Any, prescales: Any, lines: Any, part: int, offset: int
     ) -> None:
-        for within in unroll(STRAND // STEP):
-            fragments, step = registers(no_fragments), part * STRAND // STEP + within
-            for tile in unroll(tiles):
-                first, second, header = queue[tile]
+        for within in unroll(STRAND // MMA_K):
+            fragments, step = registers(no_fragments), part * STRAND // MMA_K + within
+            for n_tile in unroll(n_tiles):
+                first, second, packed_scales = queue[n_tile]
                 strand = registers(first if part < PARTS // 2 else second)
-                fragments[tile] = fragment_of(strand, registers(header), step, normalisers[tile])
-            for line in unroll(octets // 2):
-                a, b, c, d = load_matrices(lines[line] + offset + 2 * STEP * within)
-                for tile in unroll(tiles):
-                    at = tile * octets + 2 * line
-                    totals[at] = mma(fragments[tile], a, b, totals[at])
-                    totals[at + 1] = mma(fragments[tile], c, d, totals[at + 1])
+                fragments[n_tile] = fragment_of(
+                    strand, registers(packed_scales), step, prescales[n_tile]
+                )
+            for line in unroll(m_tiles // 2):
+                a, b, c, d = load_matrices(lines[line] + offset + 2 * MMA_K * within)
+                for n_tile in unroll(n_tiles):
+                    at = n_tile * m_tiles + 2 * line
+                    totals[at] = mma(fragments[n_tile], a, b, totals[at])
+                    totals[at + 1] = mma(fragments[n_tile], c, d, totals[at + 1])
 
     return multiply, weights

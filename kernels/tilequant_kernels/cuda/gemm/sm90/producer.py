@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from tilequant_kernels.cuda.gemm.addressing import Addressing, banded
-from tilequant_kernels.cuda.gemm.configs import FACTOR_BYTES, ManyRows, Stage
-from tilequant_kernels.cuda.gemm.params import Product, Segment
+from tilequant_kernels.cuda.gemm.addressing import Addressing, rasterize
+from tilequant_kernels.cuda.gemm.configs import FACTOR_BYTES, StageLayout, WgmmaConfig
+from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device
-from tilequant_kernels.cuda.storage.layout import CHUNK, SLAB, TILE, Geometry
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, TileLayout
 from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.unroll import unroll
 
 
-class Ring(NamedTuple):
+class PipelineState(NamedTuple):
     """A place in the ring. Barriers flip `phase` each time round."""
 
     base: int
@@ -23,92 +23,102 @@ class Ring(NamedTuple):
     phase: int
 
 
-def ring_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]:
-    """Make `stage(ring)`, its barriers `full(ring)` and `empty(ring)`, and `advanced(ring)`."""
+def pipeline_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]:
+    """Make `stage(state)`, its barriers `full(state)` and `empty(state)`, and `advanced(state)`."""
     barriers = stages * stage_bytes
 
     @device
-    def advanced(ring: Ring) -> Ring:
-        is_last = ring.slot == stages - 1
-        return Ring(ring.base, u32(0 if is_last else ring.slot + 1), u32(ring.phase ^ is_last))
+    def advanced(state: PipelineState) -> PipelineState:
+        is_last = state.slot == stages - 1
+        return PipelineState(
+            state.base, u32(0 if is_last else state.slot + 1), u32(state.phase ^ is_last)
+        )
 
     return (
-        device(lambda ring: u32(ring.base + ring.slot * stage_bytes)),
-        device(lambda ring: u32(ring.base + barriers + 16 * ring.slot)),
-        device(lambda ring: u32(ring.base + barriers + 16 * ring.slot + 8)),
+        device(lambda state: u32(state.base + state.slot * stage_bytes)),
+        device(lambda state: u32(state.base + barriers + 16 * state.slot)),
+        device(lambda state: u32(state.base + barriers + 16 * state.slot + 8)),
         advanced,
     )
 
 
-def job_finder(rows: Addressing, shape: ManyRows) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `count(job)`, and `locate(job, number)`: (segment, output, chunk, chunk limit).
+def tile_scheduler(
+    rows: Addressing, config: WgmmaConfig
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Make `count(params)`, and `locate(params, number)`: (segment, output, chunk, chunk limit).
 
     A cluster's blocks lie along the grid's y, and take a job's chunks in turn. That needs no
     division, which would delay the first copy.
     """
-    segments, segment_at, outputs = rows.segments, rows.segment, shape.rows
+    m_blocks, m_block_at, outputs = rows.m_blocks, rows.m_block, config.block_n
 
     @device
-    def locate(job: Product, number: int) -> tuple[Segment, int, int, int]:
-        row, column = banded(u32(number), segments(job), u32(job.blocks_across))
-        segment = segment_at(job, row)
-        first = u32(segment.low // CHUNK + cuda.blockIdx.y)
-        output = (segment.first & -TILE) + i64(column) * outputs
-        return segment, output, first, u32((segment.high + CHUNK - 1) // CHUNK)
+    def locate(params: GemmParams, number: int) -> tuple[MBlock, int, int, int]:
+        row, column = rasterize(u32(number), m_blocks(params), u32(params.n_blocks))
+        m_block = m_block_at(params, row)
+        first = u32(m_block.low // BLOCK_K + cuda.blockIdx.y)
+        output = (m_block.first & -TILE_N) + i64(column) * outputs
+        return m_block, output, first, u32((m_block.high + BLOCK_K - 1) // BLOCK_K)
 
-    return device(lambda job: u32(segments(job) * job.blocks_across)), locate
+    return device(lambda params: u32(m_blocks(params) * params.n_blocks)), locate
 
 
 def producer(
-    geometry: Geometry, rows: Addressing, shape: ManyRows, across: bool
+    layout: TileLayout, rows: Addressing, config: WgmmaConfig, transposed: bool
 ) -> Callable[..., None]:
     """A stage holds slabs of the block's tiles, whichever way the product sums over them."""
-    x_bytes, codes_at, slab_bytes, headers_at, factors_at, used, stage_bytes = Stage.of(
-        geometry, shape
+    x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = StageLayout.of(
+        layout, config
     )
-    stage_of, full, empty, advanced = ring_walker(shape.stages, stage_bytes)
-    (count, locate), has_factors, boxes = job_finder(rows, shape), shape.has_factors, shape.boxes
-    code_bytes, header_bytes = geometry.code_bytes, geometry.header_bytes
-    slabs, depth, parts = shape.slabs, shape.depth, CHUNK // shape.depth
+    stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
+    (count, locate), has_factors, boxes = (
+        tile_scheduler(rows, config),
+        config.has_factors,
+        config.boxes,
+    )
+    code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
+    k_tiles, depth, parts = config.k_tiles, config.depth, BLOCK_K // config.depth
 
     @device
-    def copy_weights(job: Product, stage: int, barrier: int, part: int, tile: int) -> None:
-        weights, chunk = job.weights, part // parts
-        for half in unroll(slabs):
+    def copy_weights(params: GemmParams, stage: int, barrier: int, part: int, n_tile: int) -> None:
+        weights, k_block = params.weights, part // parts
+        for half in unroll(k_tiles):
             # A last chunk of one slab reads it twice, and the second copy counts for nothing.
-            slab = min(slabs * part + half, weights.slabs - 1)
-            codes = weights.codes + (slab * weights.tiles + tile) * code_bytes
-            op.copy_bulk(stage + codes_at + half * slab_bytes, codes, slab_bytes, barrier)
-        if header_bytes:
-            headers = weights.headers + (chunk * weights.tiles + tile) * header_bytes
-            op.copy_bulk(stage + headers_at, headers, factors_at - headers_at, barrier)
+            k_tile = min(k_tiles * part + half, weights.k_tiles - 1)
+            codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
+            op.copy_bulk(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
+        if scale_bytes:
+            scales = weights.scales + (k_block * weights.n_tiles + n_tile) * scale_bytes
+            op.copy_bulk(stage + scales_at, scales, factors_at - scales_at, barrier)
         if has_factors:
             op.copy_bulk(
-                stage + factors_at, weights.factors + 8 * TILE * tile, FACTOR_BYTES, barrier
+                stage + factors_at, weights.factors + 8 * TILE_N * n_tile, FACTOR_BYTES, barrier
             )
 
     @device
-    def fill(job: Product, ring: Ring, segment: Segment, output: int, step: int) -> None:
-        stage, barrier = stage_of(ring), full(ring)
-        op.barrier_wait(empty(ring), ring.phase ^ 1)
+    def fill(
+        params: GemmParams, state: PipelineState, m_block: MBlock, output: int, step: int
+    ) -> None:
+        stage, barrier = stage_of(state), full(state)
+        op.barrier_wait(empty(state), state.phase ^ 1)
         op.barrier_expect(barrier, used)
-        left, top = (output, step * depth) if across else (step * depth, output)
-        copy_weights(job, stage, barrier, left // depth, top // TILE)
+        left, top = (output, step * depth) if transposed else (step * depth, output)
+        copy_weights(params, stage, barrier, left // depth, top // TILE_N)
         op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
         for half in unroll(boxes):
-            column = (step * boxes + half) * SLAB - segment.origin  # counted in 16 bits
-            op.copy_box(stage + half * x_bytes, op.tensor_map(), column, segment.x_row, barrier)
+            column = (step * boxes + half) * TILE_K - m_block.origin  # counted in 16 bits
+            op.copy_box(stage + half * x_bytes, op.tensor_map(), column, m_block.x_row, barrier)
 
     @device
-    def produce(job: Product, ring: Ring) -> None:
-        number, jobs = u32(cuda.blockIdx.x), count(job)
-        while number < jobs:
-            segment, output, chunk, limit = locate(job, number)
+    def produce(params: GemmParams, state: PipelineState) -> None:
+        number, work_tiles = u32(cuda.blockIdx.x), count(params)
+        while number < work_tiles:
+            m_block, output, k_block, limit = locate(params, number)
             number = u32(number + cuda.gridDim.x)
-            while chunk < limit:
+            while k_block < limit:
                 for part in unroll(parts):
-                    fill(job, ring, segment, output, i64(chunk) * parts + part)
-                    ring = advanced(ring)
-                chunk = u32(chunk + job.splits)
+                    fill(params, state, m_block, output, i64(k_block) * parts + part)
+                    state = advanced(state)
+                k_block = u32(k_block + params.split_k)
 
     return produce

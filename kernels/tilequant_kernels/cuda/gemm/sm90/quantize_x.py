@@ -7,19 +7,19 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.encode.rounding import ROUNDER
-from tilequant_kernels.cuda.gemm.configs import Rounding
+from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
 from tilequant_kernels.cuda.intrinsics.portable import (
     device,
     fma,
-    follower,
     ops_for,
+    pdl_waiter,
     registers,
     store,
 )
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import STEP, WARP
+from tilequant_kernels.cuda.storage.layout import MMA_K, WARP
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
@@ -29,7 +29,7 @@ HELD = 4  # steps that a thread keeps in registers; a row of over 16384 is partl
 _LEAST_PEAK = np.float32(2.0**-110)  # so that its inverse times 448 is finite
 
 
-class Rows(NamedTuple):
+class QuantizeParams(NamedTuple):
     """`x` is as the tensor-core kernels need it. Rows of `rounded` are whole chunks long."""
 
     x: Address
@@ -40,9 +40,9 @@ class Rows(NamedTuple):
     scales: Address
 
 
-def _quad_rounder(dtype: str, rounding: Rounding) -> Callable[[int, int, np.float32], int]:
+def _quad_rounder(dtype: str, x_type: XType) -> Callable[[int, int, np.float32], int]:
     """Make `round_quad(near, far, factor)`, for the pairs at columns c and c + 8 of a step."""
-    widen, to_bits = op.halves_of(dtype).unpack, ops_for(0).to_bits
+    widen, to_bits = op.half2_of(dtype).unpack, ops_for(0).to_bits
 
     @device
     def to_int8(near: int, far: int, factor: np.float32) -> int:
@@ -60,19 +60,19 @@ def _quad_rounder(dtype: str, rounding: Rounding) -> Callable[[int, int, np.floa
         (a, b), (c, d) = widen(near), widen(far)
         return op.floats_to_e4m3(a * factor, b * factor, c * factor, d * factor)
 
-    return to_int8 if rounding == "int8" else to_fp8
+    return to_int8 if x_type == "int8" else to_fp8
 
 
-def round_rows(capability: int, dtype: str, rounding: Rounding) -> Kernel:
+def quantize_rows(capability: int, dtype: str, x_type: XType) -> Kernel:
     """A block takes a row, and a thread a step at a time."""
-    round_quad, follow = _quad_rounder(dtype, rounding), follower(capability)
-    widen, top = op.halves_of(dtype).unpack, np.float32(127 if rounding == "int8" else 448)
+    round_quad, pdl_wait = _quad_rounder(dtype, x_type), pdl_waiter(capability)
+    widen, top = op.half2_of(dtype).unpack, np.float32(127 if x_type == "int8" else 448)
     no_steps = ((u32(0),) * 8,) * HELD
 
     @device
-    def read(job: Rows, row: Address, column: int) -> tuple:
-        first = op.load_words_or_zeros(row + 2 * i64(column), column < job.k)
-        return first + op.load_words_or_zeros(row + 2 * i64(column) + 16, column + 8 < job.k)
+    def read(params: QuantizeParams, row: Address, column: int) -> tuple:
+        first = op.load_words_or_zeros(row + 2 * i64(column), column < params.k)
+        return first + op.load_words_or_zeros(row + 2 * i64(column) + 16, column + 8 < params.k)
 
     @device
     def raised(peaks: int, words: tuple) -> int:
@@ -82,23 +82,25 @@ def round_rows(capability: int, dtype: str, rounding: Rounding) -> Kernel:
         return peaks
 
     @device
-    def write(job: Rows, row: Address, column: int, w: tuple, factor: np.float32) -> None:
+    def write(
+        params: QuantizeParams, row: Address, column: int, w: tuple, factor: np.float32
+    ) -> None:
         left = round_quad(w[0], w[4], factor), round_quad(w[1], w[5], factor)
         right = round_quad(w[2], w[6], factor), round_quad(w[3], w[7], factor)
-        op.store_words_if(row + i64(column), left, right, column < job.pitch)
+        op.store_words_if(row + i64(column), left, right, column < params.pitch)
 
-    def kernel(job: Rows) -> None:
+    def kernel(params: QuantizeParams) -> None:
         thread, row = i32(cuda.threadIdx.x), i64(cuda.blockIdx.x)
-        source, target = job.x + 2 * row * job.x_pitch, job.rounded + row * job.pitch
+        source, target = params.x + 2 * row * params.x_pitch, params.rounded + row * params.pitch
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        held, peaks, beyond = registers(no_steps), u32(0), STEP * (HELD * THREADS + thread)
-        follow()
+        held, peaks, beyond = registers(no_steps), u32(0), MMA_K * (HELD * THREADS + thread)
+        pdl_wait()
         for at in unroll(HELD):
-            held[at] = read(job, source, STEP * (at * THREADS + thread))
+            held[at] = read(params, source, MMA_K * (at * THREADS + thread))
         for at in unroll(HELD):
             peaks = raised(peaks, held[at])
-        for column in range(beyond, job.pitch, STEP * THREADS):
-            peaks = raised(peaks, read(job, source, column))
+        for column in range(beyond, params.pitch, MMA_K * THREADS):
+            peaks = raised(peaks, read(params, source, column))
 
         warp_peak = op.warp_maximum(max(peaks & 0xFFFF, peaks >> 16))
         if thread % WARP == 0:
@@ -112,11 +114,11 @@ def round_rows(capability: int, dtype: str, rounding: Rounding) -> Kernel:
         factor = top / peak
 
         if thread == 0:
-            store(np.float32(peak / top), job.scales + 4 * row)
+            store(np.float32(peak / top), params.scales + 4 * row)
         for at in unroll(HELD):
-            if STEP * at * THREADS < job.pitch:
-                write(job, target, STEP * (at * THREADS + thread), held[at], factor)
-        for column in range(beyond, job.pitch, STEP * THREADS):
-            write(job, target, column, read(job, source, column), factor)
+            if MMA_K * at * THREADS < params.pitch:
+                write(params, target, MMA_K * (at * THREADS + thread), held[at], factor)
+        for column in range(beyond, params.pitch, MMA_K * THREADS):
+            write(params, target, column, read(params, source, column), factor)
 
-    return Kernel(kernel, Rows(0, 0, 0, 0, 0, 0), THREADS, 4 * THREADS // WARP, 4, True)
+    return Kernel(kernel, QuantizeParams(0, 0, 0, 0, 0, 0), THREADS, 4 * THREADS // WARP, 4, True)
