@@ -9,6 +9,7 @@ from torch import nn
 from tilequant.core.format import Format
 from tilequant.core.presets import as_format, fitting, misfit
 from tilequant.create.quantize import quantize, recipe_for
+from tilequant.interop import torch_compat
 from tilequant.ops.dispatch import checked_options
 from tilequant.tensor import QuantizedTensor
 
@@ -128,8 +129,7 @@ def _require_replaceable(layer: nn.Module) -> None:
     # A subclass may compute something else, or have its weight read by its parent.
     if type(layer) not in _KINDS:
         raise ValueError(f"{type(layer).__name__} is not a plain Linear, Embedding or Conv2d")
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks
-    if any(hooks) or layer._backward_pre_hooks or "forward" in vars(layer):
+    if torch_compat.has_hooks(layer) or "forward" in vars(layer):
         raise ValueError("its hooks would be lost")
     if getattr(layer, "groups", 1) != 1 or getattr(layer, "max_norm", None) is not None:
         raise ValueError("groups and max_norm are not supported")

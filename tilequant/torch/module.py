@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tilequant.core.tensor_base import require_quantized
 from tilequant.files import native
 from tilequant.files.entries import Packed
-from tilequant.interop import host_arrays
+from tilequant.interop import host_arrays, torch_compat
 from tilequant.tensor import QuantizedTensor
 
 from . import ops
@@ -48,7 +48,7 @@ def _as_tensor(array: Any) -> Tensor:
     )
 
 
-class QuantizedModule(nn.Module):
+class QuantizedModule(torch_compat.ExtraWeights, nn.Module):
     """`weight` is a `QuantizedTensor` with the given `axes`, and `bias` is a parameter or None."""
 
     axes: tuple[str, ...]
@@ -77,7 +77,7 @@ class QuantizedModule(nn.Module):
     @weight.setter
     def weight(self, w: QuantizedTensor) -> None:
         self._require_fitting(w)
-        with torch.inference_mode(False):  # or autograd could never save it
+        with torch.inference_mode(False):  # autograd cannot save an inference tensor
             self._key: Tensor = torch.zeros(1, dtype=self._key.dtype, device=w.device)
         self._hold(w.source if isinstance(w, _TypedWeight) else w)
 
@@ -91,14 +91,16 @@ class QuantizedModule(nn.Module):
     def _hold(self, w: QuantizedTensor) -> None:
         self._weight, self._shape = w, w.shape
         dtype = self._key.dtype
-        self._typed = _TYPED.setdefault((id(w), dtype), _TypedWeight(w, dtype))  # ties show
+        # Layers with tied weights get one view, so that `a.weight is b.weight`.
+        self._typed = _TYPED.setdefault((id(w), dtype), _TypedWeight(w, dtype))
         ops.attach(self._key, w)
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        moved = _moved(self._weight, convert(self._key).device)
-        super()._apply(convert, recurse)
+    def _convert(
+        self, convert: Callable[[Tensor], Tensor], convert_tensors: Callable[[], Any]
+    ) -> None:
+        moved = _moved(self._weight, convert(self._key).device)  # first, since it may be refused
+        convert_tensors()
         self._hold(moved)
-        return self
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the views, each of which a pickle would hold in full."""
@@ -106,32 +108,30 @@ class QuantizedModule(nn.Module):
         return {key: state[key] for key in state if key not in ("_typed", "_transposed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(
-            state | {"_buffers": dict(state["_buffers"])}
-        )  # a copy has its own key
+        super().__setstate__(state)
+        torch_compat.unshare_buffers(self)  # a copy needs its own key
         self.weight = _moved(self._weight, self._key.device)  # `map_location` moves only the key
 
-    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
-        for name, array in native.arrays_of(f"{prefix}weight", Packed.of(self._weight)).items():
-            destination[name] = host_arrays.in_kind(self._key, array)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _saved_weights(self, prefix: str) -> dict[str, Any]:
+        arrays = native.arrays_of(f"{prefix}weight", Packed.of(self._weight))
+        return {name: host_arrays.in_kind(self._key, array) for name, array in arrays.items()}
 
-    def _load_from_state_dict(
-        self, state: dict, prefix: str, metadata: Any, strict: bool, *faults: list[str]
-    ) -> None:
-        name, (missing, _, errors) = f"{prefix}weight", faults
+    def _load_weights(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
+    ) -> dict[str, Any]:
+        name = f"{prefix}weight"
         parts = {name + end: state[name + end] for end in native.SUFFIXES if name + end in state}
         others = {key: value for key, value in state.items() if key not in parts}
         if isinstance(bias := others.get(f"{prefix}bias"), np.ndarray):  # as `load` gives it
             others[f"{prefix}bias"] = _as_tensor(bias)
-        super()._load_from_state_dict(others, prefix, metadata, strict, *faults)
         if not parts:
             missing.append(name)
-            return
+            return others
         try:
             self.weight = _stored_weights(name, parts).to(self._weight.device)
         except ValueError as error:
             errors.append(f"{name}: {error}")
+        return others
 
     def extra_repr(self) -> str:
         return f"{self._weight.format}, shape={self._shape}, bias={self.bias is not None}"

@@ -37,7 +37,7 @@ def product(
     transposed: bool,
     activations: str | None,
 ) -> Tensor:
-    """`x @ w.T + bias`, or if `across`, `x @ w + bias`."""
+    """`x @ w.T + bias`, or if `transposed`, `x @ w + bias`."""
     w, bias = _weights_of(key), None if bias is None else bias.detach()
     return matmul(x.detach(), w if transposed else w.T, bias=bias, activations=activations).to(
         x.dtype
