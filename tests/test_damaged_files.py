@@ -40,6 +40,7 @@ def mutated(data, chance):
     return data
 
 
+@pytest.mark.filterwarnings("ignore:load.*may change the weights")
 def test_fuzzed_files_load_or_are_refused(path, rounds=3000):
     whole, chance, opened = path.read_bytes(), random.Random(0), 0
     for _ in range(rounds):

@@ -199,3 +199,49 @@ def test_an_edited_list_is_never_coerced(tmp_path):
     for mixed in metadata, {"flags": [True, 300]}:
         with pytest.raises(ValueError, match="mixed"):
             tq.save(path, {}, metadata=mixed)
+
+
+@pytest.mark.parametrize(
+    ("weight", "suffix", "shape"),
+    [
+        ("float32", "scale", (2,)),  # Gemma 4's experts
+        ("q8_0", "scale", (1,)),
+        ("ggml_nvfp4", "scale", (3,)),
+        ("float32", "pre_quant_scale", (64,)),
+        ("q8_0", "rotation", (4, 4)),
+    ],
+)
+def test_a_companion_that_is_not_applied_is_named(tmp_path, weight, suffix, shape):
+    w = gaussian(2, 4, 64) if weight == "float32" else quantized(weight, 2, 4, 64)
+    tq.save(path := tmp_path / "a.gguf", {"up.weight": w, f"up.{suffix}": gaussian(*shape)})
+    with pytest.warns(UserWarning, match=f"'up.{suffix}' may change the weights"):
+        assert_same(tq.load(path)["up.weight"], w)
+
+
+@pytest.mark.filterwarnings("error")
+def test_biases_and_scales_of_activations_are_no_cause_for_doubt(tmp_path):
+    others = dict.fromkeys(["up.bias", "up.input_scale", "up.k_scale", "act.scale"], gaussian(1))
+    tq.save(tmp_path / "a.gguf", {"up.weight": quantized("nvfp4", 2, 64), **others})
+    assert list(tq.load(tmp_path)) == ["up.weight", *others]
+
+
+def test_weights_that_are_stored_rotated_are_named(tmp_path):
+    metadata = {"prism.hadamard.weight_names": ["up.weight"]}
+    tq.save(tmp_path / "a.gguf", {"up.weight": gaussian(2, 32)}, metadata=metadata)
+    with pytest.warns(UserWarning, match=r"'up\.weight'.*Hadamard"):
+        tq.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "message"),
+    [
+        ("llama", "blk.0.attn_q_a.weight", "reads no tensor scale"),
+        ("qwen2", "blk.0.attn_q.weight", "may ignore the tensor scales"),
+        ("clip", "v.position_embd.weight", "expects floats"),
+    ],
+)
+def test_saving_what_llama_cpp_may_not_run_gives_a_warning(tmp_path, architecture, name, message):
+    metadata = {"general.architecture": architecture}
+    with pytest.warns(UserWarning) as warned:
+        tq.save(tmp_path / "a.gguf", {name: quantized("nvfp4", 2, 64)}, metadata=metadata)
+    assert message in str(warned[0].message) and name in str(warned[0].message)

@@ -6,16 +6,19 @@ import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilequant.tensor import QuantizedTensor
 
-from . import containers, folders, gguf_file, gguf_tensors, safetensors_file
+from . import containers, folders, gguf_companions, gguf_file, gguf_tensors, safetensors_file
 from .containers import Contents
-from .entries import Entry, Maker, Opaque, Packed, blaming, quoted
+from .entries import Entry, Maker, Opaque, Packed, blaming, listed, quoted
 from .recognition import UnreadLayers, recognise
+
+# `save` writes one shard at a time, and marks each in its metadata. The others may be yet to come.
+SAVED_ALONE = "tilequant.saved_alone"
 
 
 class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
@@ -87,43 +90,73 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     """
     given = Path(path).absolute()
     first = folders.model_in(given) if given.is_dir() else given
-    places = folders.places_for(first)
-    shards = folders.siblings(first) if places is None else sorted(set(places.values()))
-    if len(shards) > 1 or places:
-        folders.require_present(shards, given)
-    opened = {shard: _open(shard) for shard in shards}
+    files = folders.files_of(first)
+    doubts: list[Warning] = [UserWarning(files.doubt)] if files.doubt else []
+    if missing := [shard.name for shard in files.shards if not shard.exists()]:
+        if given in files.shards and _was_saved_alone(given):
+            doubts.append(UserWarning(f"{given}: other parts are missing: {listed(missing)}."))
+        elif len(files.shards) > 1 or files.places:
+            folders.require_present(files.shards, given)
+    opened = {shard: open_file(shard) for shard in files.shards if shard == given or shard.exists()}
+    model, more = assembled(given, opened, files.places)
+    for doubt in doubts + more:
+        warnings.warn(f"load: {doubt}", type(doubt), 2)
+    return model
+
+
+class Opened(NamedTuple):
+    is_gguf: bool
+    contents: Contents
+
+    @staticmethod
+    def of(path: Path) -> "Opened":
+        data = containers.mapped(path)
+        is_gguf = data[:4] == gguf_file.MAGIC
+        return Opened(is_gguf, (gguf_file if is_gguf else safetensors_file).read(data))
+
+
+def open_file(path: Path) -> Opened:
+    with blaming(path):
+        return Opened.of(path)
+
+
+def _was_saved_alone(path: Path) -> bool:
+    return path.exists() and SAVED_ALONE in open_file(path).contents.metadata
+
+
+def assembled(
+    given: Path, opened: dict[Path, Opened], places: dict[str, Path]
+) -> tuple[Checkpoint, list[Warning]]:
+    """The model that these files hold together, and what `load` must warn of."""
     entries, metadata = _joined(opened)
-    for name, shard in (places or {}).items():
-        if name not in opened[shard][1].entries:
+    metadata.pop(SAVED_ALONE, None)
+    for name, shard in places.items():
+        if shard in opened and name not in opened[shard].contents.entries:
             raise ValueError(f"{shard}: it lacks {quoted(name)}, which its index puts there.")
 
+    doubts: list[Warning] = []
     if all(is_gguf for is_gguf, _ in opened.values()):
         _require_whole_split({shard: contents for shard, (_, contents) in opened.items()})
         gguf_tensors.join_tensor_scales(entries)
+        gguf_companions.restore_views(entries, metadata)
+        doubts += gguf_companions.unapplied(entries, metadata)
         metadata = {key: metadata[key] for key in metadata if key not in gguf_file.SPLIT_KEYS}
         makers: dict[str, Maker] = {name: partial(entries.__getitem__, name) for name in entries}
-        return Checkpoint(given, shards, makers, metadata, {})
+        return Checkpoint(given, list(opened), makers, metadata, {}), doubts
     try:
-        config, settings = folders.configs_in(first.parent)
+        config, settings = folders.configs_in(next(iter(opened)).parent)
     except ValueError as fault:
         if given.is_dir():
             raise
         # It may be another program's, or it may have described quantized layers.
-        warnings.warn(f"load: {fault} It is ignored.", UnreadLayers, 2)
+        doubts.append(UnreadLayers(f"{fault} It is ignored."))
         config, settings = {}, {}
     with blaming(given):
-        return Checkpoint(given, shards, recognise(entries, settings), metadata, config)
+        makers, unread = recognise(entries, settings)
+    return Checkpoint(given, list(opened), makers, metadata, config), doubts + unread
 
 
-def _open(path: Path) -> tuple[bool, Contents]:
-    """Whether it is GGUF, and what it holds."""
-    with blaming(path):
-        data = containers.mapped(path)
-        is_gguf = data[:4] == gguf_file.MAGIC
-        return is_gguf, (gguf_file if is_gguf else safetensors_file).read(data)
-
-
-def _joined(opened: dict[Path, tuple[bool, Contents]]) -> Contents:
+def _joined(opened: dict[Path, Opened]) -> Contents:
     entries: dict[str, Entry] = {}
     metadata: dict[str, Any] = {}
     for shard, (_, contents) in opened.items():

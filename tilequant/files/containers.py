@@ -1,12 +1,15 @@
 """What GGUF and safetensors share: a header, and then each tensor's bytes."""
 
+import ctypes
 import itertools
 import json
 import mmap
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,6 +20,7 @@ MOST_TENSORS = 1 << 18  # in one file
 MOST_AXES = 32
 _LONGEST_EMPTY = 1 << 24  # an empty tensor's other axes take no room, yet are looped over
 _CHUNK_VALUES = 1 << 22
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 _IMPOSTORS = {
     (b"version https://git-lfs",): "is a git-lfs pointer, not the data. Run `git lfs pull`.",
@@ -40,10 +44,31 @@ def mapped(path: Path) -> mmap.mmap:
         start = file.read(32)
         if not start:
             raise ValueError("it is empty.")
+        is_safetensors = start[4:9] == b"\0\0\0\0{"  # whose header's length may spell a signature
         for signatures, verdict in _IMPOSTORS.items():
-            if start.startswith(signatures):
+            if start.startswith(signatures) and not is_safetensors:
                 raise ValueError(f"it {verdict}")
+        return _mapping_of(file)
+
+
+def _mapping_of(file: BinaryIO) -> mmap.mmap:
+    """One that holds no descriptor, since a model may have more shards than a process may open.
+
+    Python's `mmap` keeps one open until 3.13's `trackfd`. So it only reserves the addresses and
+    frees them, and the C library maps the file over them.
+    """
+    if sys.platform == "win32":  # which has no such limit
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    size = os.fstat(file.fileno()).st_size
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    c_mmap = ctypes.CDLL(None, use_errno=True).mmap
+    c_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    c_mmap.restype = ctypes.c_void_p
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if c_mmap(address, size, mmap.PROT_READ, flags, file.fileno(), 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+    return mapping
 
 
 def require_within(what: str, count: int, limit: int) -> None:

@@ -1,7 +1,7 @@
 """What a file holds under a name. An entry is cheap: its bytes are read only when it is used."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,12 @@ class Packed(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.fact.nbytes
+
+    def transposed(self) -> "Packed":
+        """A view with the last two axes swapped."""
+        *stack, rows, columns = self.axes or range(len(self.fact.shape))
+        axes = *stack, columns, rows
+        return self._replace(axes=None if list(axes) == sorted(axes) else axes)
 
     def bands(self) -> Iterator[tuple[slice, Band]]:
         return ((rows, self.band_of(rows)) for rows in bands(self.fact.m, self.fact.k))
@@ -90,6 +96,11 @@ def quoted(text: object) -> str:
     """For messages: short, and with no control characters."""
     shown = repr(text)
     return shown if len(shown) <= 120 else f"{shown[:120]}..."
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(quoted, names[:most])) + more
 
 
 @contextlib.contextmanager

@@ -1,16 +1,19 @@
 """Finds the files of a checkpoint: its shards, and the config that says how it is quantized."""
 
+import contextlib
 import errno
+import os
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import containers
-from .entries import blaming, quoted
+from .entries import blaming, listed, quoted
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(0?\d{5})(\.gguf|\.safetensors)", re.DOTALL)
 INDEX = ".safetensors.index.json"
+_INDEXED_STEMS = "model", "diffusion_pytorch_model", "consolidated"  # Hugging Face's and Mistral's
 # Older GPTQ, AWQ and ModelOpt checkpoints keep their settings beside config.json.
 _OTHER_CONFIGS = {
     "quantize_config.json": "gptq",
@@ -59,14 +62,49 @@ def is_shard(path: Path, known: list[Path]) -> bool:
     return len(siblings(path)) > 1 or files > {path.parent.resolve() / path.name}
 
 
-def places_for(path: Path) -> dict[str, Path] | None:
-    """What the index says, if `path` is one, or is a shard that the one beside it lists."""
+class Files(NamedTuple):
+    """A model's `shards`, the `places` where its index puts each tensor, and any `doubt`."""
+
+    shards: list[Path]
+    places: dict[str, Path]
+    doubt: str | None = None
+
+    @staticmethod
+    def listed_in(index: Path) -> "Files":
+        places = indexed(index)
+        return Files(sorted(set(places.values())), places)
+
+
+def files_of(path: Path) -> Files:
+    """The model that `path` is, indexes, or is a shard of. `path` itself need not exist yet."""
     if path.name.endswith(".index.json"):
-        return indexed(path)
-    if (match := _SHARD.fullmatch(path.name)) and match[4] == ".safetensors":
-        places = indexed(index) if (index := path.with_name(match[1] + INDEX)).is_file() else {}
-        return places if path in places.values() else None
-    return None
+        return Files.listed_in(path)
+    if not (match := _SHARD.fullmatch(path.name)):
+        return _files_of_unnumbered(path) if path.suffix == ".safetensors" else Files([path], {})
+    if match[4] == ".safetensors" and (index := path.with_name(match[1] + INDEX)).is_file():
+        files = Files.listed_in(index)
+        if path in files.shards:
+            return files
+    return Files(siblings(path), {})
+
+
+def _files_of_unnumbered(path: Path) -> Files:
+    """Only an index can say that it is a shard, and one that is broken or stale may be wrong."""
+    for stem in path.stem, *_INDEXED_STEMS:
+        if not os.path.isfile(index := path.with_name(stem + INDEX)):  # even if it is too long
+            continue
+        alone = f"Only {path.name} is loaded."
+        try:
+            files = Files.listed_in(index)
+        except (ValueError, OSError) as fault:
+            return Files([path], {}, f"{str(fault).rstrip('.')}. {alone}")
+        if {path} < set(files.shards):
+            if missing := [
+                file.name for file in files.shards if file != path and not file.exists()
+            ]:
+                return Files([path], {}, f"{index} lists the missing {listed(missing)}. {alone}")
+            return files
+    return Files([path], {})
 
 
 def require_present(shards: list[Path], of: Path) -> None:
@@ -93,8 +131,9 @@ def model_in(folder: Path) -> Path:
     # macOS leaves a hidden "._" twin of each file on other file systems.
     paths = [path for path in folder.iterdir() if path.name[0] != "."]
     index, whole = folder / f"model{INDEX}", folder / "model.safetensors"
-    if whole.is_file() and index.is_file() and {whole} < set(indexed(index).values()):
-        return index  # since model.safetensors is only one of the shards
+    with contextlib.suppress(ValueError, OSError):  # `files_of` reports a broken index
+        if whole.is_file() and {whole} < set(indexed(index).values()):
+            return index  # since model.safetensors is only one of the shards
     for pattern in (whole.name, index.name, f"*{INDEX}", "*.safetensors", "*.gguf"):
         found = {siblings(path)[0] for path in paths if fnmatchcase(path.name.lower(), pattern)}
         if len(found) == 1:

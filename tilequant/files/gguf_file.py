@@ -5,13 +5,17 @@ import mmap
 import struct
 from collections.abc import Mapping
 from math import prod
+from numbers import Integral
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from tilequant_kernels.layout.counting import round_up
 
 from . import containers
-from .containers import LONGEST_HEADER, MOST_TENSORS, Contents, require_within
-from .entries import Maker, blaming, quoted
+from .containers import MOST_TENSORS, Contents, require_within
+from .entries import Entry, Maker, Packed, blaming, quoted
+from .gguf_companions import TRANSPOSED, transposed_names
 from .gguf_metadata import Reader, text_bytes, value_bytes
 from .gguf_tensors import Stored, entry_from, stored_as, type_of
 
@@ -19,19 +23,13 @@ MAGIC = b"GGUF"
 MOST_KEYS = 1 << 16
 SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _VERSIONS = 2, 3
-_MOST_AXES, _LONGEST_NAME = 4, 63  # ggml's limits
+_ALIGNMENT = "general.alignment"
+_MOST_AXES, _LONGEST_NAME, _WIDEST_ALIGNMENT = 4, 63, 1 << 31  # ggml's limits
 
 
 def read(data: mmap.mmap) -> Contents:
     header = Reader(data)
-    header.take(len(MAGIC))
-    _require_version(header.take(4))
-    tensor_count, key_count = header.integer(8), header.integer(8)
-    require_within("tensors", tensor_count, MOST_TENSORS)
-    require_within("metadata keys", key_count, MOST_KEYS)
-    metadata = _named("key", [(header.text(), header.value()) for _ in range(key_count)])
-    listed = _named("tensor", [_description(header) for _ in range(tensor_count)])
-
+    metadata, listed = _read_header(header)
     alignment, entries, spans = _alignment(metadata), {}, []
     for name, (shape, number, offset) in listed.items():
         kind, start = type_of(number), round_up(header.at, alignment) + offset
@@ -45,6 +43,17 @@ def read(data: mmap.mmap) -> Contents:
         spans.append((start, start + nbytes, name))
     containers.require_apart(spans)
     return Contents(entries, metadata)
+
+
+def _read_header(header: Reader) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata, and each tensor's shape, type and offset."""
+    header.take(len(MAGIC))
+    _require_version(header.take(4))
+    tensor_count, key_count = header.integer(8), header.integer(8)
+    require_within("tensors", tensor_count, MOST_TENSORS)
+    require_within("metadata keys", key_count, MOST_KEYS)
+    metadata = _named("key", [(header.text(), header.value()) for _ in range(key_count)])
+    return metadata, _named("tensor", [_description(header) for _ in range(tensor_count)])
 
 
 def _require_version(field: bytes) -> None:
@@ -72,46 +81,67 @@ def _named(what: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _alignment(metadata: Mapping[str, Any]) -> int:
-    alignment = metadata.get("general.alignment", 32)
-    if not hasattr(alignment, "bit_count") or alignment.bit_count() != 1 or alignment < 0:
+    alignment = metadata.get(_ALIGNMENT, 32)
+    if not isinstance(alignment, Integral) or alignment < 0 or int(alignment).bit_count() != 1:
         raise ValueError(f"general.alignment is {quoted(alignment)}, not a power of two.")
     return int(alignment)
 
 
 def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, Any]) -> None:
-    alignment = _alignment(metadata)
-    pairs = [_pair_bytes(*pair) for pair in metadata.items() if pair[0] not in SPLIT_KEYS]
-    planned = {name: _plan(name, make) for name, make in makers.items()}
-    tensors = _named("tensor", [(one.name, one) for some in planned.values() for one in some])
+    alignment, may_be_views = _alignment(metadata), transposed_names(metadata)
+    require_within("tensors", len(makers), MOST_TENSORS)
+    require_within("bytes of alignment", alignment, _WIDEST_ALIGNMENT)
+    views: dict[str, None] = {}
 
-    header = [MAGIC, struct.pack("<IQQ", _VERSIONS[-1], len(tensors), len(pairs)), *pairs]
+    def stored_entry(name: str) -> Entry:
+        entry = makers[name]()
+        if name in may_be_views and isinstance(entry, Packed) and entry.axes:
+            views[name] = None
+            return entry.transposed()
+        return entry
+
+    planned = {}
+    for name in makers:
+        with blaming(f"tensor {quoted(name)}"):
+            planned[name] = _plan(name, stored_entry(name))
+    header = _header(planned, _own_metadata(metadata, list(views)), alignment)
+    _read_header(Reader(header))  # so the reader's limits are met before any tensor is written
+    file.write(header + bytes(-len(header) % alignment))
+
+    for name in makers:
+        with blaming(f"tensor {quoted(name)}"):
+            _write_data(file, stored_as(name, stored_entry(name)), planned[name], alignment)
+
+
+def _own_metadata(metadata: Mapping[str, Any], views: list[str]) -> dict[str, Any]:
+    """The keys that describe the container are made true of this file."""
+    own = {key: metadata[key] for key in metadata if key not in (*SPLIT_KEYS, TRANSPOSED)}
+    if _ALIGNMENT in own:
+        own[_ALIGNMENT] = np.uint32(own[_ALIGNMENT])  # ggml takes no other type
+    return own | ({TRANSPOSED: views} if views else {})
+
+
+def _header(planned: dict[str, list[Stored]], metadata: dict[str, Any], alignment: int) -> bytes:
+    tensors = _named("tensor", [(one.name, one) for some in planned.values() for one in some])
+    pieces = [MAGIC, struct.pack("<IQQ", _VERSIONS[-1], len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        with blaming(f"metadata {quoted(key)}"):
+            pieces += text_bytes(key), value_bytes(value)
     offset = 0
     for name, number, shape, nbytes, _ in tensors.values():
         place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, offset)
-        header += text_bytes(name), place
+        pieces += text_bytes(name), place
         offset += round_up(nbytes, alignment)
-    require_within("bytes of header", sum(map(len, header)), LONGEST_HEADER)
-    file.writelines(header)
-    file.write(bytes(-file.tell() % alignment))
-
-    for name, make in makers.items():
-        with blaming(f"tensor {quoted(name)}"):
-            _write_data(file, stored_as(name, make()), planned[name], alignment)
+    return b"".join(pieces)
 
 
-def _pair_bytes(key: str, value: Any) -> bytes:
-    with blaming(f"metadata {quoted(key)}"):
-        return text_bytes(key) + value_bytes(value)
-
-
-def _plan(name: str, make: Maker) -> list[Stored]:
+def _plan(name: str, entry: Entry) -> list[Stored]:
     """Without the data, so that a lazy tensor is let go until its turn."""
-    with blaming(f"tensor {quoted(name)}"):
-        planned = [stored._replace(data=()) for stored in stored_as(name, make())]
-        require_within("axes", len(planned[0].shape), _MOST_AXES)
-        for stored in planned:
-            require_within("bytes of name", len(text_bytes(stored.name)) - 8, _LONGEST_NAME)
-        return planned
+    planned = [stored._replace(data=()) for stored in stored_as(name, entry)]
+    require_within("axes", len(planned[0].shape), _MOST_AXES)
+    for stored in planned:
+        require_within("bytes of name", len(text_bytes(stored.name)) - 8, _LONGEST_NAME)
+    return planned
 
 
 def _write_data(

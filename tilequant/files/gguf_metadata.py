@@ -43,7 +43,7 @@ def _typed(value: Any, kind: int) -> Any:
 class Reader:
     """A cursor in a header."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.at, self._data, self._end, self._items = 0, data, min(len(data), LONGEST_HEADER), 0
 
     def take(self, count: int) -> bytes:

@@ -64,7 +64,7 @@ def entry_from(number: int, shape: tuple[int, ...], data: np.ndarray) -> Entry:
     return Opaque(CONTAINER, name, shape, data if nbytes else None)
 
 
-def _scale_name(name: str) -> str:
+def scale_name(name: str) -> str:
     """Of the tensor in which llama.cpp keeps NVFP4's scale for each matrix."""
     return f"{name.removesuffix('.weight')}.scale"
 
@@ -74,11 +74,11 @@ def join_tensor_scales(entries: dict[str, Entry]) -> None:
     for name, entry in list(entries.items()):
         if not isinstance(entry, Packed) or type_name(entry) != "ggml_nvfp4":
             continue
-        if not isinstance(scales := entries.get(_scale_name(name)), np.ndarray):
+        if not isinstance(scales := entries.get(scale_name(name)), np.ndarray):
             continue
         if scales.dtype == np.float32 and scales.size in (1, entry.fact.num_groups):
             entries[name] = _with_tensor_scales(entry, scales.reshape(-1))
-            del entries[_scale_name(name)]
+            del entries[scale_name(name)]
 
 
 def _with_tensor_scales(blocks: Packed, scales: np.ndarray) -> Packed:
@@ -123,7 +123,7 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     stored = [Stored(name, _IDS[fact.format.name], fact.shape, fact.nbytes, data)]
     if kind == "nvfp4":
         stored.append(
-            Stored(_scale_name(name), _IDS["float32"], scales.shape, scales.nbytes, [scales])
+            Stored(scale_name(name), _IDS["float32"], scales.shape, scales.nbytes, [scales])
         )
     return stored
 

@@ -132,7 +132,12 @@ def read(layer: Layer) -> Packed:
 def joined(name: str, parts: Mapping[str, Any]) -> Packed:
     """From the arrays of a state dict."""
     names = [name + suffix for suffix in SUFFIXES if name + suffix in parts]
-    return read(Layer({part: entry_of(parts[part]) for part in names}, name, {}))
+    arrays = {part: entry_of(parts[part]) for part in names}
+    if any(isinstance(array, Packed) for array in arrays.values()):
+        raise ValueError(
+            f"{quoted(name + DESCRIPTION)} would be read as its description. Rename it."
+        )
+    return read(Layer(arrays, name, {}))
 
 
 def _described(fields: dict[str, Any]) -> tuple[BlockQuantFact, tuple[int, ...] | None]:

@@ -1,6 +1,5 @@
 """Finds the quantized layers among a safetensors checkpoint's arrays, by their names."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,10 +84,13 @@ _MARKERS = tuple(layout.marker for layout in LAYOUTS)
 _SIGNS_OF_A_LAYER = "qweight", "weight_packed", "weight_scale", "_scale_inv", ".SCB", ".biases"
 
 
-def recognise(entries: Mapping[str, Entry], settings: Mapping[str, Any]) -> dict[str, Maker]:
+def recognise(
+    entries: Mapping[str, Entry], settings: Mapping[str, Any]
+) -> tuple[dict[str, Maker], list[Warning]]:
     """A maker for each layer and for each array that is part of none, in the file's order.
 
-    A layer is checked when it is made, so one that is damaged or unknown spoils no other.
+    A layer is checked when it is made, so one that is damaged or unknown spoils no other. The
+    warnings are for `load` to issue: `save` comes here too, to see that its file will open.
     """
     owners: dict[str, tuple[str, Maker]] = {}
     for layout, layer in _layers(entries, settings):
@@ -102,8 +104,8 @@ def recognise(entries: Mapping[str, Entry], settings: Mapping[str, Any]) -> dict
         if makers.setdefault(name, make) is not make:
             raise ValueError(f"it holds {quoted(name)} both as an array and as a quantized layer.")
     if doubt := _doubt(makers, settings.get("quant_method"), bool(owners)):
-        warnings.warn(f"load: {doubt}. Its parts are given as they are stored.", UnreadLayers, 3)
-    return makers
+        return makers, [UnreadLayers(f"{doubt}. Its parts are given as they are stored.")]
+    return makers, []
 
 
 def _doubt(names: Iterable[str], method: object, has_layers: bool) -> str | None:

@@ -37,14 +37,9 @@ def read(data: mmap.mmap) -> Contents:
         raise ValueError(
             f"it is truncated: its header needs {start} bytes, but it has {len(data)}."
         )
-    text = data[8:start]
-    require_within("tensors", text.count(b'"data_offsets"'), MOST_TENSORS)
-    header = containers.json_object(text, "its header")
-    metadata = _read_metadata(header.pop(_METADATA, None) or {})
-
+    metadata, descriptions = _read_header(data[8:start])
     entries, spans = {}, []
-    for name, description in header.items():
-        tag, shape, first, last = _description(name, description)
+    for name, (tag, shape, first, last) in descriptions.items():
         raw = containers.span(data, name, start + first, last - first)
         entries[name] = _entry(name, tag, shape, raw)
         spans.append((first, last, name))
@@ -52,6 +47,15 @@ def read(data: mmap.mmap) -> Contents:
     if spare := len(data) - start - sum(last - first for first, last, _ in spans):
         raise ValueError(f"{spare} of its bytes belong to no tensor.")
     return Contents(entries, metadata)
+
+
+def _read_header(text: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata, and each tensor's type, shape, start and end."""
+    require_within("bytes of header", len(text), LONGEST_HEADER)
+    require_within("tensors", text.count(b'"data_offsets"'), MOST_TENSORS)
+    header = containers.json_object(text, "its header")
+    metadata = _read_metadata(header.pop(_METADATA, None) or {})
+    return metadata, {name: _description(name, fields) for name, fields in header.items()}
 
 
 def _read_metadata(texts: Any) -> dict[str, Any]:
@@ -80,6 +84,7 @@ def _entry(name: str, tag: str, shape: tuple[int, ...], raw: np.ndarray) -> Entr
 
 
 def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, Any]) -> None:
+    require_within("tensors", len(makers), MOST_TENSORS)
     planned: dict[str, dict[str, Part]] = {}
     parts: dict[str, Part] = {}
     taken = {_METADATA}
@@ -98,8 +103,7 @@ def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, An
         offset += nbytes
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    require_within("bytes of header", len(text), LONGEST_HEADER)
-    require_within("tensors", len(parts), MOST_TENSORS)
+    _read_header(text)  # so the reader's limits are met before any tensor is written
     file.write(len(text).to_bytes(8, "little") + text)
 
     places = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in parts}

@@ -4,14 +4,16 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import folders, gguf_file, native, safetensors_file
-from .checkpoint import Checkpoint
-from .entries import Entry, Maker, blaming, entry_of, quoted
+from . import folders, gguf_file, llama_cpp, native, safetensors_file
+from .checkpoint import SAVED_ALONE, Checkpoint, Opened, assembled, open_file
+from .entries import Entry, Maker, blaming, entry_of, listed, quoted
 
 _WRITERS = {".gguf": gguf_file.write, ".safetensors": safetensors_file.write}
 
@@ -25,7 +27,8 @@ def save(
     """Write quantized tensors and plain arrays, by name, to a .gguf or .safetensors file.
 
     GGUF takes the GGML formats, `mxfp4` and `nvfp4`; safetensors takes every format. Nothing is
-    rounded. The file is replaced only once the new one is whole, so it may be the one being read.
+    rounded. The file is replaced only once the new one is whole and `load` can open it, so it may
+    be the one being read.
 
     tensors   a lazy mapping is asked for each tensor twice, and holds one at a time
     metadata  text, numbers and lists. By default, what `load` returned keeps its own.
@@ -40,7 +43,9 @@ def save(
         raise ValueError(
             f"save: {target} must end in .gguf or .safetensors, to say which to write."
         )
-    if isinstance(tensors, Checkpoint) and folders.is_shard(target, tensors._shards):
+    is_whole = isinstance(tensors, Checkpoint) or write is gguf_file.write
+    known = tensors._shards if isinstance(tensors, Checkpoint) else []
+    if is_whole and folders.is_shard(target, known):
         raise ValueError(
             f"save: {target} names one of several shards, but one whole file is written. "
             f"Choose another name, such as whole{target.suffix}."
@@ -55,7 +60,54 @@ def save(
 
     makers = tensors._makers if isinstance(tensors, Checkpoint) else _makers_of(tensors)
     with blaming(f"save: {target}"), _replacing(target) as file:
-        write(file, makers, metadata)
+        files = folders.files_of(target.absolute())
+        try:
+            write(file, makers, {**metadata, **({SAVED_ALONE: ""} if files.shards[1:] else {})})
+        except RecursionError:
+            raise ValueError("its metadata is nested too deeply, or holds itself.") from None
+        file.flush()
+        with blaming("`load` would not open it"):
+            doubts = _trial_load(target.absolute(), Path(file.name), files)
+    for doubt in doubts:
+        warnings.warn(f"save: {target}: {doubt}", stacklevel=2)
+
+
+def _trial_load(target: Path, draft: Path, files: folders.Files) -> list[str]:
+    """Opens the model as `load` will once the draft is in place, and gives what to warn of."""
+    others = {
+        shard: open_file(shard) for shard in files.shards if shard != target and shard.exists()
+    }
+    is_gguf, (entries, metadata) = new = Opened.of(draft)
+    model, _ = assembled(target, dict(sorted((others | {target: new}).items())), files.places)
+    if others and target.exists():
+        _require_nothing_dropped(target, entries)
+    if is_gguf:
+        return list(
+            llama_cpp.objections({name: make() for name, make in model._makers.items()}, metadata)
+        )
+    doubts = []
+    for name, make in model._makers.items() if len(files.shards) == 1 else ():  # layers span shards
+        try:
+            make()
+        except ValueError as fault:
+            if name + native.DESCRIPTION in entries:
+                raise ValueError(f"tensor {quoted(name)}: {fault}") from None
+            # These are another library's arrays, whose config may not be written yet.
+            doubts.append(f"`load` takes some arrays for parts of {quoted(name)}, but {fault}")
+    return doubts[:1]
+
+
+def _require_nothing_dropped(shard: Path, names: Collection[str]) -> None:
+    """Without an index, nothing would show that the model had lost a tensor."""
+    try:
+        old = Opened.of(shard).contents.entries
+    except ValueError:  # a damaged shard may be replaced
+        return
+    if lost := [name for name in old if name not in names]:
+        raise ValueError(
+            f"it is one of several shards, and the model would lose {listed(lost)}. Choose another "
+            "name, or delete the old shards first."
+        )
 
 
 def _makers_of(tensors: Mapping[str, Any]) -> dict[str, Maker]:
@@ -82,7 +134,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     try:
         with draft.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                _copy_access(target, file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -94,3 +146,13 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):  # it was renamed, or could not be made
             draft.unlink()
+
+
+def _copy_access(old: Path, new: BinaryIO) -> None:
+    """The owner and group, as far as this user may give them, then the mode and any ACL."""
+    if sys.platform != "win32":
+        status = old.stat()
+        for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+            with contextlib.suppress(OSError):
+                os.fchown(new.fileno(), owner, group)
+    shutil.copystat(old, new.name)  # writing will set the time again
