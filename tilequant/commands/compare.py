@@ -1,6 +1,5 @@
 """`tilequant compare`: the error, size and speed of each format on a checkpoint's own weights."""
 
-import contextlib
 import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,23 +15,24 @@ from tilequant.core.hardware import host
 from tilequant.core.presets import as_format, fitting
 from tilequant.create.quantize import quantize, recipe_for
 from tilequant.files import load
-from tilequant.files.entries import Entry, blaming, quoted
+from tilequant.files.entries import blaming, quoted
+from tilequant.files.llama_cpp import rules_for
 from tilequant.interop import host_arrays
 from tilequant.ops.matmul import matmul
 
 from .output import print_json, print_table, printable, progress, size_text
 from .timing import copies, rest_after_blas, seconds
-from .weights import Choice, source_of, stored_shape
+from .weights import Choice, Weight, matrices_of
 
 SAMPLES, SAMPLE_VALUES = 12, 1 << 22  # tensors, and the values taken from the top of each
 ROWS = 1, 64
 
 
-def _samples(weights: dict[str, Entry]) -> dict[str, np.ndarray]:
+def _samples(weights: dict[str, Weight]) -> dict[str, np.ndarray]:
     """Evenly spaced tensors, in float32."""
     names, samples = list(weights), {}
     for at in np.linspace(0, len(names) - 1, min(SAMPLES, len(names))).astype(int):
-        source = source_of(weights[names[at]])
+        source = weights[names[at]].source()
         rows = min(prod(source.shape[:-1]), max(1, SAMPLE_VALUES // source.shape[-1]))
         samples[names[at]] = host_arrays.as_float32(source.values(slice(0, rows)))
     return samples
@@ -49,9 +49,9 @@ def _error(samples: dict[str, np.ndarray], format: Format, method: str | None) -
     return float(np.sqrt(misses / energy)) if energy else 0.0
 
 
-def _nbytes(entry: Entry, format: Format) -> int:
-    chosen = fitting(format, stored_shape(entry)[-1])
-    return chosen._nbytes(stored_shape(entry)) if chosen else entry.nbytes
+def _nbytes(weight: Weight, format: Format) -> int:
+    chosen = fitting(format, weight.shape[-1])
+    return chosen._nbytes(weight.shape) if chosen else weight.entry.nbytes
 
 
 def _times(multiply: Callable[..., Any], ring: list[Any]) -> list[float]:
@@ -61,9 +61,9 @@ def _times(multiply: Callable[..., Any], ring: list[Any]) -> list[float]:
 
 
 def _measure(
-    weights: dict[str, Entry], formats: list[Format], method: str | None, activations: str | None
+    weights: dict[str, Weight], formats: list[Format], method: str | None, activations: str | None
 ) -> dict[str, Any]:
-    samples, values = _samples(weights), sum(prod(entry.shape) for entry in weights.values())
+    samples, values = _samples(weights), sum(prod(w.shape) for w in weights.values())
     timed, results = max(samples.values(), key=np.size), []
     with progress(1 + len(formats)) as begin:
         begin("timing NumPy")
@@ -79,8 +79,8 @@ def _measure(
                 speeds = dict(
                     zip(map(str, ROWS), np.divide(baselines, times).tolist(), strict=True)
                 )
-            nbytes = sum(_nbytes(entry, format) for entry in weights.values())
-            misfits = sum(fitting(format, stored_shape(w)[-1]) != format for w in weights.values())
+            nbytes = sum(_nbytes(w, format) for w in weights.values())
+            misfits = sum(fitting(format, w.shape[-1]) != format for w in weights.values())
             facts = {"error": error, "nbytes": nbytes, "bits_per_weight": 8 * nbytes / values}
             results.append({"format": format.name, **facts, "misfits": misfits, "speed": speeds})
     return {
@@ -136,12 +136,11 @@ def show_comparison(
         recipe_for(format, method)
     if plot:
         _require_plottable(plot)
-    model, weights = load(path), {}
+    model = load(path)
     choice.require_matches(list(model))
-    for name, make in model._makers.items():
-        with contextlib.suppress(ValueError):  # `inspect` says why; the others can be measured
-            if choice.takes(name, entry := make()):
-                weights[name] = entry
+    rules = rules_for(model, model.metadata)
+    readable = matrices_of(model, skips_damaged=True)  # `inspect` says what is wrong with the rest
+    weights = {name: weight for name, weight in readable if choice.takes(name, weight, rules)}
     if not weights:
         raise ValueError(f"{model.path}: no matrix of weights is chosen.")
 

@@ -6,125 +6,136 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Format
-from tilequant.core.presets import FORMATS, as_format, fitting, misfit
+from tilequant.core.presets import as_format
 from tilequant.create.quantize import quantize_source, recipe_for
 from tilequant.files import Checkpoint, load, save
-from tilequant.files.entries import Entry, Maker, Opaque, Packed, blaming, quoted, type_name
+from tilequant.files.entries import Entry, Maker, Packed
+from tilequant.files.gguf_companions import TRANSPOSED, UnappliedCompanions
 from tilequant.files.gguf_tensors import as_stored
+from tilequant.files.llama_cpp import FILE_TYPES
 from tilequant.files.recognition import UnreadLayers
 from tilequant_kernels.storage.base import Band
 
 from .contents import described, print_formats, summary
 from .output import print_json, printable, progress, size_text
-from .weights import Choice, source_of, stored_shape
+from .planning import Plan, plan_for
+from .weights import Choice, Weight
 
-# llama.cpp's `general.file_type` for a file that is mostly of one format.
-_FILE_TYPES = {
-    "q4_0": 2, "q4_1": 3, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q2_k": 10, "q3_k": 11, "q4_k": 14,
-    "q5_k": 16, "q6_k": 18, "iq4_nl": 25, "iq4_xs": 30, "tq1_0": 36, "tq2_0": 37,
-}  # fmt: skip
+_NO_ARCHITECTURE = (
+    "llama.cpp will not run {}, since it has no general.architecture, nor llama.cpp's tensor names "
+    "and tokenizer. Convert the model with llama.cpp's convert_hf_to_gguf.py, and quantize that."
+)
 
 
 def _requantized(
-    entry: Entry, format: Format, method: str | None, announce: Callable[[], None]
+    weight: Weight, format: Format, method: str | None, announce: Callable[[], None]
 ) -> Packed:
     """It is encoded when its first band is asked for, and freed with the entry."""
 
     @functools.cache
     def encoded() -> Packed:
         announce()
-        return Packed.of(quantize_source(source_of(entry), format, method))
+        return Packed.of(quantize_source(weight.source(), format, method))
 
     def band_of(rows: slice) -> Band:
         return encoded().band_of(rows)
 
-    axes = entry.axes if isinstance(entry, Packed) else None
-    return Packed(BlockQuantFact(format, stored_shape(entry)), band_of, axes)
+    axes = weight.entry.axes if isinstance(weight.entry, Packed) else None
+    packed = Packed(BlockQuantFact(format, weight.shape), band_of, axes)
+    return packed.transposed() if weight.is_transposed else packed
 
 
-def _plan(
-    model: Checkpoint, format: Format, choice: Choice, is_gguf: bool
-) -> tuple[dict[str, Format], dict]:
-    """The new format of each tensor that gets one, and a note for each that was not as asked."""
-    formats, notes, is_any_chosen = {}, {}, False
-    stored = as_stored(format) if is_gguf else format
-    for name, make in model._makers.items():
-        with blaming(f"{model.path}: tensor {quoted(name)}"):
-            entry = make()
-        if isinstance(entry, Opaque):
-            notes[name] = f"left as {entry.type}, which tilequant does not read"
-        if choice.passes_over(name, entry):
-            notes[name] = "left, by its name or its short rows; --include takes it"
-        if not choice.takes(name, entry):
-            continue
-        is_any_chosen, columns = True, stored_shape(entry)[-1]
-        chosen = fitting(stored, columns)
-        chosen = format if chosen == stored else chosen
-        if chosen != format:
-            outcome = f"{chosen} instead" if chosen else f"left as {type_name(entry)}"
-            notes[name] = f"{outcome}: {misfit(stored, columns)}"
-        elif is_gguf and stored.name == "ggml_nvfp4" and name == "token_embd.weight":
-            chosen, notes[name] = FORMATS["q8_0"], "q8_0 instead: llama.cpp refuses an NVFP4 table"
-        if chosen and type_name(entry) == chosen.name:  # rounding again could only lose
-            notes[name] = f"left, since it is already {chosen}"
-        elif chosen:
-            formats[name] = chosen
-    if not is_any_chosen:
-        raise ValueError(f"{model.path}: no matrix of weights is chosen, so nothing was written.")
-    return formats, notes
+def _times(nvfp4: Packed, factors: np.ndarray) -> Packed:
+    """With each matrix's tensor scale multiplied by its factor."""
+
+    def band_of(rows: slice) -> Band:
+        codes, (scales, tensor_scales) = nvfp4.band_of(rows)
+        matrices = np.arange(rows.start, rows.stop) // nvfp4.fact.shape[-2]
+        products = tensor_scales.view(np.float32) * factors.reshape(-1, 1)[matrices]
+        return Band(codes, (scales, products.view(np.uint32)))
+
+    return nvfp4._replace(band_of=band_of)
 
 
-def _opened(source: str, choice: Choice) -> Checkpoint:
+def _opened(source: str, choice: Choice, is_gguf: bool) -> Checkpoint:
     """Rounding the scales of a layer that was not recognised would ruin it."""
     with warnings.catch_warnings():
         warnings.simplefilter("default" if choice.include else "error", UnreadLayers)
+        if is_gguf:  # where they go along, and mean what they did
+            warnings.simplefilter("ignore", UnappliedCompanions)
         try:
             return load(source)
         except UnreadLayers as doubt:
             raise ValueError(f"{source}: {doubt} Name the weights with --include.") from None
 
 
-def _metadata(model: Checkpoint, format: Format, is_gguf: bool) -> dict[str, Any]:
-    metadata = {key: value for key, value in model.metadata.items() if key != "general.file_type"}
-    if is_gguf:
+def _metadata(model: Checkpoint, format: Format, plan: Plan, is_gguf: bool) -> dict[str, Any]:
+    metadata = dict(model.metadata)
+    if plan.steps:
+        metadata.pop("general.file_type", None)
+    if is_gguf and plan.steps:
         metadata["general.quantization_version"] = 2
-        if format.name in _FILE_TYPES:
-            metadata["general.file_type"] = _FILE_TYPES[format.name]
+        if file_type := FILE_TYPES.get(as_stored(format).name):
+            metadata["general.file_type"] = file_type
+    if is_gguf:
+        metadata[TRANSPOSED] = list(model)  # `save` keeps the names of those that are views
     return metadata
 
 
 def quantize_file(
     source: str, target: str, name: str, method: str | None, choice: Choice, as_json: bool
 ) -> None:
-    format = as_format("quantize", name)
+    format, is_gguf = as_format("quantize", name), Path(target).suffix.lower() == ".gguf"
     recipe_for(format, method)
-    model, is_gguf = _opened(source, choice), Path(target).suffix.lower() == ".gguf"
     if is_gguf and format.name == "q8_1":
         raise ValueError("q8_1 is ggml's type for activations, and crashes llama.cpp. Use q8_0.")
+    model = _opened(source, choice, is_gguf)
     choice.require_matches(list(model))
-    formats, notes = _plan(model, format, choice, is_gguf)
+    plan = plan_for(model, format, choice, is_gguf)
     before = {name: described(model, name) for name in model}
 
-    with progress(sum(before[name]["values"] for name in formats)) as begin:
+    with progress(sum(before[name]["values"] for name in plan.steps)) as begin:
 
         def make(name: str) -> Entry:
+            format, is_transposed, absorbs = plan.steps[name]
             announce = functools.partial(begin, name, before[name]["values"])
-            return _requantized(model._makers[name](), formats[name], method, announce)
+            weight = Weight(model._makers[name](), is_transposed)
+            packed = _requantized(weight, format, method, announce)
+            return _times(packed, np.asarray(model[absorbs], np.float32)) if absorbs else packed
 
-        makers: dict[str, Maker] = {name: functools.partial(make, name) for name in formats}
-        converted = Checkpoint(Path(target), model._shards, model._makers | makers, {}, {})
-        metadata = _metadata(model, format, is_gguf) if formats else model.metadata
-        save(target, converted, metadata=metadata)
+        absorbed = {step.absorbs for step in plan.steps.values()}
+        makers: dict[str, Maker] = {
+            name: functools.partial(make, name) if name in plan.steps else model._makers[name]
+            for name in model
+            if name not in absorbed
+        }
+        converted = Checkpoint(Path(target), model._shards, makers, {}, {})
+        save(target, converted, metadata=_metadata(model, format, plan, is_gguf))
+    if is_gguf and "general.architecture" not in model.metadata:
+        warnings.warn(_NO_ARCHITECTURE.format(target), stacklevel=1)
 
     found = summary([described(converted, name) for name in converted])
     old_nbytes = sum(tensor["nbytes"] for tensor in before.values())
+    transposed = [name for name, step in plan.steps.items() if step.is_transposed]
     if as_json:
-        print_json({"path": target, "source_nbytes": old_nbytes, **found, "notes": notes})
+        names = {"notes": plan.notes, "left": plan.left, "transposed": transposed}
+        print_json({"path": target, "source_nbytes": old_nbytes, **found, **names})
         return
-    for note in dict.fromkeys(notes.values()):
-        first, *others = (name for name in notes if notes[name] == note)
-        print(printable(f"{first}{f' and {len(others)} more' * bool(others)}: {note}"))
+    _print_notes(plan, transposed)
     print_formats(found)
     print(printable(f"Wrote {target}. Its tensors took {size_text(old_nbytes)} before."))
+
+
+def _print_notes(plan: Plan, transposed: list[str]) -> None:
+    """Each note once, with every matrix that it is about."""
+    notes = [
+        *((name, "blocks along K, which is stored before N") for name in transposed),
+        *plan.notes.items(),
+        *((name, "left, as asked") for name in plan.left if name not in plan.notes),
+    ]
+    for note in dict.fromkeys(note for _, note in notes):
+        print(printable(f"{', '.join(name for name, own in notes if own == note)}: {note}"))

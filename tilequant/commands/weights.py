@@ -1,7 +1,8 @@
 """A checkpoint's weights as the commands see them: which to quantize, and their values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +10,67 @@ import numpy as np
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import regrouped
 from tilequant.create.host_source import HostSource
-from tilequant.files.entries import Entry, Packed
+from tilequant.files import Checkpoint
+from tilequant.files.entries import Entry, Opaque, Packed, quoted
+from tilequant.files.llama_cpp import Rules, is_left_everywhere
 from tilequant.interop import host_arrays
 from tilequant.tensor import assemble
 from tilequant_kernels.storage.base import Band
 
+from .orientation import transposed_layers
+
 SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
-# Matrices that are not multiplied, routers, and what llama.cpp can run only as floats.
+# Matrices that are not multiplied, and routers.
 NOT_WEIGHTS = (
     "*bias*", "*norm*", "*scale*", "*conv1d*", "*shortconv.conv*", "*ffn_gate_inp*", "*.ssm_a",
     "position_embd.*", "token_types.*", "*attn_rel_b*", "*time_mix_[!kvrgo]*",
     "*time_mix_[vg][0-9]*", "*.gate.weight", "*router*",
 )  # fmt: skip
+
+
+class Weight(NamedTuple):
+    """A tensor of a checkpoint. One that `is_transposed` is stored as (..., K, N)."""
+
+    entry: Entry
+    is_transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of `source`: the last axis is the one that blocks run along."""
+        shape = self.entry.fact.shape if isinstance(self.entry, Packed) else self.entry.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed else shape
+
+    def source(self) -> HostSource:
+        if isinstance(self.entry, Packed):
+            decoded = _DecodedSource(self.entry)
+            return _TransposedSource(decoded, self.shape) if self.is_transposed else decoded
+        array = np.asarray(self.entry)
+        return HostSource(array.swapaxes(-1, -2) if self.is_transposed else array)
+
+    def fault(self) -> str | None:
+        """Why it cannot be quantized, whatever its name."""
+        if isinstance(entry := self.entry, Opaque):
+            return f"left as {entry.type}, which tilequant does not read"
+        if isinstance(entry, np.ndarray) and entry.dtype.name not in host_arrays.FLOAT_NAMES:
+            return f"left as {entry.dtype.name}, which may be codes that lack their scales"
+        return "left, since it is empty" if 0 in entry.shape else None
+
+
+def matrices_of(model: Checkpoint, skips_damaged: bool = False) -> Iterator[tuple[str, Weight]]:
+    """Each tensor of two axes or more, and each that cannot be read."""
+
+    def entries() -> Iterator[tuple[str, Entry]]:
+        for name, make in model._makers.items():
+            try:
+                yield name, make()
+            except ValueError as fault:
+                if not skips_damaged:
+                    raise ValueError(f"{model.path}: tensor {quoted(name)}: {fault}") from None
+
+    transposed = transposed_layers(entries(), model.config)
+    for name, entry in entries():
+        if len(entry.shape) > 1 or isinstance(entry, Opaque):
+            yield name, Weight(entry, name in transposed)
 
 
 class Choice(NamedTuple):
@@ -37,24 +87,28 @@ class Choice(NamedTuple):
                     "`tilequant inspect` to see the names."
                 )
 
-    def passes_over(self, name: str, entry: Entry) -> bool:
-        """Whether only the default choice leaves this matrix out."""
-        is_eligible = self._replace(include=["*"]).takes(name, entry)
-        return is_eligible and not self.include and not self.takes(name, entry)
+    def rules_out(self, name: str) -> bool:
+        is_included = not self.include or _matches(name, self.include)
+        return not is_included or _matches(name, self.exclude)
 
-    def takes(self, name: str, entry: Entry) -> bool:
-        def matches(patterns: Sequence[str]) -> bool:
-            return any(fnmatchcase(name, pattern) for pattern in patterns)
+    def reason_to_leave(self, name: str, weight: Weight, rules: Rules | None) -> str | None:
+        """Other than the user's own patterns."""
+        if fault := weight.fault():
+            return fault
+        if self.include or self.rules_out(name):
+            return None
+        if weight.shape[-1] < SHORTEST_ROW or _matches(name, NOT_WEIGHTS):
+            return "left, by its name or its short rows; --include takes it"
+        if rules.keeps_as_floats(name, weight.shape) if rules else is_left_everywhere(name):
+            return "left, since llama.cpp may need it as floats; --include takes it"
+        return None
 
-        is_float = isinstance(entry, np.ndarray) and entry.dtype.name in host_arrays.FLOAT_NAMES
-        if not (is_float or isinstance(entry, Packed)) or len(entry.shape) < 2 or 0 in entry.shape:
-            return False
-        is_usual = stored_shape(entry)[-1] >= SHORTEST_ROW and not matches(NOT_WEIGHTS)
-        return (matches(self.include) if self.include else is_usual) and not matches(self.exclude)
+    def takes(self, name: str, weight: Weight, rules: Rules | None) -> bool:
+        return not (self.rules_out(name) or self.reason_to_leave(name, weight, rules))
 
 
-def stored_shape(entry: Entry) -> tuple[int, ...]:
-    return entry.fact.shape if isinstance(entry, Packed) else entry.shape
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class _DecodedSource(HostSource):
@@ -77,5 +131,16 @@ class _DecodedSource(HostSource):
         return assemble(band, "cpu", part_of, order=order).dequantize()
 
 
-def source_of(entry: Entry) -> HostSource:
-    return _DecodedSource(entry) if isinstance(entry, Packed) else HostSource(np.asarray(entry))
+class _TransposedSource(HostSource):
+    """Holds one matrix of a stack at a time, decoded."""
+
+    def __init__(self, stored: HostSource, shape: tuple[int, ...]) -> None:
+        self.shape, self.dtype, k = shape, stored.dtype, shape[-1]
+        self._matrix = lru_cache(1)(lambda at: stored.values(slice(at * k, (at + 1) * k)).T)
+
+    def is_ready(self) -> bool:
+        return False
+
+    def values(self, rows: slice) -> np.ndarray:
+        places = (divmod(row, self.shape[-2]) for row in range(rows.start, rows.stop))
+        return np.stack([self._matrix(at)[row].copy() for at, row in places])

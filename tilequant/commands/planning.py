@@ -1,0 +1,106 @@
+"""What `tilequant quantize` does with each matrix, decided before anything is written."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilequant.core.format import Format
+from tilequant.core.presets import FORMATS, fitting, misfit
+from tilequant.files import Checkpoint
+from tilequant.files.entries import type_name
+from tilequant.files.gguf_tensors import as_stored, scale_name
+from tilequant.files.llama_cpp import Rules, reads_scale_of, rules_for
+from tilequant.interop import host_arrays
+
+from .weights import Choice, Weight, matrices_of
+
+# Without a tensor scale, NVFP4's block scales become subnormal for weights of a lower root mean
+# square. Gaussian weights have 9.6% of error above 0.1, 10.9% here and 12.7% at 0.01.
+_LEAST_UNSCALED = 2.0**-6
+_MOST_UNSCALED = 448 * 6  # the largest E4M3 times the largest E2M1
+_SAMPLED_ROWS = 64
+
+
+class Step(NamedTuple):
+    """`absorbs` names a tensor of one scale for each matrix, which goes into NVFP4's own."""
+
+    format: Format
+    is_transposed: bool
+    absorbs: str | None = None
+
+
+class Plan(NamedTuple):
+    """A step for each matrix that changes, a note for each that is not as asked, and those left."""
+
+    steps: dict[str, Step]
+    notes: dict[str, str]
+    left: list[str]
+
+
+def plan_for(model: Checkpoint, format: Format, choice: Choice, is_gguf: bool) -> Plan:
+    plan, rules, is_any_chosen = Plan({}, {}, []), rules_for(model, model.metadata), False
+    for name, weight in matrices_of(model):
+        chosen, note = None, choice.reason_to_leave(name, weight, rules)
+        if choice.takes(name, weight, rules):
+            is_any_chosen = True
+            chosen, note = _fitted(format, weight, is_gguf)
+        is_ggml_nvfp4 = is_gguf and chosen is not None and as_stored(chosen).name == "ggml_nvfp4"
+        if chosen and is_ggml_nvfp4:
+            chosen, note = _in_place_of_nvfp4(chosen, name, weight, model, rules)
+        if chosen and type_name(weight.entry) == chosen.name:  # rounding again could only lose
+            chosen, note = None, f"left, since it is already {chosen}"
+        if chosen:
+            absorbs = is_ggml_nvfp4 and chosen.name == "nvfp4" and scale_name(name) in model
+            plan.steps[name] = Step(
+                chosen, weight.is_transposed, scale_name(name) if absorbs else None
+            )
+        else:
+            plan.left.append(name)
+        if note:
+            plan.notes[name] = note
+    if not is_any_chosen:
+        raise ValueError(f"{model.path}: no matrix of weights is chosen, so nothing was written.")
+    return plan
+
+
+def _fitted(format: Format, weight: Weight, is_gguf: bool) -> tuple[Format | None, str | None]:
+    stored, columns = as_stored(format) if is_gguf else format, weight.shape[-1]
+    if (chosen := fitting(stored, columns)) == stored:
+        return format, None
+    outcome = f"{chosen} instead" if chosen else f"left as {type_name(weight.entry)}"
+    return chosen, f"{outcome}: {misfit(stored, columns)}"
+
+
+def _in_place_of_nvfp4(
+    format: Format, name: str, weight: Weight, model: Checkpoint, rules: Rules | None
+) -> tuple[Format, str | None]:
+    """GGUF keeps the tensor scale as a tensor of its own, which llama.cpp must read and apply."""
+    if name == "token_embd.weight":
+        return FORMATS["q8_0"], "q8_0 instead: llama.cpp refuses an NVFP4 table"
+    is_as_it_was = type_name(weight.entry) == "nvfp4" and reads_scale_of(name)
+    if format.name == "ggml_nvfp4" or is_as_it_was:
+        return format, None
+    if rules and not rules.applies_scale_of(name):
+        reason = "llama.cpp may not apply a tensor scale here"
+    elif scale_name(name) in model and not (rules and _can_absorb(weight, model[scale_name(name)])):
+        reason = "its tensor scale's name is taken"
+    else:
+        return format, None
+    if _fits_unscaled(weight):
+        return FORMATS["ggml_nvfp4"], f"ggml_nvfp4 instead: {reason}"
+    return FORMATS["q4_0"], f"q4_0 instead: {reason}, and these weights need one"
+
+
+def _can_absorb(weight: Weight, scales: object) -> bool:
+    if not isinstance(scales, np.ndarray) or scales.dtype.name not in host_arrays.FLOAT_NAMES:
+        return False
+    is_usable = np.isfinite(scales) & (scales > 0)
+    return scales.size == prod(weight.shape[:-2]) and bool(is_usable.all())
+
+
+def _fits_unscaled(weight: Weight) -> bool:
+    source = weight.source()
+    rows = np.linspace(0, prod(weight.shape[:-1]) - 1, _SAMPLED_ROWS).astype(int).tolist()
+    sample = np.abs(np.concatenate([source.values(slice(at, at + 1)) for at in rows]).astype(float))
+    return bool(sample.max() <= _MOST_UNSCALED and np.mean(sample**2) >= _LEAST_UNSCALED**2)
