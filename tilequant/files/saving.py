@@ -61,8 +61,9 @@ def save(
     makers = tensors._makers if isinstance(tensors, Checkpoint) else _makers_of(tensors)
     with blaming(f"save: {target}"), _replacing(target) as file:
         files = folders.files_of(target.absolute())
+        mark = {SAVED_ALONE: ""} if len(files.shards) > 1 else {}
         try:
-            write(file, makers, {**metadata, **({SAVED_ALONE: ""} if files.shards[1:] else {})})
+            write(file, makers, {**metadata, **mark})
         except RecursionError:
             raise ValueError("its metadata is nested too deeply, or holds itself.") from None
         file.flush()
@@ -82,19 +83,21 @@ def _trial_load(target: Path, draft: Path, files: folders.Files) -> list[str]:
     if others and target.exists():
         _require_nothing_dropped(target, entries)
     if is_gguf:
-        return list(
-            llama_cpp.objections({name: make() for name, make in model._makers.items()}, metadata)
-        )
-    doubts = []
-    for name, make in model._makers.items() if len(files.shards) == 1 else ():  # layers span shards
+        joined = {name: make() for name, make in model._makers.items()}
+        return list(llama_cpp.objections(joined, metadata))
+    is_whole = len(files.shards) == 1  # or else a layer's other parts may be yet to come
+    return list(_unsound_layers(model, entries))[:1] if is_whole else []
+
+
+def _unsound_layers(model: Checkpoint, stored: Collection[str]) -> Iterator[str]:
+    """One of ours is refused. Another library's is only doubted, since its config may follow."""
+    for name, make in model._makers.items():
         try:
             make()
         except ValueError as fault:
-            if name + native.DESCRIPTION in entries:
+            if name + native.DESCRIPTION in stored:
                 raise ValueError(f"tensor {quoted(name)}: {fault}") from None
-            # These are another library's arrays, whose config may not be written yet.
-            doubts.append(f"`load` takes some arrays for parts of {quoted(name)}, but {fault}")
-    return doubts[:1]
+            yield f"`load` takes some arrays for parts of {quoted(name)}, but {fault}"
 
 
 def _require_nothing_dropped(shard: Path, names: Collection[str]) -> None:
