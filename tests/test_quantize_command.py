@@ -120,6 +120,11 @@ def test_conv1d_keeps_its_shape_and_gets_blocks_along_k(convert, tmp_path, to):
     assert_same(tq.load(copy)["wte.weight"], quantized("q4_0", 96, 64))
 
 
+def test_a_gguf_that_a_program_runs_keeps_its_stored_shapes(convert):
+    path, report, _ = convert({"text_projection": weights(64, 32)}, {"general.architecture": "sd3"})
+    assert (report["transposed"], list(gguf.GGUFReader(path).tensors[0].shape)) == ([], [32, 64])
+
+
 def test_a_replaced_view_is_not_transposed_again(convert):
     path, *_ = convert(gpt2())
     w, name = quantized("q4_0", 64, 64), "h.0.attn.c_proj.weight"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..files.entries import Entry, Packed
+from tilequant.files.entries import Entry, Packed
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -12,7 +12,7 @@ from tilequant.core.indexing import regrouped
 from tilequant.create.host_source import HostSource
 from tilequant.files import Checkpoint
 from tilequant.files.entries import Entry, Opaque, Packed, quoted
-from tilequant.files.llama_cpp import Rules, is_left_everywhere
+from tilequant.files.llama_cpp import Rules, is_left_everywhere, rules_for
 from tilequant.interop import host_arrays
 from tilequant.tensor import assemble
 from tilequant_kernels.storage.base import Band
@@ -67,7 +67,9 @@ def matrices_of(model: Checkpoint, skips_damaged: bool = False) -> Iterator[tupl
                 if not skips_damaged:
                     raise ValueError(f"{model.path}: tensor {quoted(name)}: {fault}") from None
 
-    transposed = transposed_layers(entries(), model.config)
+    # A program that runs a GGUF reads its shapes as they are stored, so they must not change.
+    is_for_ggml = "general.architecture" in model.metadata or rules_for(model, model.metadata)
+    transposed = set() if is_for_ggml else transposed_layers(entries(), model.config)
     for name, entry in entries():
         if len(entry.shape) > 1 or isinstance(entry, Opaque):
             yield name, Weight(entry, name in transposed)
