@@ -37,11 +37,16 @@ def configs_in(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             | {"quantization": dict(settings)}
             | {"text_config": {"quantization_config": dict(settings)}}
         ) if settings:
-            return config, settings
+            pass
+        case {"compression_config": {"config_groups": _} | {"quant_method": _} as older}:
+            settings = {"quant_method": "compressed-tensors", **older}
+        case _:
+            settings = {}
     for name, method in _OTHER_CONFIGS.items():
-        if (folder / name).is_file():
-            return config, {"quant_method": method, **read_json(folder / name)}
-    return config, {}
+        # The library's own file may have settings that its copy in config.json lacks.
+        if (not settings or settings.get("quant_method") == method) and (folder / name).is_file():
+            return config, {"quant_method": method, **read_json(folder / name), **settings}
+    return config, settings
 
 
 def siblings(path: Path) -> list[Path]:
