@@ -9,40 +9,26 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tilequant as tq
-from support import CHECKPOINTS, assert_close, assert_same, gaussian, reference_product
-from tilequant.files import containers, safetensors_file
+from checkpoint_support import GPTQ, VECTORS, folder_with, gptq_layer, stored_in
+from support import assert_close, assert_same, gaussian, reference_product
 
-VECTORS = CHECKPOINTS / "vectors"
+pytestmark = pytest.mark.filterwarnings("error:load")
 NAMED = {
     "gpt-oss": "mxfp4",
     "fp8-tiles": "fp8_block",
     "modelopt-nvfp4": "nvfp4",
     "compressed-nvfp4": "nvfp4",
     "compressed-mxfp4": "mxfp4",
+    "comfy-nvfp4": "nvfp4",
+    "deepseek-v4": "mxfp4",
+    "modelopt-fp8-tiles": "fp8_block",
+    "compressed-mxfp6": "mxfp6_e2m3",
     "compressed-mxfp8": "mxfp8",
     "compressed-w4": "Format('q4f', 128, 'bf16')",
     "bitsandbytes-nf4": "nf4",
     "awq": "Format('u4', 64, 'f16', zero_point=True)",
 }
 each_vector = pytest.mark.parametrize("name", sorted(path.name for path in VECTORS.iterdir()))
-
-
-def folder_with(path, tensors, settings=None, file="config.json"):
-    save_file(
-        {name: np.array(a, order="C") for name, a in tensors.items()}, path / "model.safetensors"
-    )
-    if settings:
-        config = {"quantization_config": settings} if file == "config.json" else settings
-        (path / file).write_text(json.dumps(config))
-    return path
-
-
-def stored_in(name):
-    """The arrays and the settings of a vector, to be damaged."""
-    config = VECTORS / name / "config.json"
-    settings = next(iter(json.loads(config.read_text()).values())) if config.exists() else None
-    data = containers.mapped(VECTORS / name / "model.safetensors")
-    return safetensors_file.read(data).entries, settings
 
 
 @each_vector
@@ -70,9 +56,10 @@ def test_it_survives_saving(name, tmp_path):
 
 
 @each_vector
-@pytest.mark.filterwarnings("ignore:load")
+@pytest.mark.usefixtures("recwarn")
 def test_a_part_of_the_wrong_shape_or_type_fails_by_name(name, tmp_path):
     arrays, settings = stored_in(name)
+    header = tq.load(VECTORS / name).metadata
     expected = {key: w.shape for key, w in tq.load(VECTORS / name).items()}
     damages = (
         lambda a: np.atleast_1d(a)[:0],
@@ -82,7 +69,7 @@ def test_a_part_of_the_wrong_shape_or_type_fails_by_name(name, tmp_path):
     )
     for number, (part, damage) in enumerate((part, one) for part in arrays for one in damages):
         (folder := tmp_path / str(number)).mkdir()
-        folder_with(folder, {**arrays, part: damage(arrays[part])}, settings)
+        folder_with(folder, {**arrays, part: damage(arrays[part])}, settings, header=header)
         model = tq.load(folder)
         for key in model.keys() & expected.keys():
             try:
@@ -92,19 +79,6 @@ def test_a_part_of_the_wrong_shape_or_type_fails_by_name(name, tmp_path):
                     model[key]
             else:  # unharmed, no longer a layer, or a layer in the shape that its codes now have
                 assert found.shape in (expected[key], damage(arrays[part]).shape) or key in arrays
-
-
-def gptq_layer(code, zero_word, scales, group_of):
-    k = len(group_of)
-    return {
-        "layer.qweight": np.full((k // 8, 8), code * 0x11111111, np.uint32).view(np.int32),
-        "layer.qzeros": np.full((len(scales), 1), zero_word, np.uint32).view(np.int32),
-        "layer.scales": np.float16(scales)[:, None].repeat(8, 1),
-        "layer.g_idx": np.int32(group_of),
-    }
-
-
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
 @pytest.mark.parametrize(
@@ -203,3 +177,100 @@ def test_layers_taller_than_a_band(tmp_path):
         (folder := tmp_path / name).mkdir()
         w = tq.load(folder_with(folder, tall, settings))["layer.weight"]
         assert_same(w.dequantize(), np.tile(tq.load(VECTORS / name)["layer.weight"], (100, 1)))
+
+
+def fp8(value, *shape):
+    return np.full(shape, value, ml_dtypes.float8_e4m3fn)
+
+
+FP8_TILES = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "value"), [({}, 448 * 896), ({"weight_scale_semantics": "inverse"}, 0.5)]
+)
+def test_a_scale_inv_multiplies_unless_the_config_says_that_it_divides(tmp_path, settings, value):
+    tensors = {"fc.weight": fp8(448, 2, 16), "fc.weight_scale_inv": np.float32([896, 896])}
+    model = tq.load(folder_with(tmp_path, tensors, {"quant_method": "fp8", **settings}))
+    assert_same(model["fc.weight"].dequantize(), np.full((2, 16), value))
+
+
+def test_the_older_comfyui_name_for_a_scale_needs_no_config(tmp_path):
+    tensors = {"fc.weight": fp8(256, 2, 16), "fc.scale_weight": np.float32(2**-10)}
+    tensors |= {"fc.scale_input": np.float32(1), "scaled_fp8": fp8(0, 0)}
+    model = tq.load(folder_with(tmp_path, tensors))
+    assert_same(model["fc.weight"].dequantize(), np.full((2, 16), 0.25))
+
+
+def test_deepseek_v4_experts_need_no_config(tmp_path):
+    w = tq.load(folder_with(tmp_path, stored_in("deepseek-v4")[0]))["w1.weight"]
+    assert_same(w.dequantize(), tq.load(VECTORS / "deepseek-v4")["w1.weight"].dequantize())
+
+
+@pytest.mark.parametrize("suffix", ["_scale_inv", "_scale", "_weight_scale"])
+@pytest.mark.parametrize("shape", [(2, 1, 1), (2,)])
+def test_stacked_experts_keep_their_name(tmp_path, suffix, shape):
+    tensors = {
+        "experts.down_proj": fp8(1, 2, 128, 128),
+        f"experts.down_proj{suffix}": np.float32([0.5, 0.25]).reshape(shape),
+        "experts.down_proj_activation_scale": np.float32([1, 2]),
+        "experts.down_proj_bias": np.zeros((2, 128), np.float32),
+    }
+    w = tq.load(folder_with(tmp_path, tensors, FP8_TILES))["experts.down_proj"]
+    assert_same(w.dequantize(), np.float32([0.5, 0.25]).repeat(128 * 128).reshape(2, 128, 128))
+
+
+def test_stacked_experts_in_nvfp4(tmp_path):
+    tensors = {
+        "experts.down_proj": np.full((2, 3, 8), 0x77, np.uint8),
+        "experts.down_proj_weight_scale": fp8(2, 2, 3, 1),
+        "experts.down_proj_weight_scale_2": np.float32([1, 0.25]),
+    }
+    w = tq.load(folder_with(tmp_path, tensors))["experts.down_proj"]
+    assert_same(w.dequantize(), np.float32([12, 3]).repeat(3 * 16).reshape(2, 3, 16))
+
+
+def assert_reads_as(model, name, key="layer.weight"):
+    (expected,) = load_file(VECTORS / name / "decoded.safetensors").values()
+    assert_same(model[key].dequantize(expected.dtype), expected)
+
+
+@pytest.mark.parametrize("mark", [{"format": "nvfp4", "full_precision_matrix_mult": True}, "nvfp4"])
+def test_a_comfyui_header_may_lack_the_prefix_of_the_names(tmp_path, mark):
+    arrays = {f"model.diffusion_model.{k}": a for k, a in stored_in("comfy-nvfp4")[0].items()}
+    header = {"_quantization_metadata": json.dumps({"layers": {"layer": mark}})}
+    model = tq.load(folder_with(tmp_path, arrays, header=header))
+    assert_reads_as(model, "comfy-nvfp4", "model.diffusion_model.layer.weight")
+
+
+def test_the_older_key_compression_config(tmp_path):
+    arrays, settings = stored_in("compressed-w4")
+    (tmp_path / "config.json").write_text(json.dumps({"compression_config": settings}))
+    assert_reads_as(tq.load(folder_with(tmp_path, arrays)), "compressed-w4")
+
+
+def test_the_config_file_of_modelopt(tmp_path):
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8_PB_WO"}}
+    folder_with(tmp_path, stored_in("modelopt-fp8-tiles")[0], settings, "hf_quant_config.json")
+    assert_reads_as(tq.load(tmp_path), "modelopt-fp8-tiles")
+
+
+def test_a_config_in_the_header(tmp_path):
+    arrays, settings = stored_in("modelopt-int8")
+    marks = json.dumps({"layers": {"layer": {"format": "w8a16"}}})
+    header = {"quantization_config": json.dumps(settings), "_quantization_metadata": marks}
+    assert_reads_as(tq.load(folder_with(tmp_path, arrays, header=header)), "modelopt-int8")
+
+
+def test_a_version_that_only_quantize_config_gives(tmp_path):
+    arrays, settings = stored_in("gptq-v2-4bit")
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    del settings["checkpoint_format"]
+    assert_reads_as(tq.load(folder_with(tmp_path, arrays, settings)), "gptq-v2-4bit")
+
+
+def test_the_default_group_size_of_mlx(tmp_path):
+    arrays, settings = stored_in("mlx")
+    settings["default"] = {"group_size": None, "bits": 4, "mode": "affine"}
+    w = tq.load(folder_with(tmp_path, arrays, settings))["default.weight"]
+    assert_same(w.dequantize(), tq.load(VECTORS / "mlx")["default.weight"].dequantize())

@@ -4,14 +4,16 @@ The tests need only the results. These were made with:
 
     pip install torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0 datasets \
         bitsandbytes==0.50.2 "mlx[cpu]==0.32.5" torchao==0.18.0 accelerate nvidia-ml-py
-    pip install --no-deps gptqmodel==7.7.0 autoawq==0.2.9 nvidia-modelopt==0.49.0
+    pip install --no-deps gptqmodel==7.7.0 autoawq==0.2.9 nvidia-modelopt==0.49.0 \
+        comfy-kitchen==0.2.44 auto-round==0.16.1 mlx-lm==0.32.2
 
-and then whatever the last three ask for on import. The weights are our own random numbers.
+and then whatever the last six ask for on import. The weights are our own random numbers.
 """
 
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -32,11 +34,11 @@ def linear_of(w):
     return layer
 
 
-def write(name, tensors, decoded, settings=None, key="quantization_config"):
+def write(name, tensors, decoded, settings=None, key="quantization_config", metadata=None):
     (folder := FOLDER / name).mkdir(parents=True, exist_ok=True)
     for file, content in ("model", tensors), ("decoded", decoded):
         dense = {name: tensor.detach().contiguous() for name, tensor in content.items()}
-        save_file(dense, folder / f"{file}.safetensors", {"format": "pt"})
+        save_file(dense, folder / f"{file}.safetensors", metadata or {"format": "pt"})
     if settings:
         (folder / "config.json").write_text(json.dumps({key: settings}, indent=1) + "\n")
     return folder
@@ -123,6 +125,7 @@ def compressed_tensors():
         "fp8-tiles": preset("FP8_BLOCK"),
         "nvfp4": preset("NVFP4A16"),
         "mxfp4": preset("MXFP4A16"),
+        "mxfp6": preset("MXFP6A16"),
         "mxfp8": preset("MXFP8A16"),
     }
     for name, scheme in cases.items():
@@ -223,9 +226,164 @@ def mlx():
     write("mlx", stored, decoded, settings, key="quantization")
 
 
+def comfy():
+    """comfy-kitchen's tensors. The marks, and the older names, follow ComfyUI's source."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    def layer(name, shape, layout, **options):
+        w = QuantizedTensor.from_float(weights(*shape, dtype=torch.float32), layout, **options)
+        return w.state_dict(f"{name}.weight"), {f"{name}.weight": w.dequantize().half()}
+
+    # Its scales fill two of cuBLAS's tiles in each direction, the second only in part.
+    stored, decoded = layer("layer", (144, 80), "TensorCoreNVFP4Layout")
+    marks = json.dumps({"format_version": "1.0", "layers": {"layer": {"format": "nvfp4"}}})
+    write("comfy-nvfp4", stored, decoded, metadata={"_quantization_metadata": marks})
+
+    stored, decoded = layer("layer", (8, 32), "TensorCoreFP8Layout", scale="recalculate")
+    stored["layer.scale_weight"] = stored.pop("layer.weight_scale")
+    write("comfy-scaled-fp8", stored, decoded)
+
+    cases = {
+        "nvfp4": ((16, 32), "TensorCoreNVFP4Layout", {}),
+        "mxfp8": ((32, 64), "TensorCoreMXFP8Layout", {}),
+        "float8_e4m3fn": ((4, 32), "TensorCoreFP8Layout", {"scale": "recalculate"}),
+        "int8_tensorwise": ((4, 32), "TensorWiseINT8Layout", {"per_channel": True}),
+    }
+    stored, decoded = {}, {}
+    for name, (shape, layout, options) in cases.items():
+        parts, values = layer(name, shape, layout, **options)
+        mark = torch.tensor(list(json.dumps({"format": name}).encode()), dtype=torch.uint8)
+        stored |= parts | {f"{name}.comfy_quant": mark}
+        decoded |= values
+    write("comfy-mixed", stored, decoded)
+
+
+def gptqmodel_fp8():
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+    from gptqmodel.quantization.config import FP8Config
+
+    for method, tile in ("row", None), ("block", [16, 32]):
+        options = {"weight_scale_method": method, "weight_block_size": tile}
+        layer = TorchFP8Linear(8, -1, True, False, 64, 32, **options)
+        layer.pack_original(linear_of(weights(32, 64)), None, None)
+        decoded = {"layer.weight": layer.dequantize_weight(dtype=torch.float32).T.half()}
+        settings = FP8Config(offload_to_disk=False, **options).to_dict()
+        del settings["meta"]
+        write(f"gptqmodel-fp8-{method}", prefixed(layer.state_dict()), decoded, settings)
+
+
+def transformers_fp8():
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    config = FineGrainedFP8Config(weight_block_size=(16, 32))
+    quantizer = SimpleNamespace(quantization_config=config)
+    decode, name = Fp8Dequantize(quantizer)._dequantize_one, "experts.down_proj"
+    stored = Fp8Quantize(quantizer).convert({name: [weights(2, 32, 64)]})
+    decoded = {name: decode(stored[name], stored[f"{name}_scale_inv"], torch.float16)}
+    write("fp8-experts", stored, decoded, config.to_dict())
+
+    # DeepSeek-V4's experts. No writer is published, so torchao's codes get its names and types.
+    scales, codes = to_mx(weights(10, 96, dtype=torch.bfloat16), torch.float4_e2m1fn_x2, 32)
+    stored = {"w1.weight": codes.view(torch.int8), "w1.scale": scales}
+    settings = FineGrainedFP8Config(scale_fmt="ue8m0", expert_dtype="fp4").to_dict()
+    write("deepseek-v4", stored, {"w1.weight": decode(*stored.values())}, settings)
+
+
+def auto_round():
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    w = weights(32, 64) + 0.05 * (-1) ** torch.arange(64)  # it cannot store a zero point of 0
+    scales, zeros, rounded = affine(w, 4, torch.arange(64) // 32)
+    layers = {}
+    for packing, module in (
+        ("auto_round:auto_gptq", qlinear_torch_zp),
+        ("auto_round", qlinear_torch),
+    ):
+        layers[packing] = module.QuantLinear(4, 32, 64, 32, False)
+        layers[packing].device = "cpu"
+        layers[packing].pack(linear_of(rounded), scales, zeros.int(), device="cpu")
+    layers["auto_round:auto_awq"] = WQLinear_GEMM.from_linear(
+        linear_of(rounded), 4, 32, scales=scales.T, zeros=zeros.T, device="cpu"
+    )
+    for packing, layer in layers.items():
+        settings = {
+            "quant_method": "auto-round",
+            "packing_format": packing,
+            "bits": 4,
+            "group_size": 128,
+            "sym": False,
+            "data_type": "int",
+            "extra_config": {"layer": {"group_size": 32}},
+        }
+        decoded = {"layer.weight": layer(torch.eye(64, dtype=torch.float16)[None])[0].T}
+        name = packing.replace(":auto", "").replace("_", "-")
+        write(name, prefixed(layer.state_dict()), decoded, settings)
+
+
+def modelopt_exports():
+    from modelopt.torch import quantization
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.export.quant_utils import from_quantized_weight, get_quant_config
+    from modelopt.torch.export.unified_export_hf import _export_quantized_weight
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor
+
+    def tiles(w, codes, scales):
+        coded = FP8QTensor(w.shape, w.dtype, codes)
+        return coded.dequantize(scale=scales.squeeze(), block_sizes={-1: 128, -2: 128})
+
+    def mxfp4(w, codes, scales):
+        return MXFP4QTensor(w.shape, w.dtype, codes).dequantize(scale=scales, block_sizes={-1: 32})
+
+    def int8(w, codes, scales):
+        return from_quantized_weight(codes, scales, "int8_wo", w.dtype)
+
+    cases = {
+        "fp8-tiles": (quantization.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG, (130, 144), tiles),
+        "mxfp4": (quantization.MXFP4_DEFAULT_CFG, (8, 64), mxfp4),
+        "int8": (quantization.INT8_WEIGHT_ONLY_CFG, (8, 64), int8),
+    }
+    for name, (recipe, shape, decode) in cases.items():
+        w = weights(*shape, dtype=torch.float32)
+        model = quantization.quantize(torch.nn.ModuleDict({"layer": linear_of(w)}), recipe)
+        settings = convert_hf_quant_config_format(get_quant_config(model))
+        _export_quantized_weight(model.layer, w.dtype)
+        stored = {"weight": model.layer.weight, "weight_scale": model.layer.weight_scale}
+        decoded = {"layer.weight": decode(w, *stored.values()).half()}
+        write(f"modelopt-{name}", prefixed(stored), decoded, settings)
+
+
+def mlx_experts():
+    import mlx.core as mx
+    from mlx_lm.models.switch_layers import SwitchLinear
+
+    dense, options = SwitchLinear(32, 4, 2, bias=False), {"group_size": 16, "bits": 4}
+    dense.weight = mx.array(weights(2, 4, 32, dtype=torch.float32).numpy())
+    layer = dense.to_quantized(**options, mode="nvfp4", global_scale=True)
+    experts = [
+        mx.dequantize(
+            codes, scales, **options, mode="nvfp4", global_scale=overall, dtype=mx.float32
+        )
+        for codes, scales, overall in zip(
+            layer.weight, layer.scales, layer.global_scale, strict=True
+        )
+    ]
+    stored = {name: torch.as_tensor(np.array(part)) for name, part in layer.parameters().items()}
+    decoded = {"layer.weight": torch.as_tensor(np.array(experts)).half()}
+    options["mode"] = "nvfp4"
+    settings = options | {"layer": options | {"global_scale": True}}
+    write("mlx-nvfp4-experts", prefixed(stored), decoded, settings, key="quantization")
+
+
+MAKERS = (
+    gptq, awq, compressed_tensors, fp8_tiles, modelopt, gpt_oss, bitsandbytes, mlx, comfy,
+    gptqmodel_fp8, transformers_fp8, auto_round, modelopt_exports, mlx_experts,
+)  # fmt: skip
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    makers = gptq, awq, compressed_tensors, fp8_tiles, modelopt, gpt_oss, bitsandbytes, mlx
-    for make in makers:
+    for make in MAKERS:
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             make()

@@ -152,7 +152,7 @@ def assembled(
         doubts.append(UnreadLayers(f"{fault} It is ignored."))
         config, settings = {}, {}
     with blaming(given):
-        makers, unread = recognise(entries, settings)
+        makers, unread = recognise(entries, settings, metadata)
     return Checkpoint(given, list(opened), makers, metadata, config), doubts + unread
 
 

@@ -20,7 +20,8 @@ from tilequant_kernels.layout.counting import ceil_div
 
 from .containers import checked_shape, json_object
 from .entries import Packed, entry_of, quoted
-from .layers import Layer, packed_from
+from .layouts.layers import Layer, packed_from
+from .layouts.settings import Settings
 
 VERSION = 2
 DESCRIPTION = ".tilequant"
@@ -137,7 +138,7 @@ def joined(name: str, parts: Mapping[str, Any]) -> Packed:
         raise ValueError(
             f"{quoted(name + DESCRIPTION)} would be read as its description. Rename it."
         )
-    return read(Layer(arrays, name, {}))
+    return read(Layer(arrays, name, Settings({})))
 
 
 def _described(fields: dict[str, Any]) -> tuple[BlockQuantFact, tuple[int, ...] | None]:

@@ -1,128 +1,105 @@
-"""Finds the quantized layers among a safetensors checkpoint's arrays, by their names."""
+"""Finds the quantized layers among a safetensors checkpoint's arrays, and accounts for the rest."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any
 
-from . import float_layouts as floats
-from . import integer_layouts as integers
 from . import native
+from .containers import json_object
 from .entries import Entry, Maker, Packed, quoted
-from .layers import Layer
+from .layouts import comfy, doubts
+from .layouts.doubts import Doubt, Found
+from .layouts.layers import Layer
+from .layouts.settings import Settings
+from .layouts.table import LAYOUTS, Layout
+
+_NATIVE = Layout(native.DESCRIPTION, native.SUFFIXES, native.read, name=lambda prefix: prefix)
+_MARKERS = tuple(layout.marker for layout in (_NATIVE, *LAYOUTS))
+_MOST_WARNINGS, _MOST_NAMES = 32, 4
 
 
 class UnreadLayers(UserWarning):
-    """Codes and scales may come as plain arrays, which are not the model's weights."""
-
-
-class Layout(NamedTuple):
-    """A name that ends in `marker` starts a layer, if it `applies`. `others` end the rest."""
-
-    marker: str
-    others: tuple[str, ...]
-    read: Callable[[Layer], Packed]
-    applies: Callable[[Layer], bool] = lambda layer: True
-    name: Callable[[str], str] = lambda prefix: f"{prefix}weight"
-
-
-def _bitsandbytes(kind: str) -> Layout:
-    state = f"weight.quant_state.bitsandbytes__{kind}"
-    parts = "", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
-    others = tuple(f"weight{part}" for part in parts)
-    return Layout(state, others, partial(floats.bitsandbytes, state=state))
-
-
-def _scaled_bytes(codes: str, scale: str) -> Layout:
-    def applies(layer: Layer) -> bool:
-        is_int8 = layer.has(codes, "int8") and layer.method == "compressed-tensors"
-        return is_int8 or (bool(layer.settings) and layer.has(codes, *floats.FP8))
-
-    read = partial(floats.scaled_bytes, codes=codes, scale=scale)
-    return Layout(scale, (codes, "weight_zero_point"), read, applies)
-
-
-def _is_gpt_oss(layer: Layer) -> bool:
-    is_paired = layer.has("blocks", "uint8") and layer.has("scales", "uint8")
-    return layer.prefix.endswith(("_", ".")) and (is_paired or layer.method == "mxfp4")
-
-
-def _gpt_oss_name(prefix: str) -> str:
-    return f"{prefix[:-1].removesuffix('_weight').removesuffix('.weight')}.weight"
-
-
-LAYOUTS = (
-    Layout(native.DESCRIPTION, native.SUFFIXES, native.read, name=lambda prefix: prefix),
-    _bitsandbytes("nf4"),
-    _bitsandbytes("fp4"),
-    Layout("blocks", ("scales",), floats.gpt_oss, _is_gpt_oss, _gpt_oss_name),
-    Layout("weight_scale_2", ("weight", "weight_scale"), floats.modelopt_nvfp4),
-    Layout(
-        "weight_packed",
-        ("weight_scale", "weight_global_scale"),
-        floats.compressed_fp4,
-        lambda layer: layer.has("weight_packed", "uint8"),
-    ),
-    Layout(
-        "weight_packed",
-        ("weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
-        integers.compressed_tensors,
-        lambda layer: layer.method == "compressed-tensors",
-    ),
-    Layout("qweight", ("qzeros", "scales", "g_idx"), integers.gptq, lambda at: at.method == "gptq"),
-    Layout("qweight", ("qzeros", "scales"), integers.awq, lambda layer: layer.method == "awq"),
-    Layout(
-        "scales",
-        ("weight", "biases"),
-        integers.mlx,
-        lambda layer: "bits" in layer.settings and layer.has("weight", "uint32"),
-    ),
-    _scaled_bytes("weight", "weight_scale_inv"),
-    _scaled_bytes("weight", "weight_scale"),
-    _scaled_bytes("weight", "scale"),
-)
-_MARKERS = tuple(layout.marker for layout in LAYOUTS)
-_SIGNS_OF_A_LAYER = "qweight", "weight_packed", "weight_scale", "_scale_inv", ".SCB", ".biases"
+    """Something that could change a layer's values is not applied, or codes come as arrays."""
 
 
 def recognise(
-    entries: Mapping[str, Entry], settings: Mapping[str, Any]
+    entries: Mapping[str, Entry], config: Mapping[str, Any], header: Mapping[str, Any]
 ) -> tuple[dict[str, Maker], list[Warning]]:
     """A maker for each layer and for each array that is part of none, in the file's order.
 
     A layer is checked when it is made, so one that is damaged or unknown spoils no other. The
     warnings are for `load` to issue: `save` comes here too, to see that its file will open.
     """
+    own = _settings_in(header)
+    settings = Settings({**own, **config}, entries)
+    # ModelOpt can write ComfyUI's header too, but keeps its own packing under it.
+    marks = comfy.marks_in(entries, {} if own.method == "modelopt" else header)
     owners: dict[str, tuple[str, Maker]] = {}
-    for layout, layer in _layers(entries, settings):
-        names = [layer.prefix + suffix for suffix in (layout.marker, *layout.others)]
-        if names[0] not in owners:
-            owner = layout.name(layer.prefix), partial(layout.read, layer)
-            owners |= {name: owner for name in names if name not in owners}
+    foreign: list[Found] = []
+    for layout, layer in _candidates(entries, settings, marks):
+        if layer.prefix + layout.marker in owners or not layout.applies(layer):
+            continue
+        parts = [layer.prefix + suffix for suffix in (layout.marker, *layout.others)]
+        if owners.keys().isdisjoint(parts):
+            found = Found(layout.name(layer.prefix), layout, layer)
+            owner = found.name, partial(_read, layout, layer)
+            owners |= {part: owner for part in parts if part in entries}
+            foreign += [found] * (layout is not _NATIVE and not layer.settings.refusal)
     makers: dict[str, Maker] = {}
     for part in entries:
         name, make = owners.get(part) or (part, partial(entries.__getitem__, part))
         if makers.setdefault(name, make) is not make:
             raise ValueError(f"it holds {quoted(name)} both as an array and as a quantized layer.")
-    if doubt := _doubt(makers, settings.get("quant_method"), bool(owners)):
-        return makers, [UnreadLayers(f"{doubt}. Its parts are given as they are stored.")]
-    return makers, []
+
+    unclaimed = {name: entry for name, entry in entries.items() if name not in owners}
+    found_doubts = chain(
+        doubts.of_tensors(foreign, unclaimed, settings),
+        doubts.of_transforms([found.name for found in foreign] or makers, settings),
+        doubts.of_settings(foreign, header),
+        doubts.of_contents(foreign),
+    )
+    messages = list(islice(_messages(found_doubts), _MOST_WARNINGS))
+    if settings.get("quant_method") and not owners and not messages:
+        messages.append(
+            f"no layer of quant_method {quoted(settings.method)} is recognised in this model. "
+            "Its parts are given as they are stored."
+        )
+    return makers, [UnreadLayers(message) for message in messages]
 
 
-def _doubt(names: Iterable[str], method: object, has_layers: bool) -> str | None:
-    cause = f"quant_method {quoted(method)} is not read" if method else "no config describes it"
-    if stray := next((name for name in names if name.endswith(_SIGNS_OF_A_LAYER)), None):
-        return f"{quoted(stray)} is part of a quantized layer, but {cause}"
-    if method and not has_layers:
-        return f"no layer of quant_method {quoted(method)} is recognised in this model"
-    return None
+def _settings_in(header: Mapping[str, Any]) -> Settings:
+    """A model in a single file may carry its config."""
+    if (text := header.get("quantization_config")) is None:
+        return Settings({})
+    try:
+        return Settings(text if isinstance(text, dict) else json_object(str(text), "it"))
+    except ValueError:
+        return Settings({"quant_method": text})
 
 
-def _layers(
-    entries: Mapping[str, Entry], settings: Mapping[str, Any]
+def _candidates(
+    entries: Mapping[str, Entry], settings: Settings, marks: Mapping[str, Settings]
 ) -> Iterator[tuple[Layout, Layer]]:
     marked = [name for name in entries if name.endswith(_MARKERS)]
-    for layout in LAYOUTS:
+    for layout in _NATIVE, *LAYOUTS:
         for name in marked:
-            layer = Layer(entries, name.removesuffix(layout.marker), settings)
-            if name.endswith(layout.marker) and layout.applies(layer):
-                yield layout, layer
+            if name.endswith(layout.marker):
+                prefix = name.removesuffix(layout.marker)
+                yield layout, Layer(entries, prefix, marks.get(prefix, settings))
+
+
+def _read(layout: Layout, layer: Layer) -> Packed:
+    if layout is not _NATIVE and layer.settings.refusal:
+        raise ValueError(layer.settings.refusal)
+    return layout.read(layer)
+
+
+def _messages(found: Iterable[Doubt]) -> Iterator[str]:
+    """One for each fault, since a model has the same fault in hundreds of layers."""
+    names_by_fault: dict[str, list[str]] = {}
+    for name, fault in found:
+        names_by_fault.setdefault(fault, []).append(name)
+    for fault, names in names_by_fault.items():
+        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        yield f"{', '.join(names[:_MOST_NAMES])}{more}: {fault}"

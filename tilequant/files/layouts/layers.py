@@ -10,9 +10,10 @@ from tilequant.convert.parts import band_reader
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Block, Format
 from tilequant.core.presets import FORMATS
+from tilequant.files.entries import Entry, Opaque, Packed, quoted
 from tilequant_kernels.layout.counting import ceil_div
 
-from .entries import Entry, Opaque, Packed, quoted
+from .settings import Settings
 
 Shape = tuple[int, ...]
 CodeReader = Callable[[slice], np.ndarray]  # flat rows to unsigned codes, one to a byte
@@ -21,15 +22,15 @@ E8M0 = "uint8", "float8_e8m0fnu"
 
 
 class Layer(NamedTuple):
-    """The arrays whose names begin with `prefix`, and the folder's quantization `settings`."""
+    """The arrays whose names begin with `prefix`, and the quantization `settings` for them."""
 
     entries: Mapping[str, Entry]
     prefix: str
-    settings: Mapping[str, Any]
+    settings: Settings
 
     @property
     def method(self) -> str:
-        return str(self.settings.get("quant_method", "")).lower()
+        return self.settings.method
 
     def has(self, suffix: str, *dtypes: str) -> bool:
         found = self.entries.get(self.prefix + suffix)
@@ -88,6 +89,12 @@ def blocked(shape: Shape, scales: np.ndarray, tiles: Iterable[Any]) -> tuple[Blo
     )
 
 
+def configured_tiles(settings: Settings) -> list[Any]:
+    groups = settings.choices("group_size") + settings.choices("q_group_size")
+    tiles = settings.choices("weight_block_size") + settings.choices("block_structure")
+    return tiles + [(1, size) for size in groups]
+
+
 def stream_reader(words: np.ndarray, bits: int, columns: int) -> CodeReader:
     """For rows that are each a stream of bits, lowest first."""
     lines = words.reshape(int(np.prod(words.shape[:-1])), words.shape[-1])
@@ -98,10 +105,18 @@ def stream_reader(words: np.ndarray, bits: int, columns: int) -> CodeReader:
     return lambda rows: bitstreams.unpack(lines[rows], bits, columns)
 
 
+def high_first_reader(words: np.ndarray) -> CodeReader:
+    """For bytes that each hold two 4-bit codes, the first in the high nibble."""
+    lines = words.reshape(int(np.prod(words.shape[:-1])), words.shape[-1])
+    return lambda rows: bitstreams.unpack(
+        lines[rows] << 4 | lines[rows] >> 4, 4, 2 * lines.shape[1]
+    )
+
+
 def packed_from(
     format: Format, shape: Shape, codes: np.ndarray | CodeReader, *scale_tensors: np.ndarray
 ) -> Packed:
-    """`codes` may be the words of `stream_reader`. `grids` are in the scheme's order."""
+    """`codes` may be the words of `stream_reader`. `scale_tensors` are in the scheme's order."""
     format = next((named for named in FORMATS.values() if named == format), format)
     if isinstance(codes, np.ndarray):
         codes = stream_reader(codes, format.scheme.field.bits, shape[-1])

@@ -1,4 +1,4 @@
-"""Other libraries' layers of small floats and codebooks: MXFP4, NVFP4, FP8 and bitsandbytes."""
+"""Layers of small floats and codebooks: MXFP4, MXFP6, NVFP4, FP8 and bitsandbytes."""
 
 from math import gcd, prod
 
@@ -6,14 +6,27 @@ import numpy as np
 
 from tilequant.core.format import BLOCK_MULTIPLE, Format
 from tilequant.core.presets import FORMATS
+from tilequant.files.containers import checked_shape, json_object
+from tilequant.files.entries import Packed, quoted
 from tilequant_kernels.layout.counting import ceil_div
 
-from .containers import checked_shape, json_object
-from .entries import Packed
-from .integer_layouts import configured_tiles, signed_zeros, with_zeros
-from .layers import E8M0, FLOATS, Layer, blocked, count, packed_from, scale_name, stream_reader
+from .integers import require_zeros, signed_zeros, with_zeros
+from .layers import (
+    E8M0,
+    FLOATS,
+    Layer,
+    blocked,
+    configured_tiles,
+    count,
+    high_first_reader,
+    packed_from,
+    scale_name,
+    stream_reader,
+)
 
 FP8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_QUANT_STATE = {"quant_type", "blocksize", "dtype", "shape"}
+_QUANT_STATE |= {"nested_blocksize", "nested_dtype", "nested_offset"}
 
 
 def gpt_oss(layer: Layer) -> Packed:
@@ -24,44 +37,59 @@ def gpt_oss(layer: Layer) -> Packed:
     return packed_from(FORMATS["mxfp4"], (*rows, 32 * groups), words, scales)
 
 
-def _fp4(layer: Layer, name: str, codes: str, *tensor_scale: np.ndarray) -> Packed:
-    words, format = layer.array(codes, "uint8", rank=2), FORMATS[name]
-    shape = (*words.shape[:-1], 2 * words.shape[-1])
-    dtypes = E8M0 if name == "mxfp4" else ("float8_e4m3fn", "uint8")
-    scales = layer.array("weight_scale", *dtypes, shape=format._scales_shape(shape))
-    return packed_from(format, shape, words, scales, *tensor_scale)
+def narrow_floats(layer: Layer, name: str, codes: str, scale: str, *overall: np.ndarray) -> Packed:
+    """Codes of under 8 bits, lowest first, in the format `name`. DeepSeek-V4 types them as int8."""
+    words, format = layer.array(codes, "uint8", "int8", rank=2), FORMATS[name]
+    shape = (*words.shape[:-1], 8 * words.shape[-1] // format.scheme.field.bits)
+    dtypes = ("float8_e4m3fn", "uint8") if name == "nvfp4" else E8M0
+    scales = layer.array(scale, *dtypes, shape=format._scales_shape(shape))
+    return packed_from(format, shape, words, scales, *overall)
 
 
-def _for_each_row(layer: Layer, suffix: str, codes: str) -> np.ndarray:
-    """A tensor scale, of which a stack of experts has one for each."""
+def tensor_scale(layer: Layer, suffix: str, codes: str) -> np.ndarray:
+    """It is repeated for each row, since a stack of experts has one for each."""
     scales = layer.array(suffix, *FLOATS).astype(np.float32)
     return blocked(layer.array(codes, rank=2).shape, scales, [])[1]
 
 
-def modelopt_nvfp4(layer: Layer) -> Packed:
-    return _fp4(layer, "nvfp4", "weight", _for_each_row(layer, "weight_scale_2", "weight"))
-
-
-def compressed_fp4(layer: Layer) -> Packed:
-    """compressed-tensors, which stores the reciprocal of NVFP4's tensor scale."""
-    if layer.has("weight_scale", *E8M0) and not layer.has("weight_global_scale"):
-        return _fp4(layer, "mxfp4", "weight_packed")
+def _reciprocal(scales: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore", over="ignore"):
-        tensor_scale = 1 / _for_each_row(layer, "weight_global_scale", "weight_packed")
-    return _fp4(layer, "nvfp4", "weight_packed", tensor_scale)
+        return np.asarray(1 / scales.astype(np.float32))
+
+
+def modelopt_nvfp4(layer: Layer, codes: str, scale: str) -> Packed:
+    return narrow_floats(layer, "nvfp4", codes, scale, tensor_scale(layer, f"{scale}_2", codes))
+
+
+def compressed_floats(layer: Layer) -> Packed:
+    """compressed-tensors, which stores the reciprocal of NVFP4's tensor scale."""
+    codes, scale = "weight_packed", "weight_scale"
+    if layer.has(scale, *E8M0) and not layer.has("weight_global_scale"):
+        block_bytes = layer.array(codes).size / max(1, layer.array(scale).size)
+        is_fp6 = block_bytes == 24 and 6 in layer.settings.choices("num_bits")
+        return narrow_floats(layer, "mxfp6_e2m3" if is_fp6 else "mxfp4", codes, scale)
+    overall = _reciprocal(tensor_scale(layer, "weight_global_scale", codes))
+    return narrow_floats(layer, "nvfp4", codes, scale, overall)
 
 
 def scaled_bytes(layer: Layer, codes: str, scale: str) -> Packed:
-    """FP8 or int8. Scales multiply, even the ones named `scale_inv`."""
+    """FP8 or int8. Scales multiply, even the ones named `scale_inv`, except GPTQModel's."""
     words = layer.array(codes, *FP8, "int8", rank=2)
     shape, is_integer = words.shape, words.dtype == np.int8
-    scales = layer.array(scale, *FLOATS, *E8M0 * (not is_integer))
+    divides = any(map(layer.settings.get, ("weight_scale_semantics", "weight_scale_method")))
+    scales = layer.array(scale, *FLOATS, *E8M0 * (not is_integer and not divides))
+    scales, tiles = _reciprocal(scales) if divides else scales, configured_tiles(layer.settings)
     is_mx = scales.dtype.name in E8M0 and scales.shape == FORMATS["mxfp8"]._scales_shape(shape)
-    block, scales = blocked(shape, scales, [(1, 32)] if is_mx else configured_tiles(layer))
+    if layer.method == "modelopt" and words.ndim == 2 and scales.shape[1::2] == (1, 1):
+        # Its tiles are square, and their scales keep an axis for each of a tile's own.
+        scales = scales[:, 0, :, 0]
+        tiles = [(size, size) for size in (128, *layer.settings.choices("group_size"))]
+    block, scales = blocked(shape, scales, [(1, 32)] if is_mx else tiles)
     has_zeros = layer.has("weight_zero_point")
     if is_integer:
         signed = stream_reader(words, 8, shape[-1])
         zeros = signed_zeros(layer, shape, 8) if has_zeros else None
+        require_zeros(layer)
         return with_zeros(8, block, shape, lambda rows: signed(rows) ^ 0x80, scales, zeros)
     if has_zeros and layer.array("weight_zero_point").astype(float).any():
         raise ValueError("FP8 codes with a zero point are not read.")
@@ -75,6 +103,8 @@ def bitsandbytes(layer: Layer, state: str) -> Packed:
     """Its blocks run over the flattened tensor, so one that crosses a row's end is cut in two."""
     fields = json_object(layer.array(state, "uint8").tobytes(), "its quant_state")
     shape, size = checked_shape("quant_state", fields.get("shape")), count(fields, "blocksize")
+    if unknown := fields.keys() - _QUANT_STATE:
+        raise ValueError(f"its quant_state has {quoted(min(unknown))}, which is not understood.")
     if size < 1 or not shape or (block := gcd(size, shape[-1])) % BLOCK_MULTIPLE:
         raise ValueError(
             f"blocks of {size} cut the rows of shape {shape} into runs that are not multiples of "
@@ -85,11 +115,7 @@ def bitsandbytes(layer: Layer, state: str) -> Packed:
         raise ValueError(f"{data.size} bytes are not the codes of shape {shape}.")
     absmax = _absmax(layer, fields, ceil_div(prod(shape), size))
     scales = absmax.repeat(min(size, prod(shape)) // block)[: prod(shape) // block]
-    lines = data.reshape(prod(shape[:-1]), shape[-1] // 2)
-
-    def codes_of(rows: slice) -> np.ndarray:
-        return np.stack([lines[rows] >> 4, lines[rows] & 15], -1).reshape(-1, shape[-1])
-
+    codes_of = high_first_reader(data.reshape(prod(shape[:-1]), shape[-1] // 2))
     codebook = layer.array("weight.quant_map", "float32", shape=(16,))
     format = Format("u4", block, "f32", codebook=codebook)
     return packed_from(format, shape, codes_of, scales.reshape(format._scales_shape(shape)))

@@ -1,4 +1,4 @@
-"""Other libraries' layers of integer codes: GPTQ, AWQ, compressed-tensors and MLX."""
+"""Layers of integer codes: GPTQ, AWQ, compressed-tensors and MLX."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,26 @@ import numpy as np
 from tilequant.convert import bitstreams
 from tilequant.core.format import Block, Format
 from tilequant.core.presets import FORMATS
+from tilequant.files.entries import Packed, quoted
 from tilequant_kernels.layout.counting import ceil_div
 
-from .entries import Packed, quoted
-from .layers import FLOATS, CodeReader, Layer, Shape, blocked, count, packed_from, stream_reader
+from .known_settings import AUTO_ROUND_PACKINGS
+from .layers import (
+    FLOATS,
+    CodeReader,
+    Layer,
+    Shape,
+    blocked,
+    configured_tiles,
+    count,
+    packed_from,
+    stream_reader,
+)
 
 _WORDS = "int32", "int16", "int8", "int64"
 _AWQ_SLOTS = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight output columns
 _MLX_FLOATS = {"mxfp4": 32, "mxfp8": 32, "nvfp4": 16}  # and their blocks
+_LARGEST_NVFP4 = 6 * 448
 
 
 def with_zeros(
@@ -52,15 +64,24 @@ def _sorted_into_groups(group_of: np.ndarray, groups: int) -> tuple[Block, np.nd
 
 
 def _group_block(layer: Layer, shape: Shape, scales: np.ndarray) -> Block:
-    size = count(layer.settings, "group_size", "q_group_size")
-    return blocked(shape, scales, [(1, size)] * (scales.shape[1] > 1))[0]
+    return blocked(shape, scales, configured_tiles(layer.settings) * (scales.shape[1] > 1))[0]
+
+
+def packing(layer: Layer) -> Mapping[str, Any]:
+    """The settings that say how a `qweight` is packed: its `quant_method`, and any version."""
+    if layer.method == "auto-round":
+        name = layer.settings.get("packing_format") or layer.settings.get("backend") or "auto"
+        return AUTO_ROUND_PACKINGS.get(str(name).lower(), {})
+    version = layer.settings.get("checkpoint_format") or layer.settings.get("format")
+    return {"quant_method": layer.method, "checkpoint_format": str(version).lower()}
+
+
+def _is_version_2(layer: Layer) -> bool:
+    return packing(layer).get("checkpoint_format") == "gptq_v2"
 
 
 def gptq(layer: Layer) -> Packed:
     settings = layer.settings
-    variant = str(settings.get("checkpoint_format", settings.get("format", "gptq"))).lower()
-    if variant not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
-        raise ValueError(f"GPTQ's {quoted(variant)} layout is not read; gptq and gptq_v2 are.")
     words, scales = layer.array("qweight", *_WORDS, rank=2), layer.array("scales", *FLOATS, rank=2)
     packed_zeros, (groups, rows) = layer.array("qzeros", *_WORDS, rank=2), scales.shape[-2:]
     # A config can give single layers other widths, so the shapes decide.
@@ -74,14 +95,33 @@ def gptq(layer: Layer) -> Packed:
     if layer.has("g_idx"):
         group_of = layer.array("g_idx", "int32", "int64", shape=shape[1:])
         block, order = _sorted_into_groups(group_of, groups)
+    elif groups > 1 and settings.get("desc_act") and not settings.get("static_groups"):
+        raise ValueError("the config's desc_act scatters its groups, but its g_idx is missing.")
     else:
         block = _group_block(layer, shape, scales.T)
-    if variant == "gptq":
-        zeros = _zeros_plus_one(packed_zeros, bits, rows, settings)
-    else:
+    if _is_version_2(layer):
         zeros = bitstreams.unpack(packed_zeros, bits, rows)
+    else:
+        zeros = _zeros_plus_one(packed_zeros, bits, rows, settings)
     codes_of = stream_reader(words.T, bits, shape[1])
     return with_zeros(bits, block, shape, codes_of, scales.T, zeros.T, order)
+
+
+def gptq_label_doubt(layer: Layer) -> str | None:
+    """Symmetric zero points are all the middle code, so they show which version stored them."""
+    words, scales = layer.array("qzeros", *_WORDS, rank=2), layer.array("scales", rank=2)
+    bits = 8 * words.nbytes // max(1, scales.size)
+    if not layer.settings.get("sym", True) or bits not in (2, 3, 4, 8):
+        return None
+    middle = 1 << bits - 1
+    label, other, sign = (2, 1, middle - 1) if _is_version_2(layer) else (1, 2, middle)
+    if (bitstreams.unpack(words[0], bits, scales.shape[-1]) != sign).any():
+        return None
+    return (
+        f"the config says symmetric GPTQ v{label}, but the qzeros are those of v{other}. The "
+        "label is followed, so every weight may be one step off. If it is wrong, set "
+        f"checkpoint_format to {'gptq_v2' if other == 2 else 'gptq'!r}."
+    )
 
 
 def _zeros_plus_one(words: np.ndarray, bits: int, rows: int, settings: Mapping) -> np.ndarray:
@@ -93,11 +133,8 @@ def _zeros_plus_one(words: np.ndarray, bits: int, rows: int, settings: Mapping) 
 
 
 def awq(layer: Layer) -> Packed:
-    variant = str(layer.settings.get("version", layer.settings.get("format", "gemm"))).lower()
-    if variant != "gemm" or count(layer.settings, "bits", "w_bit") != 4:
-        raise ValueError(
-            f"of AWQ's layouts only 4-bit gemm is read, but this is {quoted(variant)}."
-        )
+    if (bits := count(layer.settings, "bits", "w_bit")) != 4:
+        raise ValueError(f"of AWQ's layouts only 4-bit gemm is read, but this has {bits} bits.")
     words = layer.array("qweight", "int32", rank=2)
     groups, shape = len(layer.array("scales", rank=2)), (8 * words.shape[-1], words.shape[-2])
     scales = layer.array("scales", *FLOATS, shape=(groups, shape[0])).T
@@ -116,29 +153,12 @@ def _awq_rows(words: np.ndarray) -> np.ndarray:
     return codes.astype(np.uint8).reshape(8 * words.shape[1], len(words))
 
 
-def weight_settings(layer: Layer) -> list[dict[str, Any]]:
-    """compressed-tensors' groups of settings, of which a layer has one."""
-    groups = layer.settings.get("config_groups")
-    schemes = groups.values() if isinstance(groups, dict) else ()
-    found = (scheme.get("weights") for scheme in schemes if isinstance(scheme, dict))
-    return [weights for weights in found if isinstance(weights, dict)]
-
-
-def configured_tiles(layer: Layer) -> list[Any]:
-    tiles = [layer.settings.get("weight_block_size")]
-    for weights in weight_settings(layer):
-        tiles += weights.get("block_structure"), (1, weights.get("group_size"))
-    return tiles
-
-
 def compressed_tensors(layer: Layer) -> Packed:
     """`pack-quantized`. Codes and zeros are stored plus the middle code."""
-    if "marlin" in str(layer.settings.get("format")):
-        raise ValueError("compressed-tensors' marlin layouts are not read.")
     words = layer.array("weight_packed", "int32", rank=2)
     sizes = layer.array("weight_shape", "int64", "int32", shape=(words.ndim,))
     shape = (*words.shape[:-1], int(sizes[-1]))
-    widths = [weights.get("num_bits") for weights in weight_settings(layer)]
+    widths = layer.settings.choices("num_bits")
     fitting = [
         n for n in range(1, 9) if n in widths and ceil_div(n * shape[-1], 32) == words.shape[-1]
     ]
@@ -146,11 +166,14 @@ def compressed_tensors(layer: Layer) -> Packed:
         raise ValueError(f"words of shape {words.shape} fit no one num_bits, for {sizes.tolist()}.")
     (bits,), order, zeros = fitting, None, None
     scales = layer.array("weight_scale", *FLOATS)
-    block, scales = blocked(shape, scales, configured_tiles(layer))
+    block, scales = blocked(shape, scales, configured_tiles(layer.settings))
+    require_zeros(layer)
     if layer.has("weight_g_idx"):
         group_of = layer.array("weight_g_idx", "int32", "int64", shape=shape[-1:])
         if (group_of != -1).any():  # which stands for no order
             block, order = _sorted_into_groups(group_of, scales.shape[-1])
+    elif _is_always(layer, "actorder", "group", "dynamic", True):
+        raise ValueError("the config's actorder scatters its groups, but weight_g_idx is missing.")
     if layer.has("weight_zero_point", "int32"):
         lines = ceil_div(bits * scales.shape[-2], 32)
         down = layer.array("weight_zero_point", shape=(*scales.shape[:-2], lines, scales.shape[-1]))
@@ -161,8 +184,19 @@ def compressed_tensors(layer: Layer) -> Packed:
     return with_zeros(bits, block, shape, codes_of, scales, zeros, order)
 
 
+def _is_always(layer: Layer, key: str, *values: object) -> bool:
+    groups = layer.settings.layer_groups
+    return bool(groups) and all(group.get(key) in values for group in groups)
+
+
+def require_zeros(layer: Layer) -> None:
+    if not layer.has("weight_zero_point") and _is_always(layer, "symmetric", False):
+        raise ValueError("the config says that it is not symmetric, but it has no zero points.")
+
+
 def signed_zeros(layer: Layer, shape: Shape, bits: int) -> np.ndarray:
-    zeros = blocked(shape, layer.array("weight_zero_point", "int8"), configured_tiles(layer))[1]
+    stored = layer.array("weight_zero_point", "int8")
+    zeros = blocked(shape, stored, configured_tiles(layer.settings))[1]
     return zeros.view(np.uint8) + np.uint8(1 << bits - 1)
 
 
@@ -173,6 +207,8 @@ def mlx(layer: Layer) -> Packed:
         {**layer.settings, "mode": "affine", **own} if isinstance(own, dict) else layer.settings
     )
     words, mode = layer.array("weight", "uint32", rank=2), settings.get("mode", "affine")
+    if settings.get("group_size", 0) is None:  # which stands for the mode's default
+        settings = {**settings, "group_size": _MLX_FLOATS.get(str(mode), 64)}
     bits, block = count(settings, "bits"), count(settings, "group_size")
     if not 0 < bits <= 8 or block < 1 or 32 * words.shape[-1] % (bits * block):
         raise ValueError(
@@ -180,6 +216,9 @@ def mlx(layer: Layer) -> Packed:
         )
     shape = (*words.shape[:-1], 32 * words.shape[-1] // bits)
     blocks = (*shape[:-1], shape[-1] // block)
+    for part, its_mode in ("biases", "affine"), ("global_scale", "nvfp4"):
+        if layer.has(part) and mode != its_mode:
+            raise ValueError(f"it has {part}, which MLX's mode {quoted(mode)} does not use.")
     if mode == "affine":
         scales = layer.array("scales", *FLOATS, shape=blocks)
         offsets = layer.array("biases", scales.dtype.name, shape=blocks)
@@ -188,5 +227,8 @@ def mlx(layer: Layer) -> Packed:
     if _MLX_FLOATS.get(str(mode)) != block:
         raise ValueError(f"MLX's mode {quoted(mode)}, in groups of {block}, is not read.")
     tensor_scale = [np.ones((), np.float32)] * (mode == "nvfp4")
+    if layer.has("global_scale") or (mode == "nvfp4" and settings.get("global_scale")):
+        largest = layer.array("global_scale", "float32")  # magnitude, of each matrix
+        tensor_scale = [blocked(shape, np.asarray(largest / _LARGEST_NVFP4), [])[1]]
     scales = layer.array("scales", "uint8", shape=blocks)
     return packed_from(FORMATS[mode], shape, words, scales, *tensor_scale)

@@ -1,0 +1,1 @@
+"""Other libraries' quantized layers, as safetensors checkpoints hold them."""
