@@ -274,3 +274,18 @@ def test_the_default_group_size_of_mlx(tmp_path):
     settings["default"] = {"group_size": None, "bits": 4, "mode": "affine"}
     w = tq.load(folder_with(tmp_path, arrays, settings))["default.weight"]
     assert_same(w.dequantize(), tq.load(VECTORS / "mlx")["default.weight"].dequantize())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        (
+            "compressed-mxfp6",
+            {"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"},
+        ),
+        ("auto-round-gptq", {**GPTQ, "group_size": 32, "packing_format": "auto_round:auto_gptq"}),
+        ("auto-round-gptq", {"quant_method": "auto-round", "bits": 4, "group_size": 32}),
+    ],
+)
+def test_shorter_configs_for_the_same_layer(tmp_path, name, settings):
+    assert_reads_as(tq.load(folder_with(tmp_path, stored_in(name)[0], settings)), name)

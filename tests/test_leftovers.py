@@ -181,6 +181,7 @@ def test_a_setting_that_is_not_understood_warns(tmp_path, name, path, value):
     ("name", "path", "value"),
     [
         ("gptq-v2-4bit", "is_marlin_format", True),
+        ("gptq-v1-4bit", "packing_format", "auto_round"),
         ("awq", "format", "gemv_fast"),
         ("gptqmodel-fp8-row", "weight_scale_semantics", "logarithm"),
         ("fp8-tiles", "scale_fmt", "ue5m3"),

@@ -66,7 +66,8 @@ def compressed_floats(layer: Layer) -> Packed:
     codes, scale = "weight_packed", "weight_scale"
     if layer.has(scale, *E8M0) and not layer.has("weight_global_scale"):
         block_bytes = layer.array(codes).size / max(1, layer.array(scale).size)
-        is_fp6 = block_bytes == 24 and 6 in layer.settings.choices("num_bits")
+        is_named = layer.settings.get("format") == "mxfp6-pack-quantized"
+        is_fp6 = block_bytes == 24 and (is_named or 6 in layer.settings.choices("num_bits"))
         return narrow_floats(layer, "mxfp6_e2m3" if is_fp6 else "mxfp4", codes, scale)
     overall = _reciprocal(tensor_scale(layer, "weight_global_scale", codes))
     return narrow_floats(layer, "nvfp4", codes, scale, overall)

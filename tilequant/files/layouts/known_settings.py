@@ -55,9 +55,10 @@ _INTEGERS = _AUTO_ROUND_LAYER | {
     "dynamic": {"*": _GROUPS},
     "extra_config": {"*": _AUTO_ROUND_LAYER},
 }
-_GPTQ = _INTEGERS | {"is_marlin_format": ("false",)}
+_GPTQ = _INTEGERS | {"is_marlin_format": ("false",), "packing_format": ("auto_round:auto_gptq",)}
 _GPTQ |= dict.fromkeys(("checkpoint_format", "format"), ("gptq", "gptq_v2"))
 _AWQ = _INTEGERS | dict.fromkeys(("version", "checkpoint_format", "format"), ("gemm",))
+_AWQ |= {"packing_format": ("auto_round:auto_awq",)}
 
 _FP8_TYPES = "fp8", "e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"
 _FP8_LAYER = _GROUPS | _any("weight_block_size weight_per_tensor")
