@@ -5,7 +5,6 @@ Run these again with NUMBA_CPU_NAME and NUMBA_CPU_FEATURES naming another proces
 
 import hashlib
 import os
-from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -154,9 +153,7 @@ def test_an_arm_host_gets_neon_though_llvm_omits_its_dot_product(
     monkeypatch, has_dot_product, chosen_features, isa
 ):
     graviton2 = "aarch64-unknown-linux-gnu", "neoverse-n1", "+aes,+crc,+fp-armv8,+lse,+neon,-sve"
-    codegen = SimpleNamespace(magic_tuple=lambda: graviton2)
-    target = SimpleNamespace(target_context=SimpleNamespace(codegen=lambda: codegen))
-    monkeypatch.setattr(loader, "cpu_target", target)
+    monkeypatch.setattr(loader.numba_compat, "host_target", lambda: graviton2)
     monkeypatch.setattr(loader, "_target", loader._target.__wrapped__)
     monkeypatch.setattr(loader, "_has_arm_dot_product", lambda: has_dot_product)
     monkeypatch.setattr(loader.numba.config, "CPU_FEATURES", chosen_features)

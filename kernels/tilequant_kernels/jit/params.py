@@ -1,4 +1,4 @@
-"""Jobs: the named tuples of integers, perhaps nested, that tell a kernel where its arrays are."""
+"""Kernel parameters: named tuples of integers, perhaps nested, that say where the arrays are."""
 
 Address = int
 
@@ -17,5 +17,5 @@ def flatten(params: tuple) -> list[int]:
 
 
 def per_scale_tensor(numbers: list[int]) -> tuple[int, ...]:
-    """One number for each grid, padded so that every scheme's job has the same type."""
+    """One number for each scale tensor, padded so that every scheme's parameters have one type."""
     return (*numbers, *[0] * (MAX_SCALE_TENSORS - len(numbers)))

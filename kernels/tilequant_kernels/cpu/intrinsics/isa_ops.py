@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from tilequant_kernels.codec.decoders import Ops
 
@@ -28,6 +27,7 @@ from .primitives import (
     primitive,
     recast,
     shuffle,
+    tile_of,
     tile_primitive,
 )
 from .vec import above, maximum
@@ -63,7 +63,8 @@ def _as_words(b: Any, value: Value) -> Value:
 
 def _gather(b: Any, table: np.ndarray, element: Any, indices: Value) -> Value:
     entries = ir.ArrayType(element, len(table))(table.tolist())
-    constant = cgutils.global_constant(b, "table", entries)
+    constant = ir.GlobalVariable(b.module, entries.type, b.module.get_unique_name("table"))
+    constant.linkage, constant.global_constant, constant.initializer = "internal", True, entries
     result = ir.VectorType(element, indices.type.count)(ir.Undefined)
     for lane in map(I32, range(indices.type.count)):
         index = b.zext(b.extract_element(indices, lane), I32)
@@ -149,7 +150,7 @@ def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
 
         def emit(b: Any, tile: Value) -> Value:
             columns = find(b, isa, table, b.extract_value(tile, 0))
-            return cgutils.pack_array(b, [b.bitcast(column, result.llvm) for column in columns])
+            return tile_of(b, [b.bitcast(column, result.llvm) for column in columns])
 
         return result, emit
 

@@ -1,55 +1,25 @@
 """`@njit` for kernel code, and the step from there to an object file.
 
-Numba would optimise and assemble every small function, then again inside each of its callers.
-These decorators stop at LLVM IR, so a kernel is optimised once, as a whole, in a third of the
-time. The functions that they make can be called only from other kernel code.
+The functions that these decorators make can be called only from other kernel code.
 """
 
+import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
 import numba
-from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
+from tilequant_kernels.jit import numba_compat
 from tilequant_kernels.jit.params import Address, flatten
 
-Task = Callable[[Any, int], None]
+Task = Callable[..., None]  # `task(params, index)` or `task(params, index, scratch)`
 
-
-class _IrLibrary(JITCodeLibrary):
-    codegen = SimpleNamespace(set_env=lambda name, environment: None)
-
-    def _optimize_functions(self, module: Any) -> None:
-        pass
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-class _IrCompiler(Compiler):
-    def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
-        super().__init__(typing, target, _IrLibrary(target.codegen(), "tilequant"), *rest)
-
-    def define_pipelines(self) -> list[Any]:
-        """Without the passes for arrays and inner functions, which kernels do not have."""
-        (pipeline,) = super().define_pipelines()
-        needless = "inline_closure_likes", "nopython_rewrites"
-        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in needless]
-        return [pipeline]
-
-
+_ENTRY_OPTIONS, _INNER_OPTIONS = numba_compat.kernel_options()
 # No fast-math: results must keep NaN, and must not depend on how loops were vectorised.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "pipeline_class": _IrCompiler}
-_INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline = numba.njit(forceinline=True, **_INNER)
-routine = numba.njit(**_INNER)
+inline = numba.njit(forceinline=True, error_model="numpy", **_INNER_OPTIONS)
+routine = numba.njit(error_model="numpy", **_INNER_OPTIONS)
 
 
 def struct_reader(example: tuple) -> tuple[Any, int]:
@@ -67,14 +37,25 @@ def struct_reader(example: tuple) -> tuple[Any, int]:
     return read_struct, 8 * len(flatten(example))
 
 
-def optimized(task: Task, example: tuple, name: str, machine: Any) -> Any:
-    """An LLVM module that exports only `void name(params *, int64 index)`."""
+def _entry_point(task: Task, example: tuple) -> Any:
     read_params, _ = struct_reader(example)
 
-    @numba.cfunc("void(int64, int64)", **_OPTIONS)
-    def entry(params: Address, index: int) -> None:
+    def plain(params: Address, index: int) -> None:
         task(read_params(params), index)
 
+    def with_scratch(params: Address, index: int, scratch: Address) -> None:
+        task(read_params(params), index, scratch)
+
+    count = len(inspect.signature(task).parameters)
+    compile_entry = numba.cfunc(
+        numba.void(*[numba.int64] * count), error_model="numpy", **_ENTRY_OPTIONS
+    )
+    return compile_entry(with_scratch if count == 3 else plain)
+
+
+def optimized(task: Task, example: tuple, name: str, machine: Any) -> Any:
+    """An LLVM module that exports only `void name(params *, int64 index[, void *scratch])`."""
+    entry = _entry_point(task, example)
     module = llvm.parse_assembly(entry.inspect_llvm())
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name == entry.native_name:

@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, register_model
+
+from tilequant_kernels.jit import numba_compat
 
 Tile = Any  # a value of some Vec type
 Value = Any  # an LLVM value
@@ -31,7 +31,7 @@ class Vec(types.Type):
 
 
 @register_model(Vec)
-class _VecModel(models.PrimitiveModel):
+class _VecModel(numba_compat.PrimitiveModel):
     def __init__(self, manager: Any, vec: Vec) -> None:
         super().__init__(manager, vec, ir.ArrayType(vec.llvm, vec.rows))
 
@@ -41,15 +41,14 @@ def element_of(dtype: Any) -> Any:
 
 
 def register(key: Any, define: Callable[..., Definition], by_row: bool) -> None:
-    """A typing template, unlike `@overload`, costs no compilation per signature."""
+    """Define calls of `key`, which is `define` itself, or an operator to apply to tiles."""
 
     def plan(arguments: Iterable[Any]) -> Definition:
         return define(*(getattr(kind, "instance_type", kind) for kind in arguments))
 
-    class Template(AbstractTemplate):
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            if key is define or any(isinstance(kind, Vec) for kind in arguments):
-                return plan(arguments)[0](*arguments)
+    def result_of(arguments: Iterable[Any]) -> Any:
+        applies = key is define or any(isinstance(kind, Vec) for kind in arguments)
+        return plan(arguments)[0] if applies else None
 
     def lower(context: Any, b: Any, signature: Any, values: Any) -> Value:
         result, emit = plan(signature.args)
@@ -61,12 +60,11 @@ def register(key: Any, define: Callable[..., Definition], by_row: bool) -> None:
                 yield b.extract_value(value, row % kind.rows) if isinstance(kind, Vec) else value
 
         rows = [emit(b, row, *operands(row)) for row in range(_rows(result, *signature.args))]
-        return cgutils.pack_array(b, rows) if isinstance(result, Vec) else rows[0]
+        return tile_of(b, rows) if isinstance(result, Vec) else rows[0]
 
-    Template.key = key
-    infer_global(key, types.Function(Template))
+    numba_compat.type_calls(key, result_of)
     operands = [(Vec, Vec), (Vec, types.Number), (types.Number, Vec)]
-    for pattern in [(types.VarArg(types.Any),)] if key is define else operands:
+    for pattern in [(numba_compat.ANY_ARGUMENTS,)] if key is define else operands:
         lower_builtin(key, *pattern)(lower)
 
 
@@ -99,7 +97,18 @@ def broadcast(*kinds: Any) -> Vec:
 
 def call(b: Any, name: str, result: Any, *values: Value) -> Value:
     kind = ir.FunctionType(result, [value.type for value in values])
-    return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
+    try:
+        function = b.module.get_global(name)
+    except KeyError:
+        function = ir.Function(b.module, kind, name)
+    return b.call(function, values)
+
+
+def tile_of(b: Any, rows: list[Value]) -> Value:
+    tile = ir.ArrayType(rows[0].type, len(rows))(ir.Undefined)
+    for number, row in enumerate(rows):
+        tile = b.insert_value(tile, row, number)
+    return tile
 
 
 def shuffle(b: Any, x: Value, y: Value, lanes: Iterable[int]) -> Value:

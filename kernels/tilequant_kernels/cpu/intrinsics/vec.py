@@ -10,7 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+
+from tilequant_kernels.jit import llvmlite_compat
 
 from .primitives import (
     I8,
@@ -29,6 +30,7 @@ from .primitives import (
     recast,
     register,
     shuffle,
+    tile_of,
     tile_primitive,
 )
 
@@ -85,7 +87,7 @@ def store(value: Any, address: Any, stride: Any = None) -> Definition:
 def copy_bytes(target: Any, source: Any, count: Any) -> Definition:
     def emit(b: Any, row: int, target: Value, source: Value, count: Value) -> Value:
         pointers = (b.inttoptr(address, I8.as_pointer()) for address in (target, source))
-        cgutils.raw_memcpy(b, *pointers, count, 1)
+        call(b, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count, ir.IntType(1)(0))
         return I8(0)
 
     return types.int8, emit
@@ -109,7 +111,7 @@ def opaque(number: Any) -> Definition:
 
     def emit(b: Any, row: int, value: Value) -> Value:
         same = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False)
-        same.attributes.add("readnone")  # or it would keep loads from leaving the loop
+        llvmlite_compat.mark_as_pure(same)  # or it would keep loads from leaving the loop
         return same
 
     return types.int64, emit
@@ -120,8 +122,7 @@ def scratch(kind: Vec) -> Definition:
     """The address of stack space for a tile, aligned to a cache line. It ends with the caller."""
 
     def emit(b: Any, row: int, _: Value) -> Value:
-        space = cgutils.alloca_once(b, kind.llvm.element, size=kind.lanes * kind.rows)
-        space.align = 64
+        space = llvmlite_compat.stack_slot(b, kind.llvm.element, kind.lanes * kind.rows, align=64)
         return b.ptrtoint(space, I64)
 
     return types.int64, emit
@@ -278,7 +279,7 @@ def row_of(x: Vec, index: Any) -> Definition:
         for row in range(1, x.rows):
             is_wanted = b.icmp_signed("==", index, I64(row))
             chosen = b.select(is_wanted, b.extract_value(tile, row), chosen)
-        return cgutils.pack_array(b, [chosen])
+        return tile_of(b, [chosen])
 
     return Vec(x.dtype, x.lanes), emit
 
@@ -288,8 +289,8 @@ def side_by_side(left: Vec, right: Vec) -> Definition:
     """One tile, with the lanes of both."""
 
     def emit(b: Any, *tiles: Value) -> Value:
-        pairs = zip(*(cgutils.unpack_tuple(b, tile) for tile in tiles), strict=True)
-        return cgutils.pack_array(b, [shuffle(b, x, y, range(2 * left.lanes)) for x, y in pairs])
+        pairs = ([b.extract_value(tile, row) for tile in tiles] for row in range(left.rows))
+        return tile_of(b, [shuffle(b, x, y, range(2 * left.lanes)) for x, y in pairs])
 
     return Vec(left.dtype, 2 * left.lanes, left.rows), emit
 

@@ -16,10 +16,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numba
-from numba.core.registry import cpu_target
 
 from tilequant_kernels.cpu.intrinsics.isa import ISAS, Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, optimized
+from tilequant_kernels.jit import numba_compat
 from tilequant_kernels.jit.cache import cached, digest
 from tilequant_kernels.jit.params import Address, flatten
 
@@ -39,8 +39,8 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished 
 
 @functools.cache
 def _target() -> tuple[str, str, str]:
-    """Numba's triple, processor and features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES set."""
-    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    """The triple, processor and features to compile for."""
+    triple, processor, features = numba_compat.host_target()
     is_arm = triple.startswith(("aarch64", "arm64"))
     if is_arm and numba.config.CPU_FEATURES is None and _has_arm_dot_product():
         features = f"{features},+neon,+dotprod".lstrip(",")
@@ -75,6 +75,8 @@ def _machine() -> Any:
     triple, processor, features = _target()
     # LLVM's models of Zen hoist broadcasts until the tiles spill, and can double the compile time.
     processor = "x86-64" if processor.startswith("znver") else processor
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()  # for inline assembly
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(processor, features, opt=3, jit=True)
@@ -94,7 +96,7 @@ def address_of(array: Any) -> Address:
 
 
 def pack_params(params: tuple) -> bytes:
-    """A job's bytes, as its task reads them."""
+    """The bytes of a task's parameters, as it reads them."""
     numbers = flatten(params)
     return struct.pack(f"{len(numbers)}q", *numbers)
 
@@ -103,7 +105,7 @@ _loaded: dict[tuple, Address] = {}
 
 
 def compiled(make: Callable[..., Task], example: tuple, *options: Any) -> Address:
-    """The C entry point of the task `make(*options)`, for jobs shaped like `example`."""
+    """The C entry point of the task `make(*options)`, for parameters shaped like `example`."""
     key = (make, *options)
     if key not in _loaded:
         with _compiling:

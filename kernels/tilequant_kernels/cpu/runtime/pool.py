@@ -1,213 +1,38 @@
-"""Threads that run tasks without the interpreter's lock.
+"""A pool of threads that run tasks without the interpreter's lock.
 
 Numba's own layers each fail somewhere: `omp` kills forked children, `workqueue` aborts under two
 Python threads, and both wait for every worker, which is slow while a BLAS spins on the cores.
 Here the caller takes tasks too, and waits only for tasks that a worker has really begun.
+
+A task that needs working memory declares a third argument, since the caller's stack may be small:
+
+    @inline
+    def task(params, index, scratch): ...
+
+    pool.run(compiled(make_task, example), pack_params(params), tasks, threads)
+
+`scratch` is the address of `SCRATCH_BYTES` on the heap, aligned to 64 bytes. No other thread uses
+them until the task returns. They hold whatever an earlier task left there.
 """
 
 import ctypes
 import functools
-import os
 import sys
-import threading
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from llvmlite import ir
-from numba import types
-
-from tilequant_kernels.cpu.intrinsics.njit import Task, inline
-from tilequant_kernels.cpu.intrinsics.primitives import I32, I64, Definition, Value, call, primitive
+from tilequant_kernels.jit import native_threads
 from tilequant_kernels.jit.params import Address
 
+from . import scheduler
 from .loader import compiled, pack_params
+from .scheduler import Context, Phase, Request
 from .thread_count import MAX_THREADS
 
-# The board that threads share, in bytes. Each thread has a seat, and the caller's is the first.
-UNFINISHED, BUSY = 0, 64  # counters have a cache line each
-ENTRY, JOB, THREADS, LEADER_CORE = 128, 136, 144, 152
-SEATS, SEAT_BYTES = 192, 64
-UNCLAIMED, LIMIT = 0, 8  # in a seat: how many of its share of tasks are left, and where that ends
-ASLEEP, LOCK = 16, 24
-
-SPINS = 1 << 12  # 0.1 to 0.3 ms: bridges the Python between two products, then frees the core
-NAP_MICROSECONDS = 50
-
-
-class _Crew(NamedTuple):
-    """`wait` and `wake` are CPython's portable lock functions, which need no interpreter."""
-
-    board: Address
-    wait: Address
-    wake: Address
-    which_core: Address  # the system's call for the number of this thread's core, if it has one
-    held_lock: Address  # never released: waiting for it is a nap
-
-
-def _slot(b: Any, address: Value) -> Value:
-    return b.inttoptr(address, I64.as_pointer())
-
-
-def _atomic(operation: str) -> Any:
-    @primitive
-    def update(address: Any, operand: Any) -> Definition:
-        return types.int64, lambda b, row, at, value: b.atomic_rmw(
-            operation, _slot(b, at), value, "seq_cst"
-        )
-
-    return update
-
-
-_fetch_add, _exchange = _atomic("add"), _atomic("xchg")
-
-
-@primitive
-def _peek(address: Any) -> Definition:
-    return types.int64, lambda b, row, at: b.load_atomic(_slot(b, at), "acquire", 8, typ=I64)
-
-
-@primitive
-def _post(address: Any, number: Any) -> Definition:
-    def emit(b: Any, row: int, at: Value, value: Value) -> Value:
-        b.store_atomic(value, _slot(b, at), "release", 8)
-        return value
-
-    return types.int64, emit
-
-
-@primitive
-def _call(function: Any, *arguments: Any) -> Definition:
-    """The result means something only if the function returns a C int."""
-
-    def emit(b: Any, row: int, address: Value, *values: Value) -> Value:
-        kind = ir.FunctionType(I32, [I64] * len(values))
-        return b.sext(b.call(b.inttoptr(address, kind.as_pointer()), values), I64)
-
-    return types.int64, emit
-
-
-@primitive
-def _relax() -> Definition:
-    """Tell the core that this is a spin loop."""
-
-    def emit(b: Any, row: int) -> Value:
-        if b.module.triple.startswith("x86"):
-            call(b, "llvm.x86.sse2.pause", ir.VoidType())
-        elif b.module.triple.startswith(("aarch64", "arm64")):
-            call(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))
-        return I64(0)
-
-    return types.int64, emit
-
-
-@inline
-def _take_tasks(board: Address, number: int) -> None:
-    """A thread's own share first, which is consecutive in memory; then what others have left."""
-    threads = _peek(board + THREADS)
-    for turn in range(threads):
-        seat, done = board + SEATS + (number + turn) % threads * SEAT_BYTES, 0
-        # The job is read after a task is claimed, when it can no longer end or change.
-        while _peek(seat + UNCLAIMED) > 0:
-            unclaimed = _fetch_add(seat + UNCLAIMED, -1)
-            if unclaimed > 0:
-                _call(_peek(board + ENTRY), _peek(board + JOB), _peek(seat + LIMIT) - unclaimed)
-                done += 1
-        if done:
-            _fetch_add(board + UNFINISHED, -done)
-
-
-@inline
-def _core(crew: _Crew) -> int:
-    return _call(crew.which_core) if crew.which_core else -1
-
-
-@inline
-def _wake_sleepers(crew: _Crew) -> None:
-    """A woken worker helps to wake the rest, since it may have taken its waker's core."""
-    first = crew.board + SEATS
-    for seat in range(first, first + _peek(crew.board + THREADS) * SEAT_BYTES, SEAT_BYTES):
-        if _peek(seat + ASLEEP) and _peek(seat + UNCLAIMED) > 0 and _exchange(seat + ASLEEP, 0):
-            _call(crew.wake, _peek(seat + LOCK))
-
-
-@inline
-def _gets_task_soon(crew: _Crew, seat: Address) -> bool:
-    """It never yields: a spinning BLAS would keep the core, where a wake-up takes it at once."""
-    holds_up_leader = 0 <= _core(crew) == _peek(crew.board + LEADER_CORE)
-    for _ in range(1 if holds_up_leader else SPINS):
-        if _peek(seat + UNCLAIMED) > 0:
-            return True
-        _relax()
-    return False
-
-
-def _worker() -> Task:
-    @inline
-    def serve(crew: _Crew, number: int) -> None:
-        seat = crew.board + SEATS + number * SEAT_BYTES
-        while True:
-            if _gets_task_soon(crew, seat):
-                _take_tasks(crew.board, number)
-            else:  # a job posted just now is missed, which costs only time
-                _exchange(seat + ASLEEP, 1)
-                _call(crew.wait, _peek(seat + LOCK), -1, 0)
-                _wake_sleepers(crew)
-
-    return serve
-
-
-class Phase(NamedTuple):
-    """`entry(params, index)` is called for each index below `tasks`."""
-
-    entry: Address
-    tasks: int
-
-
+SCRATCH_BYTES = 512 << 10
+_RETRY_SECONDS = 1.0  # after the system refuses a thread; asking costs more than a small product
 _NOTHING = Phase(0, 0)
-
-
-class _Request(NamedTuple):
-    crew: _Crew
-    threads: int
-    phases: tuple[Phase, Phase]
-
-
-@inline
-def _share_out(crew: _Crew, phase: Phase, params: Address, threads: int) -> None:
-    board, (entry, tasks) = crew.board, phase
-    _post(board + ENTRY, entry)
-    _post(board + JOB, params)
-    _post(board + THREADS, threads)
-    _post(board + LEADER_CORE, _core(crew))
-    _post(board + UNFINISHED, tasks)
-    for number in range(threads):
-        seat, limit = board + SEATS + number * SEAT_BYTES, (number + 1) * tasks // threads
-        _post(seat + LIMIT, limit)
-        _post(seat + UNCLAIMED, limit - number * tasks // threads)
-    _wake_sleepers(crew)
-    _take_tasks(board, 0)
-    waited = 0
-    while _peek(board + UNFINISHED):
-        _relax()
-        waited += 1
-        if waited > SPINS:  # the last task's thread may need this very core
-            _call(crew.wait, crew.held_lock, NAP_MICROSECONDS, 0)
-
-
-def _leader() -> Task:
-    @inline
-    def lead(request: _Request, params: Address) -> None:
-        busy = request.crew.board + BUSY
-        for phase in request.phases:
-            threads = min(request.threads, phase.tasks)
-            if threads > 1 and not _exchange(busy, 1):  # or another Python thread has the crew
-                _share_out(request.crew, phase, params, threads)
-                _post(busy, 0)
-            else:
-                for index in range(phase.tasks):
-                    _call(phase.entry, params, index)
-
-    return lead
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -216,11 +41,11 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 
 def _function_addresses() -> list[Address]:
     if sys.platform == "win32":
-        which_core = ctypes.windll.kernel32.GetCurrentProcessorNumber
+        current_core = ctypes.windll.kernel32.GetCurrentProcessorNumber
     else:
-        which_core = getattr(ctypes.CDLL(None), "sched_getcpu", 0)  # macOS lacks it
+        current_core = getattr(ctypes.CDLL(None), "sched_getcpu", 0)  # macOS lacks it
     python = ctypes.pythonapi
-    functions = python.PyThread_acquire_lock_timed, python.PyThread_release_lock, which_core
+    functions = python.PyThread_acquire_lock_timed, python.PyThread_release_lock, current_core
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
@@ -230,33 +55,53 @@ def _held_lock() -> Address:
     return lock
 
 
+def _allocate(nbytes: int) -> Address:
+    """Zeros, aligned to a cache line. Never freed, since workers outlive the interpreter."""
+    calloc = _python_function("PyMem_RawCalloc", *[ctypes.c_size_t] * 3)
+    if not (address := calloc(nbytes + 64, 1)):
+        raise MemoryError(f"Cannot allocate {nbytes} bytes for a CPU thread.")
+    return (address + 63) & -64
+
+
 class _Pool:
     def __init__(self) -> None:
-        # Never freed, since workers read the board for as long as the process lives.
-        calloc = _python_function("PyMem_RawCalloc", *[ctypes.c_size_t] * 3)
-        board = (calloc(SEATS + MAX_THREADS * SEAT_BYTES + 64, 1) + 63) & -64
-        self.crew = _Crew._make([board, *_function_addresses(), _held_lock()])
-        self.crew_bytes = pack_params(self.crew)
+        state = _allocate(scheduler.SLOTS + MAX_THREADS * scheduler.SLOT_BYTES)
+        self._shared = Context._make([state, *_function_addresses(), _held_lock(), 0])
+        self._spawning, self._retry_at = native_threads.Lock(), 0.0
         self.threads = 1
-        self.hiring = threading.Lock()
-        entry = compiled(_leader, _Request(self.crew, 0, (_NOTHING, _NOTHING)))
-        self.lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry)
+        # Each call borrows one, so there are as many as there have ever been calls at once.
+        self.idle_contexts: list[bytes] = []
+        entry = compiled(scheduler.caller_loop, Request(self._shared, 0, (_NOTHING, _NOTHING)))
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry)
 
-    def hire(self, threads: int) -> None:
-        entry = compiled(_worker, self.crew)
+    def spawn(self, threads: int) -> None:
+        """Grow to `threads`, if the system allows. The others steal a missing worker's tasks."""
+        if time.monotonic() < self._retry_at:
+            return
+        entry = compiled(scheduler.worker_loop, self._shared)
         serve = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(entry)
-        with self.hiring:
+        with self._spawning:
             for number in range(self.threads, threads):
-                seat = self.crew.board + SEATS + number * SEAT_BYTES
-                ctypes.c_int64.from_address(seat + LOCK).value = _held_lock()
-                arguments = self.crew_bytes, number
-                threading.Thread(None, serve, f"tilequant-{number}", arguments, daemon=True).start()
+                slot = self._shared.state + scheduler.SLOTS + number * scheduler.SLOT_BYTES
+                lock = ctypes.c_int64.from_address(slot + scheduler.LOCK)
+                lock.value = lock.value or _held_lock()
+                context = self.borrow_context()
+                if not native_threads.start(serve, context, number):
+                    self.idle_contexts.append(context)
+                    self._retry_at = time.monotonic() + _RETRY_SECONDS
+                    return
                 self.threads += 1
+
+    def borrow_context(self) -> bytes:
+        """A packed `Context` whose scratch no other thread is using."""
+        try:
+            return self.idle_contexts.pop()
+        except IndexError:
+            return pack_params(self._shared._replace(scratch=_allocate(SCRATCH_BYTES)))
 
 
 _pool = functools.cache(_Pool)
-if hasattr(os, "register_at_fork"):  # a child inherits no threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+native_threads.in_forked_children(_pool.cache_clear)  # a child inherits no threads
 
 
 def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], None]:
@@ -267,12 +112,16 @@ def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], Non
     def run(params: bytes) -> None:
         pool = _pool()
         if threads > pool.threads:
-            pool.hire(threads)
-        pool.lead(pool.crew_bytes + request, params)
+            pool.spawn(threads)
+        context = pool.borrow_context()
+        try:
+            pool.run(context + request, params)
+        finally:
+            pool.idle_contexts.append(context)
 
     return run
 
 
 def run(entry: Address, params: bytes, tasks: int, threads: int) -> None:
-    """Call `entry(params, index)` for each index below `tasks`, on up to `threads` threads."""
+    """Call the task at `entry` for each index below `tasks`, on up to `threads` threads."""
     prepared(Phase(entry, tasks), _NOTHING, threads)(params)

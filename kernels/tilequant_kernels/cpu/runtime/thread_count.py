@@ -17,10 +17,9 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
         for controller in _QUOTA_FILES.keys() & controllers.split(","):
-            group_scales = Path(group.lstrip("/"))
+            path = Path(group.lstrip("/"))
             for folder in (
-                root / "sys/fs/cgroup" / controller / at
-                for at in (group_scales, *group_scales.parents)
+                root / "sys/fs/cgroup" / controller / at for at in (path, *path.parents)
             ):
                 with contextlib.suppress(OSError, ValueError):  # not mounted, or a quota of "max"
                     texts = ((folder / name).read_text() for name in _QUOTA_FILES[controller])

@@ -59,7 +59,6 @@ def pdl_waiter(capability: int) -> Callable[[], None]:
 def store(typing_context: Any, value: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         builder.store(values[0], builder.inttoptr(values[1], values[0].type.as_pointer(_GLOBAL)))
-        return context.get_dummy_value()
 
     return types.void(value, types.int64), emit
 

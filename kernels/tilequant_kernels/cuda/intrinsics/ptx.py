@@ -8,8 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import cuda
-from numba.cuda import cgutils, types
+from numba.cuda import types
 from numba.cuda.extending import intrinsic
+
+from tilequant_kernels.jit import llvmlite_compat, numba_compat
 
 device = cuda.jit(device=True, forceinline=True)
 
@@ -48,19 +50,22 @@ def ptx(
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         leaves = zip(_leaves(builder, signature.args[0], values[0]), taken, strict=True)
-        operands = [context.cast(builder, value, kind, _KINDS[to]) for (kind, value), to in leaves]
+        operands = [
+            numba_compat.cast(context, builder, value, kind, _KINDS[to])
+            for (kind, value), to in leaves
+        ]
         members = [context.get_value_type(kind) for kind in returned]
         answer = ir.LiteralStructType(members) if members[1:] else (*members, ir.VoidType())[0]
         function = ir.FunctionType(answer, [operand.type for operand in operands])
         call = builder.asm(function, text, constraints, operands, side_effect=not pure)
         if not is_tuple:
-            return call if members else context.get_dummy_value()
+            return call if members else None
         items = [builder.extract_value(call, at) for at in range(len(members)) if members[1:]]
-        return context.make_tuple(builder, result, items or [call])
+        return numba_compat.make_tuple(context, builder, result, items or [call])
 
     @intrinsic
     def statement(typing_context: Any, *arguments: Any) -> Any:
-        return result(types.StarArgTuple.from_types(arguments)), emit
+        return result(numba_compat.star_arguments(arguments)), emit
 
     return statement
 
@@ -82,7 +87,7 @@ def registers(typing_context: Any, items: Any) -> Any:
     kind = types.CPointer(items.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        space = cgutils.alloca_once(builder, values[0].type)
+        space = llvmlite_compat.stack_slot(builder, values[0].type)
         builder.store(values[0], space)
         return builder.bitcast(space, context.get_value_type(kind))
 

@@ -1,4 +1,4 @@
-"""Every workaround for numba-cuda, which now gets critical fixes only."""
+"""Every private name and workaround for numba-cuda, which now gets critical fixes only."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -7,20 +7,28 @@ from unittest import mock
 
 import numpy as np
 from numba import cuda, typeof
-from numba.cuda import compiler
-from numba.cuda.core.compiler_lock import global_compiler_lock
+
+from tilequant_kernels.jit.private_names import attribute, find
 
 if not hasattr(np, "row_stack"):  # NumPy 2.5 removed it, and numba-cuda 0.30 still imports it
     vars(np)["row_stack"] = np.vstack
+
+_LIBRARY = "numba-cuda"
+_CURRENT_DEVICE = "numba.cuda.dispatcher.get_current_device"
+
+find(_LIBRARY, _CURRENT_DEVICE)
+_compile = find(_LIBRARY, "numba.cuda.compiler._compile_pyfunc_with_fixup")
+_compiler_lock = find(_LIBRARY, "numba.cuda.core.compiler_lock.global_compiler_lock")
+_DeviceArray = find(_LIBRARY, "numba.cuda.cudadrv.devicearray.DeviceNDArray")
 
 
 def to_ptx(kernel: Callable, params: tuple, architecture: tuple, bounds: tuple[int, int]) -> str:
     """Compile `kernel(params)` for an architecture such as (9, 0, "a"), with or without a GPU."""
     # Compiling a device function asks the driver for a GPU, whatever the target.
     pretend = SimpleNamespace(compute_capability=architecture[:2])
-    no_gpu = mock.patch("numba.cuda.dispatcher.get_current_device", lambda: pretend)
-    with global_compiler_lock, no_gpu:
-        library, _ = compiler._compile_pyfunc_with_fixup(
+    no_gpu = mock.patch(_CURRENT_DEVICE, lambda: pretend)
+    with _compiler_lock, no_gpu:
+        library, _ = _compile(
             kernel,
             (typeof(params),),
             device=False,
@@ -29,8 +37,8 @@ def to_ptx(kernel: Callable, params: tuple, architecture: tuple, bounds: tuple[i
             launch_bounds=bounds,
         )
         # No public option stops NVVM fusing a * b + c, which would round unlike the CPU.
-        library._nvvm_options["fma"] = False
-        return library.get_asm_str(cc=architecture)
+        attribute(_LIBRARY, library, "_nvvm_options")["fma"] = False
+        return attribute(_LIBRARY, library, "get_asm_str")(cc=architecture)
 
 
 def new_device_array(
@@ -39,4 +47,4 @@ def new_device_array(
     """`cuda.device_array` refuses bfloat16, but the class behind it does not."""
     with cuda.gpus[ordinal]:
         owner = cuda.external_stream(stream) if stream else 0
-        return cuda.devicearray.DeviceNDArray(shape, strides, dtype, stream=owner)
+        return _DeviceArray(shape, strides, dtype, stream=owner)

@@ -1,0 +1,178 @@
+"""Every use of Numba's private or undocumented names, with a public path where there is one."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from numba import types
+from numba.extending import lower_builtin, models, register_model
+
+from .private_names import MovedNameError, attribute, find
+
+_LIBRARY = "numba"
+
+
+def _find(name: str) -> Any:
+    return find(_LIBRARY, name)
+
+
+# Compiling.
+
+
+def ir_only_options() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Options for an entry point, and for the functions it calls, that stop Numba at LLVM IR.
+
+    Numba would optimise and assemble every small function, then again inside each of its callers.
+    With these a kernel is optimised once, as a whole, in a third of the time.
+    """
+    library = "numba.core.codegen.JITCodeLibrary"
+    for method in "_optimize_functions", "_optimize_final_module", "_finalize_final_module":
+        _find(f"{library}.{method}")
+    for option in "_nrt", "no_cpython_wrapper", "no_cfunc_wrapper":
+        _find(f"numba.core.cpu.CPUTargetOptions.{option}")
+    _find("numba.core.compiler.Compiler.define_pipelines")
+    Library, Compiler = _find(library), _find("numba.core.compiler.Compiler")
+    # These passes serve arrays and inner functions, which kernels do not have.
+    needless = (
+        _find("numba.core.untyped_passes.InlineClosureLikes"),
+        _find("numba.core.typed_passes.NopythonRewrites"),
+    )
+
+    class IrLibrary(Library):  # type: ignore[misc, valid-type]
+        codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+        def _optimize_functions(self, module: Any) -> None:
+            pass
+
+        def _optimize_final_module(self) -> None:
+            pass
+
+        def _finalize_final_module(self) -> None:
+            self._finalized = True
+
+    class IrCompiler(Compiler):  # type: ignore[misc, valid-type]
+        def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
+            codegen = attribute(_LIBRARY, target, "codegen")()
+            super().__init__(typing, target, IrLibrary(codegen, "tilequant"), *rest)
+
+        def define_pipelines(self) -> list[Any]:
+            (pipeline,) = super().define_pipelines()
+            steps = attribute(_LIBRARY, pipeline, "passes")
+            pipeline.passes = [step for step in steps if step[0] not in needless]
+            return [pipeline]
+
+    entry = {"_nrt": False, "pipeline_class": IrCompiler}
+    return entry, {**entry, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def kernel_options() -> tuple[dict[str, Any], dict[str, Any]]:
+    """`ir_only_options`, or else Numba's defaults, which compile more slowly."""
+    try:
+        return ir_only_options()
+    except MovedNameError:
+        return {}, {}
+
+
+def numbas_target() -> tuple[str, str, str]:
+    codegen = _find("numba.core.registry.cpu_target.target_context.codegen")()
+    return attribute(_LIBRARY, codegen, "magic_tuple")()
+
+
+def host_target() -> tuple[str, str, str]:
+    """The triple, processor and features, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can set."""
+    try:
+        return numbas_target()
+    except MovedNameError:
+        processor, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+        if features is None:
+            present = llvm.get_host_cpu_features()
+            if not numba.config.ENABLE_AVX:
+                present.update({name: False for name in present if name.startswith("avx")})
+            features = present.flatten()
+        return llvm.get_process_triple(), processor or llvm.get_host_cpu_name(), features
+
+
+def compiler_lock() -> Any:
+    """The `RLock` that Numba holds while it compiles anything."""
+    return _find("numba.core.compiler_lock.global_compiler_lock._lock")
+
+
+# Typing. The public `@overload` compiles a function for each signature, which these do not.
+
+PrimitiveModel = _find("numba.extending.models.PrimitiveModel")
+ANY_ARGUMENTS = _find("numba.types.VarArg")(_find("numba.types.Any"))  # for `lower_builtin`
+
+_AbstractTemplate = _find("numba.core.typing.templates.AbstractTemplate")
+_infer_global = _find("numba.core.typing.templates.infer_global")
+_Function, _StarArgTuple = _find("numba.types.Function"), _find("numba.types.StarArgTuple")
+_IteratorType = _find("numba.types.SimpleIteratorType")
+_StackPointer = _find("numba.types.EphemeralPointer")
+
+
+def type_calls(function: Any, result_of: Callable[[Sequence[Any]], Any]) -> None:
+    """Type calls of `function` by `result_of(argument types)`, which gives None to decline."""
+
+    class Template(_AbstractTemplate):  # type: ignore[misc, valid-type]
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            result = result_of(arguments)
+            return None if result is None else result(*arguments)
+
+    _infer_global(function, _Function(Template))
+
+
+def star_arguments(arguments: Sequence[Any]) -> Any:
+    """The type that stands for `*arguments` in the signature of an `@intrinsic`."""
+    return _StarArgTuple.from_types(arguments)
+
+
+# Lowering. numba-cuda's contexts have the same methods as Numba's.
+
+
+def cast(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    return attribute(_LIBRARY, context, "cast")(builder, value, source, target)
+
+
+def make_tuple(context: Any, builder: Any, kind: Any, items: Sequence[Any]) -> Any:
+    return attribute(_LIBRARY, context, "make_tuple")(builder, kind, items)
+
+
+def _struct(context: Any, builder: Any, kind: Any, **fields: Any) -> Any:
+    struct = attribute(_LIBRARY, context, "make_helper")(builder, kind)
+    for name, value in fields.items():
+        setattr(struct, name, value)
+    return attribute(_LIBRARY, struct, "_getvalue")()
+
+
+def counting_iterator(
+    name: str, advance: Callable[[Any, Any, Any], tuple[Any, Any]]
+) -> tuple[Any, Callable[[Any, Any, Any, Any], Any]]:
+    """Define an iterator of int64. Give its type, and `make(context, builder, counter, stop)`.
+
+    `counter` points to the next index. `advance(builder, counter, stop)` emits one step of a
+    `for` loop, and gives the index and whether it is valid.
+    """
+
+    class Iterator(_IteratorType):  # type: ignore[misc, valid-type]
+        pass
+
+    @register_model(Iterator)
+    class Model(models.StructModel):
+        def __init__(self, manager: Any, kind: Any) -> None:
+            members = [("counter", _StackPointer(types.int64)), ("stop", types.int64)]
+            super().__init__(manager, kind, members)
+
+    @lower_builtin("iternext", Iterator)
+    def step(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        state = attribute(_LIBRARY, context, "make_helper")(builder, kind, values[0])
+        index, is_valid = advance(builder, state.counter, state.stop)
+        return _struct(context, builder, signature.return_type, first=index, second=is_valid)
+
+    def make(context: Any, builder: Any, counter: Any, stop: Any) -> Any:
+        return _struct(context, builder, kind, counter=counter, stop=stop)
+
+    kind = Iterator(name, types.int64)
+    return kind, make
