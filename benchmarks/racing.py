@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import os
 import statistics
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable
 import ceilings
 
 Turn = list[Callable[[], object]]  # calls that each have their own copy of the weights
-SHORTEST_RACE = 0.5
+SHORTEST_RACE, SHORTEST_TRACK = 0.5, 0.1  # seconds
 _LEVEL3_CACHE_SIZE = 194  # glibc's name for `sysconf`, which Python does not list
 
 
@@ -32,6 +33,14 @@ def seconds_of(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def track(benchmark, calls: Turn) -> None:
+    """Gives pytest-benchmark the time of one call, which `--benchmark-compare` can follow."""
+    wait_for_quiet()
+    ring = itertools.cycle(calls)
+    rounds = max(3, round(SHORTEST_TRACK / seconds_of(next(ring))))
+    benchmark.pedantic(lambda: next(ring)(), rounds=rounds)
 
 
 class Race:

@@ -8,6 +8,8 @@ import pytest
 
 import ggml_peer
 import tilequant as tq
+from checks import check_product
+from support import relative_error
 
 SHAPE = (1024, 4096)
 ENGINES = [f"tilequant {name}" for name in tq.FORMATS] + [
@@ -24,15 +26,25 @@ def values():
     tq.set_num_threads(threads)
 
 
+def largest_error(name):
+    """A little over what rounding Gaussian values to the format's levels must cost."""
+    format = tq.FORMATS[name]
+    if format.value.startswith("e"):
+        return 0.3 / 2**format.scheme.field.value_format.mantissa_bits
+    return 2.6 / (3 if format.scheme.is_ternary else 2**format.scheme.field.bits)
+
+
 @each_engine
 def test_encode(benchmark, record, values, engine):
     library, name = engine.split()
-    encode = (
-        ggml_peer.library().encode if library == "ggml" else lambda name, x: tq.quantize(x, name)
-    )
-    encode(name, values[:1])
     benchmark.group = f"encoding {SHAPE} on one thread"
-    assert len(benchmark(encode, name, values)) == len(values)
+    if library == "ggml":
+        ggml = ggml_peer.library()
+        decoded = ggml.decode(name, benchmark(ggml.encode, name, values), SHAPE)
+    else:
+        tq.quantize(values[:1], name)
+        decoded = benchmark(tq.quantize, values, name).dequantize()
+    assert relative_error(decoded, values) < largest_error(name)
     record(benchmark.group, engine, benchmark.stats["median"])
 
 
@@ -42,12 +54,14 @@ def test_decode(benchmark, record, values, engine):
     benchmark.group = f"decoding {SHAPE} on one thread"
     if library == "ggml":
         ggml = ggml_peer.library()
-        decoded = benchmark(ggml.decode, name, ggml.encode(name, values), SHAPE)
+        blocks = ggml.encode(name, values)
+        w = tq.frombuffer(blocks, "ggml_mxfp4" if name == "mxfp4" else name, SHAPE)
+        decoded = benchmark(ggml.decode, name, blocks, SHAPE)
     else:
         w = tq.quantize(values, name)
         w.dequantize()
         decoded = benchmark(w.dequantize)
-    assert np.linalg.norm(decoded - values) < np.linalg.norm(values)
+    check_product(engine, values[:4] @ w.T, values[:4], decoded)  # the kernels decode on their own
     record(benchmark.group, engine, benchmark.stats["median"])
 
 

@@ -8,8 +8,10 @@ import pytest
 
 import ggml_peer
 import tilequant as tq
-from layers import BATCH, EXPERTS, RESNET, TOKENS, WIDTH, routings
+from checks import check_product
+from layers import BATCH, EXPERTS, RESNET, SLOTS, TOKENS, WIDTH, routings
 from racing import wait_for_quiet
+from support import assert_close
 
 COPIES = 3  # of all the experts: 420 MB
 
@@ -31,11 +33,13 @@ def test_experts(benchmark, record, tokens, library):
     x, expert, routes = normal(tokens, WIDTH), normal(WIDTH, WIDTH), routings(tokens, 8)
     if library == "ggml":
         blocks = np.stack([ggml_peer.library().encode("mxfp4", expert)] * EXPERTS)
+        rows = ggml_peer.library().decode("mxfp4", blocks[0], expert.shape)
         threads = tq.get_num_threads()
         weights = ggml_peer.GgmlWeights("mxfp4", blocks, WIDTH, COPIES, threads, "CPU_REPACK")
         calls = [call for table in routes for call in weights.products(x, table)]
     else:
         stacks = [tq.quantize(expert[None], "mxfp4")[[0] * EXPERTS].mT for _ in range(COPIES)]
+        rows = stacks[0].mT[0].dequantize()
         product = functools.partial(tq.routed_matmul, x, activations="int8")
         calls = [functools.partial(product, stack, table) for table in routes for stack in stacks]
     ring = itertools.cycle(calls)
@@ -43,9 +47,8 @@ def test_experts(benchmark, record, tokens, library):
     def run():
         return next(ring)()
 
-    exact = np.einsum("k,nk->n", x[-1], expert)
     for _ in range(COPIES):
-        assert np.linalg.norm(run()[-1, -1] - exact) < 0.2 * np.linalg.norm(exact)
+        check_product(library, run()[-4:].reshape(-1, SLOTS * WIDTH), x[-4:], rows, "int8")
     timed(benchmark, record, f"CPU, experts, {tokens} tokens", f"{library} mxfp4", run)
 
 
@@ -56,7 +59,7 @@ def test_gradient(benchmark, record, shape, name, engine):
     w = tq.quantize(normal(*shape), name)
     b = w.T if engine == "forward" else w
     a = normal(512, len(b))
-    assert (a @ b).shape == (512, b.shape[1])
+    check_product(engine, (a @ b)[-4:], a[-4:], b.T.dequantize())
     timed(benchmark, record, f"CPU, grad @ w, {shape}, M = 512", f"{engine} {name}", lambda: a @ b)
 
 
@@ -74,6 +77,6 @@ def test_conv(benchmark, record, layer, engine):
         "torch dense": lambda: torch.conv2d(*theirs, stride=stride, padding=1).permute(0, 2, 3, 1),
         "tilequant int8": lambda: tq.conv(x, w, stride=stride, padding=1),
     }
-    exact, ours = (np.asarray(run()) for run in runs.values())
-    assert np.square(ours - exact).sum() < 1e-10 * np.square(exact).sum()
+    exact = torch.conv2d(*(array.double() for array in theirs), stride=stride, padding=1)
+    assert_close(np.asarray(runs[engine]()), exact.permute(0, 2, 3, 1).numpy())
     timed(benchmark, record, f"CPU, 3x3 (side, channels, stride) = {layer}", engine, runs[engine])

@@ -1,9 +1,10 @@
 """`x @ w.T` on the CPU, beside ggml, onnxruntime and NumPy, with equal threads.
 
-Read the closing table: it has each engine's time, and pytest-benchmark's has the whole race's.
+The closing table has every engine's time in the race. pytest-benchmark's has one product of ours.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ import pytest
 import ceilings
 import ggml_peer
 import tilequant as tq
-from racing import Race
+from checks import check_product
+from racing import Race, Turn, track
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (2880, 2880), (1536, 576)]
 ROWS = 1, 4, 16, 64, 512
@@ -20,6 +22,11 @@ FLOAT_FORMATS = "q4_0", "q4_k", "mxfp4", "nvfp4", "nf4", "int4", "q8_0", "int8",
 SAMPLE_ROWS = 32  # repeated to fill the matrix, since searching encoders are slow
 
 every_m = pytest.mark.parametrize("m", ROWS, ids="m{}_".format)
+
+
+class Engine(NamedTuple):
+    calls: Turn
+    rows: np.ndarray  # the sample, as this engine dequantizes it
 
 
 def copies(shape, m=1):
@@ -48,15 +55,19 @@ def quantized(name, shape):
 
 def ours(name, shape, x, activations):
     weights = quantized(name, shape)[: copies(shape, len(x))]
-    return [lambda w=w: tq.matmul(x, w, activations=activations) for w in weights]
+    calls = [lambda w=w: tq.matmul(x, w, activations=activations) for w in weights]
+    return Engine(calls, weights[0].T[:SAMPLE_ROWS].dequantize())
 
 
 @functools.lru_cache(maxsize=1)
 def ggml_paths(name, shape):
+    """The dequantized sample, and the weights in each buffer type that takes them."""
     ggml, (n, k) = ggml_peer.library(), shape
-    stored = name, repeated(ggml.encode(name, sample(k)), n), k, copies(shape), tq.get_num_threads()
+    blocks = ggml.encode(name, sample(k))
+    stored = name, repeated(blocks, n), k, copies(shape), tq.get_num_threads()
     paths = {path: ggml_peer.GgmlWeights(*stored, path) for path in ggml.paths}
-    return {path: weights for path, weights in paths.items() if weights.is_supported}
+    supported = {path: weights for path, weights in paths.items() if weights.is_supported}
+    return ggml.decode(name, blocks, (SAMPLE_ROWS, k)), supported
 
 
 @functools.lru_cache(maxsize=1)
@@ -68,15 +79,16 @@ def onnxruntime(n, x, count):
     """MatMulNBits in its int8 mode. One graph holds all copies: each session has its own pool."""
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
     k = x.shape[1]
-    codes, scales = tq.quantize(sample(k), "int4")[np.arange(n) % SAMPLE_ROWS].parts()[:2]
+    few = tq.quantize(sample(k), "int4")
+    codes, scales = few[np.arange(n) % SAMPLE_ROWS].parts()[:2]
     nibbles = np.pad(codes + 8, ((0, 0), (0, -k % 128))).astype(np.uint8)
     packed = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).reshape(n, -1, 64)
     options = {"K": k, "N": n, "bits": 4, "block_size": 128, "accuracy_level": 4}
     nodes, constants = [], []
     for index in range(count):
-        packed[0, 0, 0] = index  # or equal constants could be merged
         names = ["x", f"w{index}", f"s{index}"]
         constants.append(onnx.numpy_helper.from_array(packed, names[1]))
+        packed[0, 0, 0] = packed[SAMPLE_ROWS, 0, 0] ^ (index + 1)  # equal constants could be merged
         constants.append(onnx.numpy_helper.from_array(scales.astype("f").ravel(), names[2]))
         nodes.append(
             onnx.helper.make_node(
@@ -93,32 +105,36 @@ def onnxruntime(n, x, count):
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = tq.get_num_threads()
     session = runtime.InferenceSession(model.SerializeToString(), settings)
-    return [lambda: session.run(None, {"x": x})[0]]
+    return Engine([lambda: session.run(None, {"x": x})[0]], few.dequantize())
 
 
 def activations_for(m, shape):
     return np.random.default_rng(1).standard_normal((m, shape[1]), np.float32)
 
 
-def race(benchmark, record, shape, x, activations, turns, products_per_call=1):
-    exact = np.einsum("mk,nk->mn", x[-4:], sample(shape[1]))
-    for engine, calls in turns.items():
-        format = engine.split()[1]
-        coarse = format in tq.FORMATS and tq.FORMATS[format].bits_per_weight < 3
+def race(shape, x, activations, engines, products_per_call=1):
+    """Checks the engines. Gives each one's seconds for a product, and the facts for the report."""
+    for name, (calls, rows) in engines.items():
         # Each of our tensors plans its first product. The peers have one plan for all.
-        for call in calls if "tilequant" in engine else calls[:1]:
-            error = np.linalg.norm(call()[-4:, -SAMPLE_ROWS:] - exact) / np.linalg.norm(exact)
-            assert error < (0.95 if coarse else 0.25), engine
+        for call in calls if "tilequant" in name else calls[:1]:
+            check_product(name, call(), x, rows, activations)
 
-    benchmark.group = "CPU, {} x, N = {}, K = {}, M = {}".format(activations, *shape, len(x))
     peak = ceilings.multiplying(activations)
-    contest = Race({**turns, "peak": [peak] * 2})
-    benchmark.pedantic(contest.run, (3,))
+    contest = Race({name: engine.calls for name, engine in engines.items()} | {"peak": [peak] * 2})
+    contest.run(3)
     times = contest.seconds
     facts = {"shape": shape, "m": len(x), "activations": activations}
     facts |= {"bandwidth": contest.bytes_per_second, "peak": peak.amount / times.pop("peak")}
-    for engine, seconds in times.items():
-        record(benchmark.group, engine, seconds / products_per_call, **facts)
+    return {name: seconds / products_per_call for name, seconds in times.items()}, facts
+
+
+def file_results(benchmark, record, our_calls, times, facts):
+    benchmark.group = "CPU, {activations} x, N = {shape[0]}, K = {shape[1]}, M = {m}".format(
+        **facts
+    )
+    track(benchmark, our_calls)
+    for name, seconds in times.items():
+        record(benchmark.group, name, seconds, **facts)
 
 
 @every_m
@@ -127,32 +143,45 @@ def test_against_ggml(benchmark, record, shape, name, m):
     if not fits(name, shape):
         pytest.skip("K is not whole blocks")
     x = activations_for(m, shape)
-    turns = {f"tilequant {name}": ours(name, shape, x, "int8")}
-    paths = ggml_paths(name, shape)
+    rows, paths = ggml_paths(name, shape)
+    engines = {f"tilequant {name}": (own := ours(name, shape, x, "int8"))}
     for path, weights in paths.items():
         # With many rows the plain path is far behind any other, and slow to time.
         if path != "CPU" or len(paths) == 1 or m < 64:
-            turns[f"ggml {name} {path}"] = weights.products(x)[: copies(shape, m)]
-    race(benchmark, record, shape, x, "int8", turns)
+            engines[f"ggml {name} {path}"] = Engine(weights.products(x)[: copies(shape, m)], rows)
+    file_results(benchmark, record, own.calls, *race(shape, x, "int8", engines))
 
 
 @every_m
 def test_against_onnxruntime(benchmark, record, shape, m):
-    x, count, peer = activations_for(m, shape), copies(shape, m), "onnxruntime int4"
-    calls = ours("int4", shape, x, "int8")
-    # The peer runs all its copies in one call, so ours are timed as one too.
-    turns = {
-        "tilequant int4": [lambda: [call() for call in calls][-1]],
-        peer: onnxruntime(shape[0], x, count),
+    x, count = activations_for(m, shape), copies(shape, m)
+    calls, rows = ours("int4", shape, x, "int8")
+    # The peer runs all its copies in one call, so ours race as one too.
+    engines = {
+        "tilequant int4": Engine([lambda: [call() for call in calls][-1]], rows),
+        "onnxruntime int4": onnxruntime(shape[0], x, count),
     }
-    race(benchmark, record, shape, x, "int8", turns, count)
+    file_results(benchmark, record, calls, *race(shape, x, "int8", engines, count))
+
+
+@functools.cache
+def race_with_numpy(shape, m):
+    """All formats run in one race, so that NumPy has no more turns than any of them."""
+    x, names = activations_for(m, shape), [name for name in FLOAT_FORMATS if fits(name, shape)]
+    engines = {f"tilequant {name}": ours(name, shape, x, None) for name in names}
+    calls = [lambda w=w: x @ w for w in dense(shape)[: copies(shape, m)]]
+    engines["NumPy dense"] = Engine(calls, sample(shape[1]))
+    # OpenBLAS would take every core, whatever the container's quota or our setting.
+    with pytest.importorskip("threadpoolctl").threadpool_limits(tq.get_num_threads()):
+        return race(shape, x, "float32", engines)
 
 
 @every_m
-def test_against_numpy(benchmark, record, shape, m):
-    x, names = activations_for(m, shape), [name for name in FLOAT_FORMATS if fits(name, shape)]
-    turns = {f"tilequant {name}": ours(name, shape, x, None) for name in names}
-    turns["NumPy dense"] = [lambda w=w: x @ w for w in dense(shape)[: copies(shape, m)]]
-    # OpenBLAS would take every core, whatever the container's quota or our setting.
-    with pytest.importorskip("threadpoolctl").threadpool_limits(tq.get_num_threads()):
-        race(benchmark, record, shape, x, "float32", turns)
+@pytest.mark.parametrize("name", FLOAT_FORMATS)
+def test_against_numpy(benchmark, record, shape, name, m):
+    if not fits(name, shape):
+        pytest.skip("K is not whole blocks")
+    times, facts = race_with_numpy(shape, m)
+    pair = {engine: times[engine] for engine in (f"tilequant {name}", "NumPy dense")}
+    own = ours(name, shape, activations_for(m, shape), None)
+    file_results(benchmark, record, own.calls, pair, facts)

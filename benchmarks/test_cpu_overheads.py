@@ -14,7 +14,8 @@ import pytest
 
 import ceilings
 import tilequant as tq
-from racing import Race, seconds_of, wait_for_quiet
+from checks import check_product
+from racing import Race, seconds_of, track, wait_for_quiet
 from tilequant_kernels.cpu.gemm.planning import FEW_ROWS, MC
 
 FIRST_PRODUCT = """
@@ -42,7 +43,10 @@ def weights(n, k):
 
 
 def product(x, w, activations="int8"):
-    return lambda: tq.matmul(x, w, activations=activations)
+    """A call that has been checked, and so has compiled what it needs."""
+    call = functools.partial(tq.matmul, x, w, activations=activations)
+    check_product("tilequant", call()[-4:], x[-4:], w.T[:32].dequantize(), activations)
+    return call
 
 
 def seconds_printed_by(program, given=b"", **settings):
@@ -73,7 +77,8 @@ def test_first_product(benchmark, record, tmp_path, name, activations):
     def run():
         times.append(seconds_printed_by(program, given, TILEQUANT_CACHE=str(tmp_path)))
 
-    benchmark.pedantic(run, rounds=4)
+    run()  # the cold start, which would swamp the tracked time
+    benchmark.pedantic(run, rounds=3)
     record("first product, cold", f"tilequant {name} {activations}", times[0])
     record("first product, warm", f"tilequant {name} {activations}", statistics.median(times[1:]))
 
@@ -123,7 +128,8 @@ def test_all_threads_against_one(benchmark, record, activations):
         turns[f"one_thread {name}"] = [functools.partial(on, 1, run)] * 3
         turns[f"tilequant {name}"] = [functools.partial(on, count, run)] * 3
     contest = Race(turns)
-    benchmark.pedantic(contest.run, (5,))
+    contest.run(5)
+    track(benchmark, turns["tilequant q4_0"])
     for engine, seconds in contest.seconds.items():
         record(f"{count} threads, M = 512, activations={activations}", engine, seconds)
 
@@ -139,9 +145,9 @@ def test_ten_times_the_size(benchmark, record, activations):
         engine: [product(normal(m, k), weights(n, k), activations)]
         for engine, (m, n, k) in sizes.items()
     }
-    turns["usual q4_0"][0]()  # which may compile
     contest = Race(turns)
-    benchmark.pedantic(contest.run, (5,))
+    contest.run(5)
+    track(benchmark, turns["usual q4_0"])
     for engine, seconds in contest.seconds.items():
         scale = np.prod(sizes[engine]) / np.prod(usual)
         record(f"ten times the size, activations={activations}", engine, seconds / scale)
@@ -153,8 +159,8 @@ def test_neighbouring_values_of_m(benchmark, record, activations):
     w = weights(4096, 4096)
     rows = [*range(1, FEW_ROWS + 2), MC, MC + 1]  # across each change of plan
     contest = Race({m: [product(normal(m, 4096), w, activations)] for m in rows})
-    contest.turns[1][0]()  # which may compile
-    benchmark.pedantic(contest.run, (9,))
+    contest.run(9)
+    track(benchmark, contest.turns[FEW_ROWS])
     times = contest.seconds
 
     def cliff(pair):
