@@ -1,5 +1,8 @@
 """New tensors from the rows and blocks of old ones. Codes and scales move; nothing is rounded."""
 
+import operator
+from math import prod
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
@@ -20,14 +23,11 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
         tensor._require_runs("A slice of the packed axis")
     columns = _whole_blocks(fact, cut)
 
-    # Let NumPy index the rows' numbers. The axis that follows the blocked one's length is it.
-    numbers = np.arange(fact.m).reshape(*fact.shape[:-1], 1)
-    narrow, wide = (
-        np.broadcast_to(numbers, (*fact.shape[:-1], length)).transpose(tensor._axes)[key]
-        for length in (1, 2)
-    )
-    blocked = int(np.not_equal(narrow.shape, wide.shape).argmax())
-    chosen = np.moveaxis(narrow, blocked, -1)
+    # Let NumPy check the key and place the axes, on arrays that take no memory. The blocked axis
+    # of the result is the one whose length changes with the source's.
+    narrow, wide = (_hollow(tensor, length)[key].shape for length in (1, 2))
+    blocked = int(np.not_equal(narrow, wide).argmax())
+    chosen = np.moveaxis(_row_numbers(tensor, key, narrow), blocked, -1)
     shape, rows = (*chosen.shape[:-1], len(columns)), chosen.reshape(-1)
     axes = list(range(chosen.ndim - 1))
     axes.insert(blocked, chosen.ndim - 1)
@@ -48,6 +48,55 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
 
     format = regrouped(fact.format, shape, fact.format._scale_rows(fact.shape, rows))
     return packed(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order)
+
+
+def _hollow(tensor: TensorBase, columns: int) -> np.ndarray:
+    """An array of one repeated byte, shaped like `tensor` with rows of `columns`."""
+    return np.broadcast_to(np.int8(0), (*tensor.fact.shape[:-1], columns)).transpose(tensor._axes)
+
+
+def _row_numbers(tensor: TensorBase, key: tuple, result: tuple[int, ...]) -> np.ndarray:
+    """The flat stored row of each place in the `result` of a valid key, with rows of one value.
+
+    It is a sum with a term for each axis. Each term lists only the positions that the key picks
+    from its axis, so the cost follows the size of the result, and not of the tensor.
+    """
+    parts, places = _by_axis(key, tensor.ndim)
+    numbers, shape = np.zeros(result, np.int64), _hollow(tensor, 1).shape
+    for axis, (place, stored) in enumerate(zip(places, tensor._axes, strict=True)):
+        if isinstance(part := parts[place], slice):
+            picked, local = np.arange(*part.indices(shape[axis])), slice(None)
+        else:
+            picked = np.ravel(part).astype(np.int64)
+            picked[picked < 0] += shape[axis]
+            local = np.arange(len(picked)).reshape(np.shape(part))  # type: ignore[assignment]
+        before, after = shape[:axis], shape[axis + 1 :]
+        term = (picked * prod(tensor.fact.shape[stored + 1 : -1])).reshape(-1, *[1] * len(after))
+        source = np.broadcast_to(term, (*before, len(picked), *after))
+        numbers += source[(*parts[:place], local, *parts[place + 1 :])]
+    return numbers
+
+
+def _by_axis(key: tuple, ndim: int) -> tuple[list[Any], list[int]]:
+    """An equivalent key with one slice or array of integers for each axis, and their places."""
+    parts: list[Any] = []
+    places: list[int] = []
+    rest = ndim - sum(map(_axes_taken, key))
+    if not any(part is ... for part in key):
+        key = (*key, ...)
+    for part in key:
+        if _is_mask(part) and _axes_taken(part):
+            spelt: list[Any] = [*np.nonzero(part)]
+        elif part is ... and rest:
+            spelt = [slice(None)] * rest
+        elif _axes_taken(part):
+            spelt = [part]
+        else:  # even an empty `...` must stay, since NumPy treats the arrays around it as apart
+            parts.append(part)
+            continue
+        places += range(len(parts), len(parts) + len(spelt))
+        parts += spelt
+    return parts, places
 
 
 def _split_key(tensor: TensorBase, key: Any) -> tuple[tuple, slice]:
@@ -75,13 +124,24 @@ def _as_index(part: Any) -> Any:
         return part.cpu().numpy()
     if host_arrays.is_on_gpu(part):
         return part.get() if hasattr(part, "get") else part.copy_to_host()  # CuPy's, or Numba's
-    return np.asarray(part) if isinstance(part, list | tuple) and len(part) else part
+    if isinstance(part, NoneType | EllipsisType | slice | int | np.generic | np.ndarray):
+        return part
+    if hasattr(part, "__index__"):
+        return operator.index(part)
+    array = np.asarray(part)
+    if array.dtype.kind in "biu":
+        return array
+    return part if array.size else array.astype(np.int64)  # NumPy will refuse it, unless empty
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.dtype == bool
 
 
 def _axes_taken(part: Any) -> int:
     if part is None or part is ... or isinstance(part, bool | np.bool_):
         return 0
-    return part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1
+    return part.ndim if _is_mask(part) else 1
 
 
 def block_length(format: Format) -> int:
