@@ -1,6 +1,8 @@
 """The default thread count, and what the pool's threads do between products."""
 
 import os
+import platform
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ import pytest
 
 from support import run_python
 from tilequant_kernels.cpu.intrinsics.njit import inline
-from tilequant_kernels.cpu.runtime import atomics, pool
+from tilequant_kernels.cpu.runtime import atomics, pool, thread_count
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, pack_params
 from tilequant_kernels.cpu.runtime.thread_count import quotas
 
@@ -121,3 +123,125 @@ def test_each_running_task_has_scratch_of_its_own():
     assert not (addresses % 64).any()
     assert (np.diff(np.unique(addresses)) >= pool.SCRATCH_BYTES).all()
     assert len(set(addresses)) < 50  # so calls reuse it
+
+
+NO_LIMITS = dict.fromkeys(["OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "NUMBA_NUM_THREADS"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, 8),
+        ({"OMP_NUM_THREADS": "1"}, 1),
+        ({"OMP_NUM_THREADS": " 3,2"}, 3),
+        ({"OMP_THREAD_LIMIT": "2"}, 2),
+        ({"OMP_NUM_THREADS": "4", "NUMBA_NUM_THREADS": "2"}, 2),
+        ({"OMP_NUM_THREADS": "64"}, 8),
+        ({"OMP_NUM_THREADS": "", "OMP_THREAD_LIMIT": "many", "NUMBA_NUM_THREADS": "0"}, 8),
+    ],
+)
+def test_limits_in_the_environment(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8), raising=False)
+    monkeypatch.setattr(thread_count, "quotas", list)
+    assert thread_count._available() == expected
+
+
+COUNTING = """
+import os, time, numpy as np, tilequant as tq
+def running():
+    return len(os.listdir("/proc/self/task"))
+before = running()
+def workers_after_a_product():
+    assert (np.ones((8, 512), "f") @ tq.quantize(np.ones((512, 512)), "q4_0").T == 512).all()
+    for _ in range(3000):  # the compiler's thread may still be ending
+        if running() - before < tq.get_num_threads():
+            break
+        time.sleep(0.01)
+    return running() - before
+"""
+counts_threads = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux")
+
+
+@counts_threads
+def test_an_explicit_count_overrides_the_environment():
+    code = (
+        "print(workers_after_a_product()); tq.set_num_threads(3); print(workers_after_a_product())"
+    )
+    assert run_python(COUNTING + code, NUMBA_NUM_THREADS=1).split() == ["0", "2"]
+
+
+THREADPOOLCTL = """
+import threadpoolctl
+tq.set_num_threads(3)
+with threadpoolctl.threadpool_limits(1):
+    print(workers_after_a_product())
+with threadpoolctl.threadpool_limits(1, user_api="blas"):
+    print(workers_after_a_product())
+print(*(p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "tilequant"))
+"""
+
+
+@counts_threads
+def test_threadpoolctl_limits_the_pool():
+    pytest.importorskip("threadpoolctl")
+    assert run_python(COUNTING + THREADPOOLCTL, OPENBLAS_NUM_THREADS=1).split() == ["0", "2", "3"]
+
+
+JOBLIB = """
+import joblib, tilequant as tq
+print(*joblib.Parallel(joblib.cpu_count() + 1)([joblib.delayed(tq.get_num_threads)()]))
+"""
+
+
+def test_joblibs_workers_share_the_cores():
+    pytest.importorskip("joblib")
+    assert run_python(JOBLIB, **NO_LIMITS) == "1"
+
+
+REFUSED = """
+from tilequant_kernels.cpu.runtime import pool
+from tilequant_kernels.jit import native_threads
+before, usual = running(), native_threads.STACK_BYTES
+native_threads.STACK_BYTES = 1 << 60  # so that the system refuses every thread
+tq.set_num_threads(3)
+print(workers_after_a_product())
+native_threads.STACK_BYTES = usual
+time.sleep(pool._RETRY_SECONDS)
+print(workers_after_a_product())
+"""
+
+
+@counts_threads
+def test_a_product_runs_when_no_thread_can_start_and_the_pool_grows_later():
+    assert run_python(COUNTING + REFUSED).split() == ["0", "2"]
+
+
+# Each thread that is created after the mode is set inherits it.
+FLOAT_MODE = """
+import ctypes, hashlib, struct, numpy as np, tilequant as tq
+libc, environment = ctypes.CDLL(None), ctypes.create_string_buffer(32)
+def controls():
+    libc.fegetenv(environment)
+    return struct.unpack_from("I", environment, 28)[0] & ~0x3F
+random = np.random.default_rng(0)
+values, x = random.standard_normal((2, 512, 512), "f")
+tiny_values, tiny_x = values * np.float32(1e-38), x * np.float32(1e-37)
+struct.pack_into("I", environment, 28, mode := controls() | {bits})
+libc.fesetenv(environment)
+w, results = tq.quantize(values / 64, "q4_0"), set()
+for threads in 3, 1, 2, 3:
+    tq.set_num_threads(threads)
+    arrays = [tq.matmul(tiny_x[:m], w.T, activations=a) for m in (1, 40) for a in (None, "int8")]
+    arrays.append(tq.quantize(tiny_values, "mxfp4").dequantize())
+    results.add(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
+print(*results, controls() == mode)
+"""
+FLUSH_TO_ZERO, ROUND_UP = 0x8040, 0x4000  # bits of x86's MXCSR
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs MXCSR")
+def test_the_callers_float_mode_changes_no_result_and_is_left_alone():
+    usual, *others = (run_python(FLOAT_MODE.format(bits=n)) for n in (0, FLUSH_TO_ZERO, ROUND_UP))
+    assert usual.split()[1:] == ["True"]
+    assert others == [usual] * 2

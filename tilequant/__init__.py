@@ -17,6 +17,7 @@ from .create.concatenate import concatenate
 from .create.from_arrays import from_parts, frombuffer
 from .create.quantize import quantize
 from .files import Checkpoint, load, save
+from .interop import threadpools as _threadpools
 from .ops.conv import conv
 from .ops.grouped import grouped_matmul, routed_matmul
 from .ops.matmul import explain, matmul
@@ -24,6 +25,8 @@ from .ops.resample import resample
 from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"
+
+_threadpools.register(__version__)
 
 __all__ = [
     "FORMATS",

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_THREADS = 1024
+_LIMIT_VARIABLES = "OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "NUMBA_NUM_THREADS"
 # The files that hold a quota and its period, in cgroup v2 and in v1.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
@@ -28,10 +29,19 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
                         yield math.ceil(quota / period)
 
 
+def _requested() -> Iterator[int]:
+    """The limits in the environment, where joblib, Dask and job schedulers put their workers'."""
+    for variable in _LIMIT_VARIABLES:
+        # OpenMP takes a list, with a number for each level of nesting.
+        with contextlib.suppress(ValueError):
+            if (limit := int(os.environ.get(variable, "").partition(",")[0])) > 0:
+                yield limit
+
+
 def _available() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min(cores, MAX_THREADS, *quotas())
+    return min(cores, MAX_THREADS, *quotas(), *_requested())
 
 
 count = _available()
