@@ -14,7 +14,7 @@ import pytest
 import tilequant as tq
 import tilequant_kernels
 from support import run_python
-from tilequant_kernels.jit import llvmlite_compat, numba_compat, private_names
+from tilequant_kernels.jit import numba_compat, private_names
 
 COMPAT = {"numba_compat.py", "llvmlite_compat.py", "numba_cuda_compat.py", "torch_compat.py"}
 LIBRARIES = {"numba", "llvmlite", "torch"}
@@ -26,8 +26,10 @@ PUBLIC_MODULES = {
 UNDOCUMENTED = {
     "cgutils", "devicearray", "cudadrv", "MDValue", "declare_intrinsic", "make_helper",
     "get_dummy_value", "_getvalue", "magic_tuple", "target_context", "PrimitiveModel", "VarArg",
-    "StarArgTuple", "EphemeralPointer", "SimpleIteratorType", "_nrt", "_nvvm_options", "_C",
-    "_apply", "_buffers", "_parameters", "_modules", "_non_persistent_buffers_set",
+    "StarArgTuple", "EphemeralPointer", "SimpleIteratorType", "_nrt", "_nvvm_options",
+}  # fmt: skip
+TORCHS = {
+    "_C", "_apply", "_buffers", "_parameters", "_modules", "_non_persistent_buffers_set",
     "_save_to_state_dict", "_load_from_state_dict", "_forward_hooks", "_forward_pre_hooks",
     "_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks",
 }  # fmt: skip
@@ -52,6 +54,7 @@ def is_private(path):
 def private_uses(source):
     tree = ast.parse(source)
     paths = dict(imported_paths(tree))
+    names = UNDOCUMENTED | TORCHS if "torch" in source else UNDOCUMENTED
     for path in paths.values():
         is_listed = {path, path.rpartition(".")[0]} & PUBLIC_MODULES
         if is_private(path) or (path.startswith(("numba.", "llvmlite.")) and not is_listed):
@@ -60,13 +63,13 @@ def private_uses(source):
         if isinstance(node, ast.Attribute):
             root, _, rest = (text := ast.unparse(node)).partition(".")
             is_patch = root in BUILDERS and isinstance(node.ctx, ast.Store) and "numba" in source
-            is_foreign = node.attr in UNDOCUMENTED and not root.endswith("_compat")
+            is_foreign = node.attr in names and not root.endswith("_compat")
             if is_patch or is_foreign or is_private(f"{paths.get(root, root)}.{rest}"):
                 yield text
-        elif isinstance(node, ast.Constant) and node.value in UNDOCUMENTED:
+        elif isinstance(node, ast.Constant) and node.value in names:
             yield node.value
         elif isinstance(node, ast.FunctionDef):
-            if node.name in UNDOCUMENTED:
+            if node.name in names:
                 yield node.name
             if [argument.arg for argument in node.args.args[:2]] in (
                 ["context", b] for b in BUILDERS
@@ -98,9 +101,9 @@ def test_only_the_compat_modules_use_private_names():
         "def emit(context, builder): context.cast()",
         "import torch; torch._dynamo.reset()",
         "self.torch._C",
-        "layer._forward_hooks",
-        "state['_buffers']",
-        "class Layer:\n def _apply(self): pass",
+        "import torch; layer._forward_hooks",
+        "import torch; state['_buffers']",
+        "class Layer(torch.nn.Module):\n def _apply(self): pass",
     ],
 )
 def test_the_scan_sees_each_kind_of_use(source):
@@ -111,12 +114,6 @@ def test_the_names_that_have_a_public_fallback_are_still_there():
     """Users would not notice, except that compiling would be slower."""
     assert all(numba_compat.ir_only_options())
     assert len(numba_compat.numbas_target()) == 3
-
-
-@pytest.mark.parametrize("find", [numba_compat.compiler_lock, llvmlite_compat.library_lock])
-def test_the_locks_are_still_there(find):
-    with find(), find():
-        assert find()._is_owned()
 
 
 def test_numba_cudas_names_are_still_there():

@@ -8,8 +8,10 @@ import numpy as np
 from tilequant.interop import host_arrays
 from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
 from tilequant_kernels.cpu.runtime import thread_count
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.storage.base import Storage, bands
 
+_ENCODER = "tilequant_kernels.cpu.quantize.encode"
 _SEARCHED_VALUES = 1 << 19  # for each thread; a fifth of a second of the slowest search
 
 
@@ -44,16 +46,13 @@ class HostSource:
         return array[np.unravel_index(np.arange(rows.start, rows.stop), leading)]
 
     def ranges(self, rows: slice, length: int | None) -> np.ndarray:
-        from tilequant_kernels.cpu.quantize.encode import block_ranges
-
-        return block_ranges(host_arrays.as_float32(self.values(rows)), length)
+        return imported(_ENCODER).block_ranges(host_arrays.as_float32(self.values(rows)), length)
 
     def encode(
         self, rows: slice, encoding: Encoding, ranges: np.ndarray | None, target: Storage
     ) -> Report:
-        from tilequant_kernels.cpu.quantize.encode import encode_band
-
-        band, report = encode_band(host_arrays.as_float32(self.values(rows)), encoding, ranges)
+        values = host_arrays.as_float32(self.values(rows))
+        band, report = imported(_ENCODER).encode_band(values, encoding, ranges)
         target.write(rows.start, band)
         return report
 
@@ -61,8 +60,7 @@ class HostSource:
         self, rows: slice, encoding: Encoding, ranges: np.ndarray, norms: np.ndarray
     ) -> np.ndarray:
         """Each block's squared error under these ranges, once multiplied by its norm."""
-        from tilequant_kernels.cpu.quantize.encode import encode_band
-
         errors = norms.astype(np.float32, order="C")
-        encode_band(host_arrays.as_float32(self.values(rows)), encoding, ranges, errors)
+        values = host_arrays.as_float32(self.values(rows))
+        imported(_ENCODER).encode_band(values, encoding, ranges, errors)
         return errors

@@ -15,6 +15,7 @@ from tilequant.tensor import QuantizedTensor
 from tilequant_kernels.codec.encode import recipes
 from tilequant_kernels.codec.encode.recipes import MX_RULES, THOROUGH, Recipe, Rule
 from tilequant_kernels.codec.encode.request import Encoding, Report
+from tilequant_kernels.jit.compiler_thread import imported
 
 from .host_source import HostSource
 
@@ -180,6 +181,5 @@ def _source_of(x: Any, needs_host: bool) -> HostSource:
     """A source for `x`. One that `needs_host` is encoded on the CPU, wherever it lives."""
     if not host_arrays.is_on_gpu(x):
         return HostSource(host_arrays.as_floats("quantize", "x", x))
-    from .gpu_source import GpuSource, RemoteSource
-
-    return RemoteSource(x) if needs_host else GpuSource(x)
+    sources = imported("tilequant.create.gpu_source")
+    return sources.RemoteSource(x) if needs_host else sources.GpuSource(x)

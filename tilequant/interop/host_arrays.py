@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.layout.numbers import F32, as_dtype
 
 FLOAT32 = F32.dtype
@@ -52,7 +53,7 @@ def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
         return x.numpy()
     if is_on_gpu(x):
         raise ValueError(f"{op}: {what} is on a GPU, but must be in host memory. Copy it over.")
-    if isinstance(x, np.ma.MaskedArray):
+    if isinstance(x, imported("numpy.ma").MaskedArray):
         raise TypeError(f"{op}: {what} is masked, and the mask would be lost. Use .filled(0).")
     try:
         return np.asarray(x)

@@ -4,12 +4,12 @@ Kernels specialise on a `Scheme`, and never learn which named format it came fro
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 from typing import Literal
 
 import numpy as np
 
+from tilequant_kernels.jit.lock_free import cached_property
 from tilequant_kernels.layout.axes import KB, NB, Axis
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.fields import Field, Index

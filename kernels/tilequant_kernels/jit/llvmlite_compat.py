@@ -4,11 +4,14 @@ from typing import Any
 
 from llvmlite import ir
 
+from . import native_threads
 from .private_names import attribute, find
 
 _LIBRARY = "llvmlite"
 
 _MDValue = find(_LIBRARY, "llvmlite.ir.MDValue")
+_llvm_lock = find(_LIBRARY, "llvmlite.binding.ffi.lib._lock")
+attribute(_LIBRARY, _llvm_lock, "_lock")
 
 
 def stack_slot(builder: Any, kind: Any, count: int | None = None, align: int | None = None) -> Any:
@@ -56,6 +59,9 @@ def unroll_loop(builder: Any, header: Any) -> None:
     builder.branch, builder.cbranch = marked_branch, marked_test
 
 
-def library_lock() -> Any:
-    """The `RLock` that llvmlite holds during each call into LLVM."""
-    return find(_LIBRARY, "llvmlite.binding.ffi.lib._lock._lock")
+def _free_llvm_lock() -> None:
+    """llvmlite holds it during each call into LLVM, which another thread may have been making."""
+    _llvm_lock._lock = native_threads.RLock()
+
+
+native_threads.in_forked_children(_free_llvm_lock)

@@ -9,6 +9,7 @@ import numba
 from numba import types
 from numba.extending import lower_builtin, models, register_model
 
+from . import compiler_thread, native_threads
 from .private_names import MovedNameError, attribute, find
 
 _LIBRARY = "numba"
@@ -94,9 +95,19 @@ def host_target() -> tuple[str, str, str]:
         return llvm.get_process_triple(), processor or llvm.get_host_cpu_name(), features
 
 
-def compiler_lock() -> Any:
-    """The `RLock` that Numba holds while it compiles anything."""
-    return _find("numba.core.compiler_lock.global_compiler_lock._lock")
+compiler_lock = _find("numba.core.compiler_lock.global_compiler_lock")
+_holds_compiler_lock = attribute(_LIBRARY, compiler_lock, "is_locked")
+attribute(_LIBRARY, compiler_lock, "_lock")
+
+
+def _free_compiler_lock() -> None:
+    """Another thread may have been compiling the program's own functions at the fork."""
+    if not _holds_compiler_lock():
+        compiler_lock._lock = native_threads.RLock()
+
+
+native_threads.in_forked_children(_free_compiler_lock)
+compiler_thread.lock_checks.append(_holds_compiler_lock)  # as when an `@overload` calls us
 
 
 # Typing. The public `@overload` compiles a function for each signature, which these do not.

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilequant_kernels.jit.compiler_thread import imported
+
 
 def as_dtype(name: DTypeLike) -> np.dtype:
     """NumPy learns the narrow floats from ml_dtypes, which takes longer to import than we do."""
     if isinstance(name, str) and name.startswith(("bfloat", "float4", "float6_", "float8")):
-        import ml_dtypes  # noqa: F401
+        imported("ml_dtypes")
     return np.dtype(name)
 
 

@@ -3,7 +3,6 @@
 Folding lays a filter's rows end to end, without loss. It replaces the layout that it came from.
 """
 
-import threading
 from dataclasses import replace
 from math import gcd
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.jit.native_threads import ForkSafeLock
 from tilequant_kernels.layout.counting import round_up
 
 from .base import Band, Storage, bands
@@ -80,7 +80,7 @@ class ConvWeights(Storage):
 class StorageHandle:
     """The one copy of a tensor's weights, which its views share, in the layout last used."""
 
-    _refolding = threading.Lock()
+    _refolding = ForkSafeLock()  # a fork in mid-fold is harmless: the result is stored last
 
     def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
         self.storage, self.order = storage, order
@@ -90,7 +90,7 @@ class StorageHandle:
         """The weights with each `taps` rows end to end."""
         held = self.storage
         if _taps_of(held) != taps:
-            with self._refolding:
+            with self._refolding.current:
                 held = self.storage = self._refolded(self.storage, taps)
         return held.matrix if isinstance(held, ConvWeights) else held
 

@@ -1,10 +1,10 @@
 """A checkpoint's quantization config, and what in it is not understood."""
 
 from collections.abc import Container, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from tilequant.files.entries import quoted
+from tilequant_kernels.jit.lock_free import cached_property
 
 from .known_settings import ANY, KNOWN, Rules
 

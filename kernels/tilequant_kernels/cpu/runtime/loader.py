@@ -6,10 +6,8 @@ describes. Its machine code needs neither the interpreter nor its lock.
 
 import ctypes
 import functools
-import os
 import struct
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +17,7 @@ import numba
 
 from tilequant_kernels.cpu.intrinsics.isa import ISAS, Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, optimized
-from tilequant_kernels.jit import numba_compat
+from tilequant_kernels.jit import compiler_thread, numba_compat
 from tilequant_kernels.jit.cache import cached, digest
 from tilequant_kernels.jit.params import Address, flatten
 
@@ -28,19 +26,11 @@ _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # 
 
 _word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a half-finished compilation
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
-
 
 @functools.cache
 def _target() -> tuple[str, str, str]:
     """The triple, processor and features to compile for."""
-    triple, processor, features = numba_compat.host_target()
+    triple, processor, features = compiler_thread.call(numba_compat.host_target)
     is_arm = triple.startswith(("aarch64", "arm64"))
     if is_arm and numba.config.CPU_FEATURES is None and _has_arm_dot_product():
         features = f"{features},+neon,+dotprod".lstrip(",")
@@ -108,10 +98,14 @@ def compiled(make: Callable[..., Task], example: tuple, *options: Any) -> Addres
     """The C entry point of the task `make(*options)`, for parameters shaped like `example`."""
     key = (make, *options)
     if key not in _loaded:
-        with _compiling:
-            if key not in _loaded:
-                _loaded[key] = _load(make, example, options)
+        compiler_thread.call(_load_once, make, example, options)
     return _loaded[key]
+
+
+def _load_once(make: Callable[..., Task], example: tuple, options: tuple) -> None:
+    with numba_compat.compiler_lock:  # which guards the engine too
+        if (key := (make, *options)) not in _loaded:
+            _loaded[key] = _load(make, example, options)
 
 
 def _load(make: Callable[..., Task], example: tuple, options: tuple) -> Address:
