@@ -1,6 +1,5 @@
 """The devices that are present, those that can be planned for, and the CPU's thread count."""
 
-import importlib
 import operator
 import re
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 
 from tilequant_kernels.cpu.intrinsics.isa import ISAS
 from tilequant_kernels.cpu.runtime import thread_count
+from tilequant_kernels.cuda.runtime import discovery
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.layout.target import Device, cpu_device, cuda_device
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.storage.base import Storage
@@ -27,15 +28,12 @@ def devices() -> list[Device]:
     >>> devices()[0].name
     'cpu'
     """
-    from tilequant_kernels.cuda.runtime import discovery
-
-    return [host(), *discovery.found().devices]
+    return [host(), *(gpu for gpu in discovery.found().devices if not discovery.too_old(gpu))]
 
 
 def host() -> Device:
-    from tilequant_kernels.cpu.runtime.loader import host_isa, processor_name
-
-    return cpu_device(host_isa().name, thread_count.count, processor_name())
+    loader = imported("tilequant_kernels.cpu.runtime.loader")
+    return cpu_device(loader.host_isa().name, thread_count.count, loader.processor_name())
 
 
 def present(op: str, name: Any) -> Device:
@@ -45,8 +43,6 @@ def present(op: str, name: Any) -> Device:
         return host()
     if not (match := re.fullmatch(r"cuda(?::(\d{1,4}))?", spelt)):
         raise ValueError(f"{op}: no device is called {name!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
-    from tilequant_kernels.cuda.runtime import discovery
-
     gpus, obstacle = discovery.found()
     if not gpus:
         raise RuntimeError(f"{op}: cannot use {spelt!r}. {obstacle}")
@@ -54,6 +50,8 @@ def present(op: str, name: Any) -> Device:
     if ordinal >= len(gpus):
         names = ", ".join(gpu.name for gpu in gpus)
         raise ValueError(f"{op}: there is no {spelt}. The GPUs here are {names}.")
+    if reason := discovery.too_old(gpus[ordinal]):
+        raise RuntimeError(f"{op}: cannot use {spelt!r}. {reason}")
     return gpus[ordinal]
 
 
@@ -80,25 +78,22 @@ def target_device(op: str, target: str | Device) -> Device:
 def allocate(device: str, fact: BlockQuantFact) -> Storage:
     """Room for a tensor on a device that is present, in that device's kernel layout."""
     if device == "cpu":
-        from tilequant_kernels.cpu.storage.matrix import HostMatrix
-
-        return HostMatrix(fact.format.scheme, fact.m, fact.k)
-    from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
-
-    return DeviceMatrix(fact.format.scheme, fact.m, fact.k, present("to", device))
+        matrix = imported("tilequant_kernels.cpu.storage.matrix")
+        return matrix.HostMatrix(fact.format.scheme, fact.m, fact.k)
+    gpu, matrix = present("to", device), imported("tilequant_kernels.cuda.storage.matrix")
+    return matrix.DeviceMatrix(fact.format.scheme, fact.m, fact.k, gpu)
 
 
 def bind(matrix: Any, plan: Plan) -> Any:
     """Compile a plan for a matrix. Its `from_host(x, bias, out)` takes contiguous NumPy arrays."""
-    return importlib.import_module(f"tilequant_kernels.{plan.backend}.backend").bind(matrix, plan)
+    return imported(f"tilequant_kernels.{plan.backend}.backend").bind(matrix, plan)
 
 
 def column_order(device: str, columns: np.ndarray) -> ColumnOrder:
     if device == "cpu":
         return ColumnOrder(columns)
-    from tilequant_kernels.cuda.storage.column_permutation import DeviceOrder
-
-    return DeviceOrder(columns, present("to", device))
+    permutation = imported("tilequant_kernels.cuda.storage.column_permutation")
+    return permutation.DeviceOrder(columns, present("to", device))
 
 
 def set_num_threads(n: int) -> None:
@@ -114,7 +109,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The CPU kernels' threads: at first, the cores that affinity and container limits allow.
+    """The CPU kernels' threads: at first, what affinity, containers and OMP_NUM_THREADS allow.
 
     >>> get_num_threads() >= 1
     True

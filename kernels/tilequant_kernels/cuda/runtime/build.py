@@ -8,9 +8,10 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tilequant_kernels.cuda.intrinsics.isa import TENSOR_MAP
+from tilequant_kernels.jit import compiler_thread
 from tilequant_kernels.jit.cache import cached
 
-from . import numba_cuda_compat
+from . import architectures, numba_cuda_compat
 from .kernel import Kernel, Maker
 
 ENTRY = "kernel"
@@ -19,25 +20,31 @@ TENSOR_MAP_BYTES = 128
 
 @functools.cache
 def _toolchain() -> tuple:
-    return version("numba"), version("numba-cuda"), nvrtc.nvrtcVersion()[1:]
-
-
-def cubin(make: Maker, capability: int, *options: Any) -> bytes:
-    key = make.__module__, make.__name__, capability, options, _toolchain()
-    return cached(
-        key, lambda: assemble(to_ptx(make(capability, *options), capability), capability)[0]
+    return (
+        version("numba"),
+        version("numba-cuda"),
+        nvrtc.nvrtcVersion()[1:],
+        architectures.supported(),
     )
 
 
-def _architecture(capability: int) -> tuple:
-    """From Hopper on, the instructions that we need are specific to the architecture."""
-    return (*divmod(capability, 10), *"a" * (capability >= 90))
+def cubin(make: Maker, capability: int, *options: Any) -> bytes:
+    """What the driver loads. For a GPU newer than the compiler it is PTX, for it to assemble."""
+
+    def build() -> bytes:
+        text = to_ptx(make(capability, *options), capability)
+        if capability not in architectures.supported():
+            return text.encode() + b"\0"
+        return assemble(text, capability)[0]
+
+    key = make.__module__, make.__name__, capability, options
+    return compiler_thread.call(lambda: cached((*key, _toolchain()), build))
 
 
 def to_ptx(kernel: Kernel, capability: int) -> str:
     bounds = kernel.threads, kernel.occupancy
     text = numba_cuda_compat.to_ptx(
-        kernel.function, kernel.example, _architecture(capability), bounds
+        kernel.function, kernel.example, architectures.target_of(capability), bounds
     )
     text = text.replace(re.findall(r"\.entry (\w+)", text)[0], ENTRY)
     if TENSOR_MAP in text:
@@ -56,7 +63,7 @@ def assemble(text: str, capability: int) -> tuple[bytes, str]:
     module = re.sub(r"(?m)^(//|\.(version|target|address_size|common)).*$", "", text)
     spliced = f"ret; }} {module} .entry after() {{"
     source = f'__global__ void before() {{ asm volatile(R"ptx({spliced})ptx"); }}'
-    name = "sm_" + "".join(map(str, _architecture(capability)))
+    name = "sm_" + "".join(map(str, architectures.target_of(capability)))
     options = [f"-arch={name}".encode(), b"--ptxas-options=-v"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
