@@ -27,7 +27,7 @@ def main() -> None:
     x = np.ones(layer.shape[1], np.float32)
     print("| Format | Bits | Error | With search | Encode | Decode | Product | With int8 |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in tq.FORMATS:
+    for name in [name for name, format in tq.FORMATS.items() if format.recipe]:
         w, searched = (tq.quantize(layer, name, method=method) for method in (None, "search"))
         errors = [
             np.square(t.dequantize() - layer).sum() / np.square(layer).sum() for t in (w, searched)

@@ -1,4 +1,4 @@
-"""ggml, through ctypes, from the native build that `pip install ggml-python` makes."""
+"""ggml, through ctypes, from the native build that `pip install llama-cpp-python` makes."""
 
 import ctypes as ct
 import functools
@@ -13,7 +13,8 @@ import pytest
 TYPES = {
     "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q2_k": 10, "q3_k": 11, "q4_k": 12,
     "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23, "tq1_0": 34, "tq2_0": 35,
-    "ggml_mxfp4": 39, "mxfp4": 39, "ggml_nvfp4": 40,
+    "ggml_mxfp4": 39, "mxfp4": 39, "ggml_nvfp4": 40, "q1_0": 41, "q2_0": 42, "iq1_s": 19,
+    "iq1_m": 29, "iq2_xxs": 16, "iq2_xs": 17, "iq2_s": 22, "iq3_xxs": 18, "iq3_s": 21,
 }  # fmt: skip
 FLOAT32, INT32 = 0, 26
 
@@ -35,6 +36,7 @@ _SIGNATURES = {  # the result, then the arguments
     "log_set": (None, _POINTER, _POINTER),
     "row_size": (_LONG, _INT, _LONG),
     "quantize_chunk": (_LONG, _INT, _POINTER, _POINTER, _LONG, _LONG, _LONG, _POINTER),
+    "quantize_requires_imatrix": (ct.c_bool, _INT),
     "cpu_has_avx2": (_INT,),
     "cpu_has_neon": (_INT,),
     "backend_cpu_init": (_POINTER,),
@@ -70,8 +72,10 @@ class Ggml:
             pytest.skip("this build of ggml has neither AVX2 nor NEON, so it is no fair peer")
 
     def encode(self, name: str, values: np.ndarray) -> np.ndarray:
-        blocks = np.empty((len(values), self.row_size(TYPES[name], values.shape[1])), np.uint8)
-        self.quantize_chunk(TYPES[name], values.ctypes, blocks.ctypes, 0, *values.shape, None)
+        kind, (n, k) = TYPES[name], values.shape
+        blocks = np.empty((n, self.row_size(kind, k)), np.uint8)
+        importance = np.ones(k, "f").ctypes if self.quantize_requires_imatrix(kind) else None
+        self.quantize_chunk(kind, values.ctypes, blocks.ctypes, 0, n, k, importance)
         return blocks
 
     def decode(self, name: str, blocks: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
@@ -111,8 +115,8 @@ def aligned(array: np.ndarray) -> np.ndarray:
 def library() -> Ggml:
     if folder := os.environ.get("GGML_LIB_DIR"):
         return Ggml(Path(folder))
-    if (spec := importlib.util.find_spec("ggml")) is None:
-        pytest.skip("needs ggml-python, from the bench extra")
+    if (spec := importlib.util.find_spec("llama_cpp")) is None:
+        pytest.skip("needs llama-cpp-python, from the bench extra")
     return Ggml(Path(spec.origin).parent / "lib")
 
 

@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
-PEERS = {"cpu": ("ggml", "onnx", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
+PEERS = {"cpu": ("llama_cpp", "onnx", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
 
 
 class Cell(NamedTuple):
@@ -173,7 +173,8 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
 
 
 def measured(backend: str) -> dict:
-    if missing := [name for name in PEERS[backend] if not importlib.util.find_spec(name)]:
+    needed = set(PEERS[backend]) - ({"llama_cpp"} if os.environ.get("GGML_LIB_DIR") else set())
+    if missing := sorted(name for name in needed if not importlib.util.find_spec(name)):
         raise SystemExit(f"Install {', '.join(missing)} first, or the page would lack a peer.")
     if backend == "cuda":
         subprocess.run([sys.executable, HERE / "precompile.py"], check=True)

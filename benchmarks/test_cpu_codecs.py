@@ -9,13 +9,18 @@ import pytest
 import ggml_peer
 import tilequant as tq
 from checks import check_product
-from support import relative_error
+from support import IQ_TYPES, quantized_like, relative_error
+from tilequant.files.gguf_tensors import as_stored
 
 SHAPE = (1024, 4096)
 ENGINES = [f"tilequant {name}" for name in tq.FORMATS] + [
     f"ggml {name}" for name in ggml_peer.TYPES
 ]
-each_engine = pytest.mark.parametrize("engine", ENGINES, ids=lambda name: name.replace(" ", "-"))
+ENCODERS = [engine for engine in ENGINES if engine.split()[1] not in IQ_TYPES]
+
+
+def each_of(engines):
+    return pytest.mark.parametrize("engine", engines, ids=lambda name: name.replace(" ", "-"))
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +36,12 @@ def largest_error(name):
     format = tq.FORMATS[name]
     if format.value.startswith("e"):
         return 0.3 / 2**format.scheme.field.value_format.mantissa_bits
+    if name in ("q1_0", "q2_0"):
+        return {"q1_0": 0.62, "q2_0": 0.78}[name]
     return 2.6 / (3 if format.scheme.is_ternary else 2**format.scheme.field.bits)
 
 
-@each_engine
+@each_of(ENCODERS)
 def test_encode(benchmark, record, values, engine):
     library, name = engine.split()
     benchmark.group = f"encoding {SHAPE} on one thread"
@@ -48,21 +55,29 @@ def test_encode(benchmark, record, values, engine):
     record(benchmark.group, engine, benchmark.stats["median"])
 
 
-@each_engine
+@each_of(ENGINES)
 def test_decode(benchmark, record, values, engine):
     library, name = engine.split()
     benchmark.group = f"decoding {SHAPE} on one thread"
     if library == "ggml":
-        ggml = ggml_peer.library()
-        blocks = ggml.encode(name, values)
-        w = tq.frombuffer(blocks, "ggml_mxfp4" if name == "mxfp4" else name, SHAPE)
-        decoded = benchmark(ggml.decode, name, blocks, SHAPE)
+        w = quantized_like(values, as_stored(tq.FORMATS[name]))
+        blocks = np.frombuffer(w.tobytes(), np.uint8)
+        decoded = benchmark(ggml_peer.library().decode, name, blocks, SHAPE)
     else:
-        w = tq.quantize(values, name)
+        w = quantized_like(values, tq.FORMATS[name])
         w.dequantize()
         decoded = benchmark(w.dequantize)
     check_product(engine, values[:4] @ w.T, values[:4], decoded)  # the kernels decode on their own
     record(benchmark.group, engine, benchmark.stats["median"])
+
+
+@pytest.mark.parametrize("name", ["q4_k", *IQ_TYPES])
+def test_unpack_blocks(benchmark, record, values, name):
+    """From a file's bytes to the kernels' layout, which is most of loading a GGUF."""
+    data = quantized_like(values, tq.FORMATS[name]).tobytes()
+    benchmark.group = f"unpacking {SHAPE} on one thread"
+    assert benchmark(tq.frombuffer, data, name, SHAPE).tobytes() == data
+    record(benchmark.group, f"tilequant {name}", benchmark.stats["median"])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])

@@ -14,6 +14,7 @@ import ggml_peer
 import tilequant as tq
 from checks import check_product
 from racing import Race, Turn, track
+from support import IQ_TYPES
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (2880, 2880), (1536, 576)]
 ROWS = 1, 4, 16, 64, 512
@@ -47,9 +48,17 @@ def fits(name, shape):
     return not layout or shape[1] % layout.values == 0
 
 
+@functools.cache
+def ggml_blocks(name, k):
+    return ggml_peer.library().encode(name, sample(k))
+
+
 @functools.lru_cache(maxsize=len(FLOAT_FORMATS))
 def quantized(name, shape):
-    few = tq.quantize(sample(shape[1]), name)
+    if name in IQ_TYPES:
+        few = tq.frombuffer(ggml_blocks(name, shape[1]), name, (SAMPLE_ROWS, shape[1]))
+    else:
+        few = tq.quantize(sample(shape[1]), name)
     return [few[np.arange(shape[0]) % SAMPLE_ROWS].T for _ in range(copies(shape))]
 
 
@@ -63,7 +72,7 @@ def ours(name, shape, x, activations):
 def ggml_paths(name, shape):
     """The dequantized sample, and the weights in each buffer type that takes them."""
     ggml, (n, k) = ggml_peer.library(), shape
-    blocks = ggml.encode(name, sample(k))
+    blocks = ggml_blocks(name, k)
     stored = name, repeated(blocks, n), k, copies(shape), tq.get_num_threads()
     paths = {path: ggml_peer.GgmlWeights(*stored, path) for path in ggml.paths}
     supported = {path: weights for path, weights in paths.items() if weights.is_supported}
@@ -146,9 +155,7 @@ def test_against_ggml(benchmark, record, shape, name, m):
     rows, paths = ggml_paths(name, shape)
     engines = {f"tilequant {name}": (own := ours(name, shape, x, "int8"))}
     for path, weights in paths.items():
-        # With many rows the plain path is far behind any other, and slow to time.
-        if path != "CPU" or len(paths) == 1 or m < 64:
-            engines[f"ggml {name} {path}"] = Engine(weights.products(x)[: copies(shape, m)], rows)
+        engines[f"ggml {name} {path}"] = Engine(weights.products(x)[: copies(shape, m)], rows)
     file_results(benchmark, record, own.calls, *race(shape, x, "int8", engines))
 
 

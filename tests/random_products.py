@@ -12,7 +12,17 @@ import gguf
 import numpy as np
 
 import tilequant as tq
-from support import BF16, ELEMENTS, EVERY_FORMAT, STRIDES, TOLERANCES, columns_for, threads, weights
+from support import (
+    BF16,
+    ELEMENTS,
+    EVERY_FORMAT,
+    STRIDES,
+    TOLERANCES,
+    columns_for,
+    quantized_like,
+    threads,
+    weights,
+)
 from tilequant.ops.dispatch import strategies
 
 SIZES = 1, 1, 2, 3, 5, 7, 12, 15, 16, 17, 23, 31, 32, 33, 49, 65, 130
@@ -34,7 +44,7 @@ KINDS = (
 def decoded(w):
     """In float64, by gguf or from the parts. No kernel decodes anything."""
     format, kind = w.format, w.format.name.removeprefix("ggml_").upper()
-    if format.layout and format.name not in ("q8_1", "q2_0_t"):
+    if format.layout and format.name not in ("q8_1", "q1_0", "q2_0", "q2_0_t"):
         data = np.frombuffer(w.tobytes(), np.uint8).reshape(*w.shape[:-1], -1)
         return gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).astype(float)
 
@@ -51,7 +61,9 @@ def decoded(w):
     scales, *others = scales if isinstance(scales, tuple) else [scales]
     levels = codes.view(ELEMENTS.get(format.value, codes.dtype)).astype(float)
     levels = np.take(format.codebook, codes) if format.codebook else levels
-    levels = {"q2_0_t": levels - 1, "mxint8": levels / 64}.get(format.name, levels)
+    levels = {"q2_0": levels - 1, "q2_0_t": levels - 1, "mxint8": levels / 64}.get(
+        format.name, levels
+    )
     levels -= 0 if zeros is None else spread(zeros)
     return levels * spread(scales) * (tensor_scale or 1) + (
         spread(others[0]) if format.offset else 0
@@ -88,7 +100,8 @@ class Case:
         return x.reshape(shape)
 
     def weights(self, *shape):
-        w = tq.quantize(self.place(weights(*shape, seed=self.seed)), EVERY_FORMAT[self.name])
+        values = self.place(weights(*shape, seed=self.seed))
+        w = quantized_like(values, EVERY_FORMAT[self.name], self.seed)
         dense = decoded(w)
         assert np.linalg.norm(w.dequantize() - dense) <= 1e-6 * np.linalg.norm(dense), self
         return w.to(self.device), dense

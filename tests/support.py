@@ -20,6 +20,11 @@ INT8_TOLERANCE = 1.2e-2
 
 INTERLEAVED = [name for name, format in tq.FORMATS.items() if format.layout]
 SEPARATE = [name for name in tq.FORMATS if name not in INTERLEAVED]
+# They have no encoder. Each is given with the most bits that a weight may take in memory.
+IQ_TYPES = {
+    **dict.fromkeys(["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s"], 3.6),
+    **dict.fromkeys(["iq3_xxs", "iq3_s"], 4.6),
+}
 ELEMENTS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "e2m3": ml_dtypes.float6_e2m3fn,
@@ -52,6 +57,7 @@ UNSIGNED = {
 }
 CUSTOM = {**SYMMETRIC, **UNSIGNED}
 EVERY_FORMAT = {**tq.FORMATS, **CUSTOM}
+ENCODABLE = [name for name in EVERY_FORMAT if name not in IQ_TYPES]
 
 
 def gaussian(*shape, seed=0):
@@ -65,8 +71,19 @@ def weights(*shape, seed=0):
     return (random.standard_t(6, shape) * sizes).astype(np.float32)
 
 
+def quantized_like(values, format, seed=0):
+    """`values` in `format`. For an IQ type, random bytes of that shape under ordinary scales."""
+    if format.name not in IQ_TYPES:
+        return tq.quantize(values, format)
+    size = values.size // 256, format.layout.nbytes
+    blocks = np.random.default_rng(seed).integers(0, 256, size, np.uint8)
+    top_of_scale = blocks[:, -1 if format.name == "iq1_m" else 1]
+    top_of_scale[:] = top_of_scale & 0x8F | 0x10  # from 2**-11 to 2**-7, of either sign
+    return tq.frombuffer(blocks, format, values.shape)
+
+
 def quantized(name, *shape, seed=0):
-    return tq.quantize(weights(*shape, seed=seed), EVERY_FORMAT[name])
+    return quantized_like(weights(*shape, seed=seed), EVERY_FORMAT[name], seed)
 
 
 def columns_for(name, wanted):

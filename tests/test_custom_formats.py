@@ -267,5 +267,7 @@ def test_the_named_formats_and_their_sizes():
         "tq1_0": 1.69, "tq2_0": 2.06, "ggml_mxfp4": 4.25, "ggml_nvfp4": 4.5, "q2_0_t": 2.5,
         "mxfp4": 4.25, "mxfp6_e2m3": 6.25, "mxfp6_e3m2": 6.25, "mxfp8": 8.25, "mxfp8_e5m2": 8.25,
         "mxint8": 8.25, "nvfp4": 4.5, "nf4": 4.5, "int2": 2.12, "int4": 4.12, "int8": 8,
-        "fp8_e4m3": 8, "fp8_e5m2": 8, "fp8_block": 8,
+        "fp8_e4m3": 8, "fp8_e5m2": 8, "fp8_block": 8, "q1_0": 1.12, "q2_0": 2.25, "iq1_s": 1.56,
+        "iq1_m": 1.75, "iq2_xxs": 2.06, "iq2_xs": 2.31, "iq2_s": 2.56, "iq3_xxs": 3.06,
+        "iq3_s": 3.44,
     }  # fmt: skip

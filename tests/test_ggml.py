@@ -1,14 +1,26 @@
 """The GGML formats against gguf."""
 
+import hashlib
+
 import gguf
 import numpy as np
 import pytest
 
 import tilequant as tq
-from support import BF16, assert_close, assert_same, gaussian, padded_row, relative_error, weights
+from support import (
+    BF16,
+    IQ_TYPES,
+    assert_close,
+    assert_same,
+    gaussian,
+    padded_row,
+    relative_error,
+    weights,
+)
 
 ENCODED = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "tq1_0", "tq2_0", "ggml_mxfp4"]
 DECODED = [*ENCODED, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "ggml_nvfp4"]
+each_decoded = pytest.mark.parametrize("name", [*DECODED, *IQ_TYPES])
 
 
 def type_of(name):
@@ -25,13 +37,19 @@ def random_blocks(name, rows, columns):
     return np.random.default_rng(0).integers(0, 256, (rows, columns // values * nbytes), np.uint8)
 
 
-@pytest.mark.parametrize("name", DECODED)
+@each_decoded
 def test_random_bytes_decode_as_gguf_decodes_them(name):
     blocks = random_blocks(name, 131, 1280)
     assert_same(tq.frombuffer(blocks, name, (131, 1280)).dequantize(), their_values(blocks, name))
 
 
-@pytest.mark.parametrize("name", DECODED)
+@pytest.mark.parametrize("name", IQ_TYPES)
+def test_every_entry_of_a_grid_is_found_again(name):
+    blocks = random_blocks(name, 2048, 256)  # 32 times the indices that the largest grid has
+    assert tq.frombuffer(blocks, name, (2048, 256)).tobytes() == blocks.tobytes()
+
+
+@each_decoded
 def test_bytes_come_back_as_they_went_in(name):
     blocks = random_blocks(name, 37, 512)
     again = tq.frombuffer(blocks.tobytes(), name, (37, 512)).tobytes()
@@ -96,6 +114,41 @@ def test_gguf_reads_what_only_we_can_encode(name):
     values = their_values(np.frombuffer(w.tobytes(), np.uint8).reshape(9, -1), name)
     assert_same(values, w.dequantize())
     assert_close(values, x, tolerance=1.8 / 2**w.format.scheme.field.bits)
+
+
+# gguf has no codec for these two. The digests are from the ggml in llama-cpp-python 0.3.38.
+DIGESTS = {  # decoded, encoded
+    "q1_0": ("156a0bf7c6380783", "dc9a9df931f54da7"),
+    "q2_0": ("9756142ecabde637", "f5c8fa0c11115d0d"),
+}
+
+
+def digest(array):
+    return hashlib.sha256(array).hexdigest()[:16]
+
+
+def scrambled_blocks(count):
+    blocks = np.frombuffer(hashlib.shake_128(b"ggml").digest(18 * count), np.uint8)
+    blocks = blocks.reshape(count, 18).copy()
+    blocks[:, 1] &= 0xFB  # no NaN scales, whose bits ggml does not promise
+    blocks[:2, :2] = [[0, 0], [0, 0x80]]  # both zeros
+    return blocks
+
+
+def awkward_values():
+    """Ties, both zeros, zero blocks, and scales that are subnormal in float16."""
+    steps = np.frombuffer(hashlib.shake_128(b"ggml").digest(2 * 12 * 512), "<i2").reshape(12, 512)
+    rough = np.ldexp(steps / np.float32(3), -3 * np.arange(12)[:, None])
+    return np.vstack([rough, (steps % 5 - 2) * np.float32(-0.25), zero_blocks()])
+
+
+@pytest.mark.parametrize("name", ["q1_0", "q2_0"])
+def test_the_types_that_gguf_lacks_decode_and_encode_as_ggml_does(name):
+    blocks = scrambled_blocks(512)
+    w = tq.frombuffer(blocks, name, (512, tq.FORMATS[name].block))
+    assert w.tobytes() == blocks.tobytes()
+    encoded = tq.quantize(awkward_values(), name).tobytes()
+    assert (digest(w.dequantize()), digest(encoded)) == DIGESTS[name]
 
 
 # Of `ggml_quantize_chunk` from ggml-python 0.0.45 on `weights(64, 1024)`. CI has no C build of it.

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from support import BF16, INTERLEAVED, assert_same, gaussian, quantized
+from support import BF16, ELEMENTS, INTERLEAVED, assert_same, gaussian, quantized
 from tilequant.files import gguf_tensors
 
 Type, Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
-# gguf miscounts the bytes of Q8_1.
-GGML = [name for name in INTERLEAVED if name not in ("q2_0_t", "q8_1")]
+# gguf miscounts the bytes of Q8_1, and does not decode these, which are numbered as in ggml.h.
+NEWEST = {41: "q1_0", 42: "q2_0", 43: "float8_e4m3fn"}
+GGML = [name for name in INTERLEAVED if name not in ("q2_0_t", "q8_1", *NEWEST.values())]
 
 
 def type_of(name):
@@ -43,7 +44,8 @@ def typed_fields(path):
 
 def test_the_type_numbers_are_ggmls():
     plain = {"float": "F", "bfloat": "BF", "int": "I"}
-    for number, name in gguf_tensors.TYPES.items():
+    assert NEWEST.items() <= gguf_tensors.TYPES.items()
+    for number, name in gguf_tensors.TYPES.items() - NEWEST.items():
         family = name.rstrip("0123456789")
         assert type_of(name.replace(family, plain.get(family, family))) == number
 
@@ -59,6 +61,65 @@ def test_reading_and_writing_each_type(tmp_path, name):
     stored = gguf.GGUFReader(tmp_path / "ours.gguf").tensors[1]
     assert (stored.tensor_type, list(stored.shape)) == (kind, [512, 3, 2])
     assert_same(stored.data, data)
+
+
+def written_by_number(path, number, data, shape, scales=None):
+    """For a type that gguf's writer may not know. `data` is a multiple of 32 bytes."""
+    listed = [(b"up.weight", shape, number, 0)]
+    if scales is not None:
+        listed.append((b"up.scale", scales.shape, 0, data.nbytes))
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(listed), 0)
+    for name, axes, kind, offset in listed:
+        layout = f"<Q{len(name)}sI{len(axes)}QIQ"
+        header += struct.pack(layout, len(name), name, len(axes), *axes[::-1], kind, offset)
+    pieces = header, data.tobytes(), b"" if scales is None else scales.tobytes()
+    path.write_bytes(b"".join(piece + bytes(-len(piece) % 32) for piece in pieces))
+    return path
+
+
+def assert_saved_again_alike(source):
+    """Through a tensor in memory and through safetensors, as well as from file to file."""
+    again, between = source.with_stem("again"), source.with_suffix(".safetensors")
+    tq.save(between, dict(tq.load(source)))
+    for tensors in tq.load(source), dict(tq.load(between)):
+        tq.save(again, tensors)
+        assert again.read_bytes() == source.read_bytes()
+
+
+@pytest.mark.parametrize("number", [41, 42])
+def test_types_that_gguf_lacks(tmp_path, number):
+    w = quantized(NEWEST[number], 16, 256)
+    source = written_by_number(tmp_path / "a.gguf", number, np.frombuffer(w.tobytes()), w.shape)
+    loaded = tq.load(source)["up.weight"]
+    assert (loaded.fact, loaded.tobytes()) == (w.fact, w.tobytes())
+    assert_saved_again_alike(source)
+
+
+EVERY_FP8 = np.arange(256, dtype=np.uint8).view(ELEMENTS["e4m3"])
+
+
+def test_plain_fp8_is_an_array(tmp_path):
+    source = written_by_number(tmp_path / "a.gguf", 43, EVERY_FP8, (4, 64))
+    loaded = tq.load(source)["up.weight"]
+    assert loaded.dtype == EVERY_FP8.dtype
+    assert_same(loaded, EVERY_FP8.reshape(4, 64))
+    assert_saved_again_alike(source)
+
+
+@pytest.mark.parametrize(("shape", "scales"), [((4, 64), [0.3]), ((2, 2, 64), [0.3, 7])])
+def test_fp8_takes_its_scale_tensor(tmp_path, shape, scales):
+    source = written_by_number(tmp_path / "a.gguf", 43, EVERY_FP8, shape, np.float32(scales))
+    (loaded,) = tq.load(source).values()
+    expected = EVERY_FP8.astype("f").reshape(len(scales), -1) * np.float32(scales)[:, None]
+    assert loaded.format.name == "fp8_e4m3"
+    assert_same(loaded.dequantize(), expected.reshape(shape))
+    assert_saved_again_alike(source)
+
+
+def test_fp8_with_a_scale_for_each_row_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"one scale for each matrix.*\.safetensors"):
+        tq.save(tmp_path / "a.gguf", {"w": quantized("fp8_e4m3", 2, 32)})
+    assert not list(tmp_path.iterdir())
 
 
 def test_plain_arrays_are_read_only_views(tmp_path):
@@ -105,18 +166,18 @@ def test_pythons_values_get_the_types_that_llama_cpp_reads(tmp_path):
 
 
 def test_an_unsupported_type_fails_by_name_and_is_copied_whole(tmp_path):
-    exotic = np.arange(2 * 66, dtype=np.uint8).reshape(2, 66), Type.IQ2_XXS
+    exotic = np.resize(np.arange(256, dtype=np.uint8), (2, 292)), Type.Q8_K
     source = written(tmp_path / "a.gguf", {"exotic": exotic, "norm": gaussian(4)})
     model = tq.load(source)
     assert "exotic" in model
     assert_same(model["norm"], gaussian(4))
-    with pytest.raises(ValueError, match=r"a\.gguf: tensor 'exotic'.*IQ2_XXS"):
+    with pytest.raises(ValueError, match=r"a\.gguf: tensor 'exotic'.*Q8_K"):
         model["exotic"]
     tq.save(tmp_path / "b.gguf", model)
     assert (tmp_path / "b.gguf").read_bytes() == source.read_bytes()
 
     source.write_bytes(
-        source.read_bytes().replace(struct.pack("<QI", 2, 16), struct.pack("<QI", 2, 999))
+        source.read_bytes().replace(struct.pack("<QI", 2, 15), struct.pack("<QI", 2, 999))
     )
     with pytest.raises(ValueError, match="GGML type 999"):
         tq.load(source)["exotic"]

@@ -11,6 +11,7 @@ from support import (
     ELEMENTS,
     EVERY_FORMAT,
     INT8_TOLERANCE,
+    IQ_TYPES,
     TOLERANCES,
     assert_close,
     assert_same,
@@ -57,6 +58,22 @@ def test_products_are_within_tolerance(name, activations):
         y = tq.matmul(x, w.T, activations=activations)
         assert y.dtype == np.float32
         assert_close(y, reference_product(x, w), tolerance_of(activations))
+    assert tq.explain(x, w.T, activations=activations).activations == (activations or "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "activations"),
+    [
+        *((name, "int8") for name in (*IQ_TYPES, "q1_0", "q2_0")),
+        *((name, None) for name in ("iq1_s", "iq2_xs", "iq3_s")),  # one of each code width
+    ],
+)
+def test_ggmls_narrowest_types(name, activations):
+    w = quantized(name, 150, 768)
+    for m in (1, 2, 7, *FUSED_AND_STAGED[1:]):
+        x = on_int8_grid(m, 768)
+        x[1:2] = 127 / 64 * np.sign(w[0].dequantize())  # the largest sums
+        assert_close(tq.matmul(x, w.T, activations=activations), reference_product(x, w))
     assert tq.explain(x, w.T, activations=activations).activations == (activations or "float32")
 
 

@@ -10,7 +10,10 @@ import tilequant as tq
 from support import quantized
 
 K = 256
-ZEROS = {"q4_0": 8, "q5_0": 16, "q3_k": 4, "q6_k": 32, "tq1_0": 1, "tq2_0": 1, "q2_0_t": 1}
+ZEROS = {"q4_0": 8, "q5_0": 16, "q3_k": 4, "q6_k": 32}
+ZEROS |= dict.fromkeys(["tq1_0", "tq2_0", "q2_0", "q2_0_t"], 1)
+UNITS = {"mxint8": 1 / 64, "iq3_s": 2}
+UNITS |= dict.fromkeys(["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s"], 1 / 4)
 SUBTRACTING = "q2_k", "q4_k", "q5_k"
 SMALL_FLOATS = {
     "e2m1": ml_dtypes.float4_e2m1fn,
@@ -29,7 +32,7 @@ def test_the_manuals_formula(name):
     if format.codebook:
         codes = np.take(format.codebook, codes)
     levels = codes.view(SMALL_FLOATS.get(format.value, codes.dtype)).astype(float)
-    levels = (levels - ZEROS.get(name, 0)) / (64 if name == "mxint8" else 1)
+    levels = (levels - ZEROS.get(name, 0)) * UNITS.get(name, 1)
 
     scales = scales if isinstance(scales, tuple) else (scales,)
     grids = [

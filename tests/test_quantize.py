@@ -8,6 +8,7 @@ import pytest
 import tilequant as tq
 from support import (
     BF16,
+    ENCODABLE,
     EVERY_FORMAT,
     STRIDES,
     assert_same,
@@ -19,12 +20,13 @@ from support import (
     weights,
 )
 
-every_format = pytest.mark.parametrize("name", EVERY_FORMAT)
+every_format = pytest.mark.parametrize("name", ENCODABLE)
 
 # One of each kind of search: signed, offset, nested, codebook, coarse scale, zero point, tile.
 SEARCHED = [
     "q4_0", "q5_0", "q4_1", "q8_0", "q2_0_t", "q4_k", "q3_k", "iq4_nl", "ggml_mxfp4", "ggml_nvfp4",
     "mxfp4", "nvfp4", "nf4", "int8", "u3-zero", "u6-zero-two-levels", "u2-zero-tile", "fp8_block",
+    "q1_0",
 ]  # fmt: skip
 UNCLIPPED = ["q4_0", "q4_1", "tq2_0", "q4_k", "q6_k", "iq4_nl", "ggml_mxfp4", "ggml_nvfp4", "mxfp4"]
 

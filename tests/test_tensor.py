@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from support import BF16, EVERY_FORMAT, assert_same, contents, gaussian, quantized, weights
+from support import (
+    BF16,
+    EVERY_FORMAT,
+    IQ_TYPES,
+    assert_same,
+    contents,
+    gaussian,
+    quantized,
+    weights,
+)
 
 # One for each way that scales are shared: by a block, a row, a tile or the tensor.
 KINDS = [
@@ -58,7 +67,10 @@ def test_a_tensor_holds_little_more_than_its_nbytes(name, request):
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert held <= (1.2 if name.endswith("_k") else 1.1) * w.nbytes
+    if name in IQ_TYPES:
+        assert 8 * held <= IQ_TYPES[name] * 1024 * 4096
+    else:
+        assert held <= (1.2 if name.endswith("_k") else 1.1) * w.nbytes
 
 
 def test_tensors_are_immutable():

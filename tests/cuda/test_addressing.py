@@ -8,6 +8,7 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, TOLERANCES, gaussian, ragged_columns, to_device
+from support import quantized_like
 
 pytestmark = pytest.mark.portable
 gpu = pytest.mark.gpu
@@ -87,7 +88,7 @@ def test_two_quantized_operands():
 @pytest.mark.parametrize("name", ALL_FORMATS)
 def test_across_the_blocks_in_every_format(name):
     format = ALL_FORMATS[name]
-    w = tq.quantize(gaussian(300, ragged_columns(format, 333)) * 0.05, format)
+    w = quantized_like(gaussian(300, ragged_columns(format, 333)) * 0.05, format)
     dtype = (HALF, BFLOAT16)[len(name) % 2]
     assert tq.explain(gaussian(20, 300, dtype=dtype), w.to("cuda")).kernel != "plain" or (
         tq.devices()[1].isa != "sm_90"

@@ -5,6 +5,7 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16
+from support import quantized_like
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.conv_windows import Convolution
@@ -26,6 +27,8 @@ CASES = [
     ("sm_90a", "q4_0", 4096, F16, "wgmma.mma_async"),
     ("sm_90a", "int8", 64, BFLOAT16, "wgmma.mma_async"),
     ("sm_90a", "q5_k", 64, F16, "cp.async.bulk.tensor"),
+    ("sm_90a", "iq1_s", 1, F16, "mma.sync.aligned.m16n8k16"),
+    ("sm_90a", "iq2_xs", 4096, BFLOAT16, "wgmma.mma_async"),
     ("sm_100a", "mxfp4", 1, F16, "cvt.rn.f16x2.e2m1x2"),
     ("sm_100a", "nf4", 64, BFLOAT16, "prmt.b32"),
     ("sm_120a", "nvfp4", 16, BFLOAT16, "cvt.rn.f16x2.e2m1x2"),
@@ -50,7 +53,7 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
     from tilequant_kernels.cuda.gemm.launch import kernel_of
 
     format = ALL_FORMATS[name]
-    w = tq.quantize(np.zeros((0, 4096), F32), format)
+    w = quantized_like(np.zeros((0, 4096), F32), format)
     plan = tq.explain(np.zeros((m, 4096), dtype), w.T, target=target)
     make, options = kernel_of(plan)
     text = compiled(make, plan.device.capability, *options)

@@ -9,6 +9,7 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS
+from support import IQ_TYPES
 from tilequant.layout import K, M, N
 from tilequant_kernels.cuda.gemm.configs import StageLayout
 from tilequant_kernels.cuda.gemm.planning import wgmma_tilings
@@ -98,7 +99,7 @@ def test_a_cluster_exchanges_its_sums_within_the_ring(name):
 def test_the_layout_adds_little_to_a_format(name):
     geometry = TileLayout.of(ALL_FORMATS[name].scheme)
     bits = geometry.bits + geometry.scale_words * 32 / 256
-    assert bits <= 1.1 * ALL_FORMATS[name].bits_per_weight
+    assert bits <= IQ_TYPES.get(name, 1.1 * ALL_FORMATS[name].bits_per_weight)
 
 
 @pytest.mark.parametrize(

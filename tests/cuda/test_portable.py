@@ -15,7 +15,7 @@ from gpu_support import (
     same_parts,
     to_device,
 )
-from support import CHECKPOINTS
+from support import CHECKPOINTS, IQ_TYPES, quantized_like
 from tilequant.interop.gpu_arrays import Library
 
 pytestmark = pytest.mark.portable
@@ -32,6 +32,9 @@ SIMULATED_FORMATS = [
     "q5_1",
     "q3_k",
     "nf4",
+    "q1_0",
+    "iq1_s",
+    "iq1_m",
 ]
 each_format = pytest.mark.parametrize(
     "format",
@@ -46,14 +49,15 @@ each_format = pytest.mark.parametrize(
 def test_moving_decoding_and_encoding_match_the_cpu(format):
     values = gaussian(19, ragged_columns(format, 141)).astype(BFLOAT16)  # bfloat16 makes ties
     values[3], values[4, 5:] = 0, 0
-    host = tq.quantize(values, format)
+    host = quantized_like(values, format)
     moved = host.to("cuda")
     assert moved.device == "cuda:0"
     assert same_parts(moved, host)
     np.testing.assert_array_equal(moved.dequantize().copy_to_host(), host.dequantize())
-    encoded = tq.quantize(to_device(values), format)
-    assert encoded.device == "cuda:0"
-    assert same_parts(encoded, host)
+    if format.name not in IQ_TYPES:
+        encoded = tq.quantize(to_device(values), format)
+        assert encoded.device == "cuda:0"
+        assert same_parts(encoded, host)
 
 
 @pytest.mark.gpu
@@ -70,7 +74,7 @@ def test_whole_aligned_slabs_encode_and_decode_as_on_the_cpu(name, dtype):
 
 @each_format
 def test_plain_product(format):
-    w = tq.quantize(gaussian(7, ragged_columns(format, 70)), format)
+    w = quantized_like(gaussian(7, ragged_columns(format, 70)), format)
     x, bias = gaussian(3, w.shape[1], seed=1), gaussian(7, seed=2)
     assert tq.explain(x, w.to("cuda").T).kernel == "plain"
     assert_product(tq.matmul(x, w.to("cuda").T, bias=bias), x, w, bias)

@@ -8,6 +8,7 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from random_products import KINDS, Case
+from support import quantized_like
 from tilequant.core.hardware import bind
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cuda.gemm import planning
@@ -24,7 +25,7 @@ each_kernel = pytest.mark.parametrize("m", [5, 13, 40])  # 13 may scale fragment
 @pytest.mark.parametrize("name", ALL_FORMATS)
 def test_every_format_at_a_ragged_shape(name, m, dtype):
     format = ALL_FORMATS[name]
-    w = tq.quantize(gaussian(555, ragged_columns(format, 1181)) * 0.05, format)
+    w = quantized_like(gaussian(555, ragged_columns(format, 1181)) * 0.05, format)
     x, bias = gaussian(m, w.shape[1], seed=1, dtype=dtype), gaussian(555, seed=2)
     assert tq.explain(x, w.to("cuda").T).kernel != "plain"
     assert_product(tq.matmul(x, w.to("cuda").T, bias=bias), x, w, bias)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilequant.core.facts import fact_for
 from tilequant.core.hardware import host
-from tilequant.create.quantize import quantize
+from tilequant.create.quantize import quantize, recipe_for
 from tilequant.ops.matmul import matmul
 
 from .output import print_json, print_table, progress
@@ -50,7 +50,10 @@ def _measure(
 def show_bench(names: Sequence[str], shape: Any, as_json: bool) -> None:
     if min(shape) < 1:
         raise ValueError(f"bench: N and K must be positive, but got {shape}.")
-    names, cpu = [fact_for("bench", name, shape).format.name for name in names], host()
+    formats = [fact_for("bench", name, shape).format for name in names]
+    for format in formats:
+        recipe_for(format, None)
+    names, cpu = [format.name for format in formats], host()
     with progress(1 + len(names) * (1 + len(ACTIVATIONS)), is_logged=True) as begin:
         results = list(_measure(names, shape, begin))
     if as_json:

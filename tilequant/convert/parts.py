@@ -24,7 +24,7 @@ class Parts(NamedTuple):
     codes         the tensor's shape. int8 for signed integers; otherwise uint8, a float's bits
     scales        one for each block, in the scale's own dtype, or as uint8 for ggml's scale
                   bytes. A format with several kinds has a tuple: its scales from fine to
-                  coarse, then any offsets likewise, or sums
+                  coarse, then any offsets likewise, or sums. IQ1 to IQ3 have float32 sub-scales
     zeros         uint8, one for each block, if the format has zero points
     tensor_scale  a float32, if the format has one; shape (..., 1) if joined rows differ in it
 
@@ -45,15 +45,22 @@ def pack_parts(
     given = host_arrays.as_numpy("from_parts", "codes", codes)
     fact = fact_for("from_parts", format, given.shape)
     format, flat = fact.format, given.reshape(fact.m, fact.k)
+    band_of = band_reader(
+        fact,
+        lambda rows: _as_codes("codes", format.scheme.field, 0, flat[rows]),
+        _listed_scales(format, scales, zeros, tensor_scale),
+    )
 
-    def codes_of(rows: slice) -> np.ndarray:
-        stored = _as_codes("codes", format.scheme.field, 0, flat[rows])
-        if format.layout and stored.max(initial=0) > format.layout.largest_code:
-            raise ValueError(f"from_parts: {format} has only codes 0 to 2, but got {stored.max()}.")
-        return stored
+    def storable_band_of(rows: slice) -> Band:
+        band = band_of(rows)
+        try:
+            if format.layout:
+                format.layout.require_held((band.codes, *band.scale_tensors))
+        except ValueError as error:
+            raise ValueError(f"from_parts: {format} {error}") from None
+        return band
 
-    scale_tensors = _listed_scales(format, scales, zeros, tensor_scale)
-    return packed(fact, "cpu", band_reader(fact, codes_of, scale_tensors))
+    return packed(fact, "cpu", storable_band_of)
 
 
 def band_reader(
@@ -129,8 +136,10 @@ def _number_of(field: Field) -> IntegerFormat | FloatFormat | None:
     return field.format if isinstance(field, Float | Fp8) else field.value_format
 
 
-def _as_codes(name: str, field: Field, zero_point: int, array: np.ndarray) -> np.ndarray:
+def _as_codes(name: str, field: Field, zero_point: float, array: np.ndarray) -> np.ndarray:
     number, mask = _number_of(field), (1 << field.bits) - 1
+    if zero_point % 1:
+        return _half_integer_codes(name, np.arange(mask + 1) - zero_point, array)
     is_integer = array.dtype.kind in "iu" or not array.size
     is_bits = is_integer and field.bits <= 8 and (name == "codes" or array.dtype == np.uint8)
     if isinstance(number, FloatFormat) and not is_bits:
@@ -144,6 +153,15 @@ def _as_codes(name: str, field: Field, zero_point: int, array: np.ndarray) -> np
             f"to {array.max()}. Give one unpacked code for each value."
         )
     return (array.astype(np.uint8) + np.uint8(zero_point)) & np.uint8(mask)
+
+
+def _half_integer_codes(name: str, numbers: np.ndarray, array: np.ndarray) -> np.ndarray:
+    if not (is_held := np.isin(array, numbers)).all():
+        raise ValueError(
+            f"from_parts: {name} must be {numbers[0]} to {numbers[-1]} in steps of 1, but holds "
+            f"{array[~is_held][0]}."
+        )
+    return numbers.searchsorted(array)
 
 
 def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray:
@@ -172,7 +190,7 @@ def _not_held(name: str, number: FloatFormat, value: np.generic) -> ValueError:
     )
 
 
-def as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
+def as_numbers(field: Field, zero_point: float, codes: np.ndarray) -> np.ndarray:
     """Unsigned codes, in the types that `Parts` gives them."""
     number = _number_of(field)
     if isinstance(field, Float | Fp8):
@@ -180,6 +198,8 @@ def as_numbers(field: Field, zero_point: int, codes: np.ndarray) -> np.ndarray:
         return codes if field.format in HALVED else codes.view(field.format.dtype)
     if isinstance(number, IntegerFormat):
         return (codes << 8 - field.bits).view(np.int8) >> 8 - field.bits
+    if zero_point % 1:
+        return codes - np.float32(zero_point)
     return codes.view(np.int8) - np.int8(zero_point) if zero_point else codes
 
 

@@ -70,7 +70,7 @@ class Format:
     name: str = field(compare=False)
     scheme: Scheme = field(hash=False)  # what kernels see
     layout: BlockLayout | None = field(hash=False)  # the bytes of an interleaved block
-    recipe: Recipe = field(hash=False)  # the owner's encoder
+    recipe: Recipe | None = field(hash=False)  # the owner's encoder, if we have it
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from tilequant_kernels.layout.fields import Field, Float, Fp8, Index, Quant
 from tilequant_kernels.layout.numbers import E2M1, F16, HALVED_UE4M3, HALVED_UE8M0, Q8F
 
 from .format import Format
+from .iq_presets import IQ_FORMATS
 
 # fmt: off
 NF4_LEVELS = (
@@ -211,6 +212,22 @@ _GGML = (
         recipe=Recipe("peak", 1, "away"),
     ),
     _interleaved(
+        "q1_0",
+        (128, 18),
+        (Index(1), (Bits(2, 1),)),
+        _f16("scale", 128, at=0),
+        codebook=(-1, 1),
+        recipe=Recipe("mean", 1, "sign"),
+    ),
+    _interleaved(
+        "q2_0",
+        (64, 18),
+        (Index(2), (Bits(2, 2),)),
+        _f16("scale", 64, at=0),
+        zero_point=1,
+        recipe=Recipe("peak", 1, "away"),
+    ),
+    _interleaved(
         "ggml_mxfp4",
         (32, 17),
         (Quant(E2M1), _split_nibbles(at=1)),
@@ -255,14 +272,15 @@ _OTHERS = (
 )
 
 FORMATS: Mapping[str, Format] = MappingProxyType(
-    {format.name: format for format in (*_GGML, *_OTHERS)}
+    {format.name: format for format in (*_GGML, *IQ_FORMATS, *_OTHERS)}
 )
 
 
 # Where rows are not whole blocks: the 32-wide types that llama.cpp puts in their place.
 _NARROWER = {
     "q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0",
-    "iq4_xs": "iq4_nl", "tq1_0": "q4_0", "tq2_0": "q4_0", "ggml_nvfp4": "ggml_mxfp4",
+    "iq4_xs": "iq4_nl", "tq1_0": "q4_0", "tq2_0": "q4_0", "q2_0": "q4_0",
+    "ggml_nvfp4": "ggml_mxfp4",
 }  # fmt: skip
 
 

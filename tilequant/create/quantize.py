@@ -72,6 +72,12 @@ def _encoded(
 
 
 def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Recipe:
+    if format.recipe is None:
+        raise ValueError(
+            f"quantize: {format} can be loaded, multiplied and saved, but has no encoder here. "
+            f"Use {'q3_k' if format.bits_per_weight > 3 else 'q2_k'} instead, or make the file "
+            "with llama.cpp's llama-quantize."
+        )
     methods = [None, "up", *MX_RULES * recipes.has_power_scales(format.scheme), "search"]
     if not isinstance(method, str | None) or method not in methods:
         raise ValueError(

@@ -18,14 +18,16 @@ from .entries import Entry, Opaque, Packed, type_name
 
 CONTAINER = "GGUF"
 TYPES = {
-    0: "float32", 1: "float16", 30: "bfloat16", 28: "float64",
+    0: "float32", 1: "float16", 30: "bfloat16", 28: "float64", 43: "float8_e4m3fn",
     24: "int8", 25: "int16", 26: "int32", 27: "int64",
     2: "q4_0", 3: "q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 9: "q8_1",
     10: "q2_k", 11: "q3_k", 12: "q4_k", 13: "q5_k", 14: "q6_k", 20: "iq4_nl", 23: "iq4_xs",
-    34: "tq1_0", 35: "tq2_0", 39: "ggml_mxfp4", 40: "ggml_nvfp4",
+    19: "iq1_s", 29: "iq1_m", 16: "iq2_xxs", 17: "iq2_xs", 22: "iq2_s", 18: "iq3_xxs", 21: "iq3_s",
+    34: "tq1_0", 35: "tq2_0", 39: "ggml_mxfp4", 40: "ggml_nvfp4", 41: "q1_0", 42: "q2_0",
 }  # fmt: skip
 _IDS = {name: number for number, name in TYPES.items()}
-_PLAIN = {0, 1, 30, 28, 24, 25, 26, 27}
+_PLAIN = {0, 1, 30, 28, 43, 24, 25, 26, 27}
+_FP8 = TYPES[43]
 _TWINS = {"mxfp4": "ggml_mxfp4", "nvfp4": "ggml_nvfp4"}  # the same codes and scales, interleaved
 _FIRST_NAN = {"mxfp4": 0xFF, "nvfp4": 0x7F}  # among scale bytes; ggml reads these as numbers
 
@@ -65,32 +67,45 @@ def entry_from(number: int, shape: tuple[int, ...], data: np.ndarray) -> Entry:
 
 
 def scale_name(name: str) -> str:
-    """Of the tensor in which llama.cpp keeps NVFP4's scale for each matrix."""
+    """Of the tensor in which llama.cpp keeps an NVFP4 or FP8 scale for each matrix."""
     return f"{name.removesuffix('.weight')}.scale"
 
 
+def needs_scale_tensor(format: Format) -> bool:
+    return format.name == "nvfp4" or _is_scaled_fp8(format)
+
+
+def _is_scaled_fp8(format: Format) -> bool:
+    return format.scheme == FORMATS["fp8_e4m3"].scheme
+
+
 def join_tensor_scales(entries: dict[str, Entry]) -> None:
-    """Makes one `nvfp4` tensor of each pair of blocks and scale."""
+    """Makes one `nvfp4` or `fp8_e4m3` tensor of each pair of codes and scale."""
     for name, entry in list(entries.items()):
-        if not isinstance(entry, Packed) or type_name(entry) != "ggml_nvfp4":
+        if type_name(entry) not in ("ggml_nvfp4", _FP8) or not entry.shape:
             continue
         if not isinstance(scales := entries.get(scale_name(name)), np.ndarray):
             continue
-        if scales.dtype == np.float32 and scales.size in (1, entry.fact.num_groups):
+        if scales.dtype == np.float32 and scales.size in (1, prod(entry.shape[:-2])):
             entries[name] = _with_tensor_scales(entry, scales.reshape(-1))
             del entries[scale_name(name)]
 
 
-def _with_tensor_scales(blocks: Packed, scales: np.ndarray) -> Packed:
-    fact = blocks.fact
+def _with_tensor_scales(unscaled: Entry, scales: np.ndarray) -> Packed:
+    fact = BlockQuantFact("nvfp4" if isinstance(unscaled, Packed) else "fp8_e4m3", unscaled.shape)
 
     def band_of(rows: slice) -> Band:
-        codes, (ggml_bytes,) = blocks.band_of(rows)
-        e4m3 = np.where(ggml_bytes == 0x7F, 0, ggml_bytes & 0x7F)  # as ggml reads them
         matrices = np.arange(rows.start, rows.stop) * len(scales) // fact.m
-        return Band(codes, (e4m3, scales.view(np.uint32)[matrices, None]))
+        of_rows = scales.view(np.uint32)[matrices, None]
+        if not isinstance(unscaled, Packed):
+            return Band(
+                np.asarray(unscaled).view(np.uint8).reshape(fact.m, fact.k)[rows], (of_rows,)
+            )
+        codes, (ggml_bytes,) = unscaled.band_of(rows)
+        e4m3 = np.where(ggml_bytes == 0x7F, 0, ggml_bytes & 0x7F)  # as ggml reads them
+        return Band(codes, (e4m3, of_rows))
 
-    return Packed(BlockQuantFact("nvfp4", fact.shape), band_of)
+    return Packed(fact, band_of)
 
 
 class Stored(NamedTuple):
@@ -112,34 +127,51 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     kind = type_name(entry)
     if isinstance(entry, np.ndarray) and kind in _IDS:
         return [Stored(name, _IDS[kind], entry.shape, entry.nbytes, chunks(entry))]
-    if isinstance(entry, np.ndarray) or _TWINS.get(kind, kind) not in _IDS:
+    if isinstance(entry, np.ndarray) or not (
+        _TWINS.get(kind, kind) in _IDS or _is_scaled_fp8(entry.fact.format)
+    ):
         raise ValueError(f"GGUF has no type for {kind}. Save it as .safetensors.")
     if entry.axes or entry.order is not None:
         raise ValueError("GGUF cannot hold a transposed or reordered tensor. Use .safetensors.")
-    fact = BlockQuantFact(_TWINS.get(kind, kind), entry.shape)
+    bands = (band for _, band in entry.bands())
+    if not needs_scale_tensor(entry.fact.format):
+        return [_of_bands(name, entry.fact, bands)]
     scales = np.ones(prod(entry.shape[:-2]), np.float32)
-    bands = _as_twin(entry, scales) if kind in _TWINS else (band for _, band in entry.bands())
-    data = (blocks_of(fact.format, band) for band in bands)
-    stored = [Stored(name, _IDS[fact.format.name], fact.shape, fact.nbytes, data)]
-    if kind == "nvfp4":
-        stored.append(
-            Stored(scale_name(name), _IDS["float32"], scales.shape, scales.nbytes, [scales])
-        )
-    return stored
+    return [
+        _of_bands(name, entry.fact, _moving_scales_to(scales, entry)),
+        Stored(scale_name(name), _IDS["float32"], scales.shape, scales.nbytes, [scales]),
+    ]
 
 
-def _as_twin(entry: Packed, tensor_scales: np.ndarray) -> Iterator[Band]:
-    """Fills in each matrix's tensor scale as it goes."""
-    name, height = type_name(entry), entry.fact.m // max(1, entry.fact.num_groups)
-    for rows, (codes, (scales, *outer)) in entry.bands():
-        is_held = scales.max(initial=0) < _FIRST_NAN[name]
-        for of_rows in outer:
-            matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
-            tensor_scales.view(np.uint32)[matrix[row == 0]] = of_rows[row == 0, 0]
-            is_held &= (tensor_scales.view(np.uint32)[matrix] == of_rows[:, 0]).all()
-        if not is_held:
+def _of_bands(name: str, fact: BlockQuantFact, bands: Iterator[Band]) -> Stored:
+    if _is_scaled_fp8(fact.format):
+        codes = (np.ascontiguousarray(band.codes) for band in bands)
+        return Stored(name, _IDS[_FP8], fact.shape, fact.m * fact.k, codes)
+    if fact.format.name in _TWINS:
+        bands = _readable_by_ggml(bands, fact.format.name)
+    stored = BlockQuantFact(as_stored(fact.format), fact.shape)
+    data = (blocks_of(stored.format, band) for band in bands)
+    return Stored(name, _IDS[stored.format.name], stored.shape, stored.nbytes, data)
+
+
+def _moving_scales_to(tensor_scales: np.ndarray, entry: Packed) -> Iterator[Band]:
+    """The bands without their last scales, which fill in `tensor_scales` as they go."""
+    bits, height = tensor_scales.view(np.uint32), entry.fact.m // max(1, entry.fact.num_groups)
+    for rows, (codes, (*inner, of_rows)) in entry.bands():
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), height)
+        bits[matrix[row == 0]] = of_rows[row == 0, 0]
+        if (bits[matrix] != of_rows[:, 0]).any():
             raise ValueError(
-                f"GGUF's {name} has no NaN or negative scales, nor tensor scales that differ "
-                "within a matrix. Save it as .safetensors."
+                f"GGUF has one scale for each matrix, but this {type_name(entry)} has scales that "
+                "differ within a matrix. Save it as .safetensors."
             )
-        yield Band(codes, (scales,))
+        yield Band(codes, tuple(inner))
+
+
+def _readable_by_ggml(bands: Iterator[Band], name: str) -> Iterator[Band]:
+    for band in bands:
+        if band.scale_tensors[0].max(initial=0) >= _FIRST_NAN[name]:
+            raise ValueError(
+                f"GGUF's {name} has no NaN or negative scales. Save it as .safetensors."
+            )
+        yield band

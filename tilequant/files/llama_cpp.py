@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from .entries import Entry, Packed, listed, type_name
+from .entries import Entry, Packed, listed
+from .gguf_tensors import needs_scale_tensor
 
 # `general.file_type` for a file that is mostly of one format: `llama_ftype` in llama.h.
 FILE_TYPES = {
@@ -120,7 +121,7 @@ def objections(entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> Ite
     packed = {name: entry for name, entry in entries.items() if isinstance(entry, Packed)}
     if floats := [name for name in packed if _needs_floats(name) or _is_elementwise(name)]:
         yield f"llama.cpp may abort, since it expects floats in {listed(floats)}."
-    scaled = [name for name in packed if type_name(packed[name]) == "nvfp4"]
+    scaled = [name for name in packed if needs_scale_tensor(packed[name].fact.format)]
     if unread := [name for name in scaled if not reads_scale_of(name)]:
         yield (
             f"llama.cpp may refuse it, since it reads no tensor scale for {listed(unread)}. Use "

@@ -26,9 +26,9 @@ def save(
 ) -> None:
     """Write quantized tensors and plain arrays, by name, to a .gguf or .safetensors file.
 
-    GGUF takes the GGML formats, `mxfp4` and `nvfp4`; safetensors takes every format. Nothing is
-    rounded. The file is replaced only once the new one is whole and `load` can open it, so it may
-    be the one being read.
+    GGUF takes the GGML formats, `mxfp4`, `nvfp4`, and E4M3 with one scale for each matrix;
+    safetensors takes every format. Nothing is rounded. The file is replaced only once the new one
+    is whole and `load` can open it, so it may be the one being read.
 
     tensors   a lazy mapping is asked for each tensor twice, and holds one at a time
     metadata  text, numbers and lists. By default, what `load` returned keeps its own.

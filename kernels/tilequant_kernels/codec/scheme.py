@@ -30,7 +30,7 @@ class ScaleTensor:
     role: Role
     field: Field
     block: int | None
-    zero_point: int = 0
+    zero_point: float = 0
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+
+from tilequant_kernels.jit.lock_free import cached_property
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,41 @@ class Bits:
             held |= ((part >> self.low) & (1 << self.width) - 1).astype(np.uint8) << bit
 
 
+class WordBits(NamedTuple):
+    """`width` bits of successive numbers, from bit `low` of each, in fields that may cross bytes.
+
+    Little-endian words of `size` bytes start at byte `at`, and follow every `stride` bytes. Each
+    has `per_word` fields, the first at bit `shift` and the others every `pitch` bits. Without a
+    stride or a pitch there are no gaps.
+    """
+
+    at: int
+    size: int
+    width: int
+    per_word: int = 1
+    shift: int = 0
+    low: int = 0
+    stride: int | None = None
+    pitch: int | None = None
+
+    def _slots(self, numbers: np.ndarray, blocks: np.ndarray) -> Iterator[tuple]:
+        """For each field of a word: its numbers, their words, and its lowest bit."""
+        step, count = (self.stride or self.size) // self.size, numbers.shape[1] // self.per_word
+        span = blocks[:, self.at :][:, : ((count - 1) * step + 1) * self.size]
+        words = span.view(f"<u{self.size}")[:, ::step]
+        for slot in range(self.per_word):
+            bit = self.shift + slot * (self.pitch or self.width)
+            yield numbers[:, slot :: self.per_word], words, bit
+
+    def read(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        for part, words, bit in self._slots(numbers, blocks):
+            part |= ((words >> bit) & (1 << self.width) - 1).astype(part.dtype) << self.low
+
+    def write(self, blocks: np.ndarray, numbers: np.ndarray) -> None:
+        for part, words, bit in self._slots(numbers, blocks):
+            words |= ((part >> self.low) & (1 << self.width) - 1).astype(words.dtype) << bit
+
+
 @dataclass(frozen=True)
 class Trits:
     """`run` bytes, each a base-3 fraction of 256. Digit `d` of byte `j` is number `d*run + j`."""
@@ -64,7 +102,7 @@ class Trits:
         blocks[:, self.at :][:, : self.run] = (fraction * 256 + 242) // 243
 
 
-Place = tuple[Bits | Trits, ...]  # all the bits of the codes, or of one grid
+Place = tuple[Bits | WordBits | Trits, ...]  # all the bits of the codes, or of one grid
 
 
 def half(at: int) -> Place:
@@ -85,7 +123,9 @@ class BlockLayout:
     places: tuple[Place, ...]
     counts: tuple[int, ...]
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def _checked_places(self) -> tuple[Place, ...]:
+        """Checked at the first use, since checking every format would slow the import."""
         claims = np.zeros((self.nbytes, 8), int)
         for place, count in zip(self.places, self.counts, strict=True):
             for piece in place:
@@ -97,17 +137,21 @@ class BlockLayout:
                 claims += np.unpackbits(block.T, axis=1)
         if faulty := np.flatnonzero((claims != 1).any(axis=1)).tolist():
             raise ValueError(f"Bytes {faulty} of the block have bits claimed twice, or never.")
+        return self.places
 
-    @property
-    def largest_code(self) -> int:
-        codes = self.places[0]
-        return (1 << sum(piece.width for piece in codes if isinstance(piece, Bits))) - 1 or 2
+    def require_held(self, arrays: Sequence[np.ndarray]) -> None:
+        """Refuse numbers that fit their fields, but that `join` could not store.
+
+        The message is worded to follow the format's name.
+        """
+        if isinstance(self.places[0][0], Trits) and (largest := arrays[0].max(initial=0)) > 2:
+            raise ValueError(f"has only codes 0 to 2, but got {largest}.")
 
     def split(self, rows: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
         """uint8 [rows, blocks * nbytes] to the codes and the grids, each [rows, its width]."""
         blocks, across = rows.reshape(-1, self.nbytes), rows.shape[1] // self.nbytes
         arrays = []
-        for place, count, dtype in zip(self.places, self.counts, dtypes, strict=True):
+        for place, count, dtype in zip(self._checked_places, self.counts, dtypes, strict=True):
             numbers = np.zeros((len(blocks), count), dtype)
             for piece in place:
                 piece.read(blocks, numbers)
@@ -116,9 +160,9 @@ class BlockLayout:
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The inverse of `split`."""
-        rows, across = len(arrays[0]), arrays[0].shape[1] // self.values
+        rows, across = len(arrays[0]), arrays[0].shape[1] // self.counts[0]
         blocks = np.zeros((rows * across, self.nbytes), np.uint8)
-        for place, count, numbers in zip(self.places, self.counts, arrays, strict=True):
+        for place, count, numbers in zip(self._checked_places, self.counts, arrays, strict=True):
             for piece in place:
                 piece.write(blocks, numbers.reshape(-1, count))
         return blocks.reshape(rows, across * self.nbytes)

@@ -13,7 +13,7 @@ Rule = Literal[
     "up", "nearest", "floor", "even", "ceil",
     "log2", "half up", "peak", "signed peak", "mean", "span",
 ]  # fmt: skip
-Ties = Literal["even", "up", "away", "inward"]
+Ties = Literal["even", "up", "away", "inward", "sign"]
 
 MX_RULES = ("floor", "even", "ceil")
 QUICK, THOROUGH = 1, 3  # search efforts: the candidates tried grow in proportion
@@ -24,7 +24,8 @@ class Recipe:
     """`rule` names a function of `rules.py`, and `divisor` is the level that it aims at.
 
     ties      where a value halfway between two levels goes. Under "up" and "away", values are
-              rounded against the scale before it is stored, as ggml and tract do.
+              rounded against the scale before it is stored, as ggml and tract do. "sign" is
+              for one bit, and gives both zeros the upper level.
     efforts   the searches that then improve on the rule's scales, in order
     """
 

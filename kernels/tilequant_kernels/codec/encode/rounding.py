@@ -159,7 +159,10 @@ def owner_rounder(scheme: Scheme, ties: Ties, ops: Ops) -> Callable[..., Lanes]:
             code += above(size, midpoint * factor, one, zero)
         return truncate(above(factor, zero, code, zero))
 
-    return ops.jit({"up": up, "away": away, "inward": inward}[ties])
+    def sign(x: Lanes, factor: Lanes, origin: Lanes) -> Lanes:
+        return truncate(above(zero, x, zero, one))
+
+    return ops.jit({"up": up, "away": away, "inward": inward, "sign": sign}[ties])
 
 
 class ScaleCoder(NamedTuple):

@@ -113,7 +113,7 @@ class Nested:
 
     def _sub_putter(self, scales: ScaleTensor, position: int) -> Callable[[Block, Float], None]:
         put = self.cells.put(position)
-        zero_point = scales.zero_point
+        zero_point = int(scales.zero_point)
         mask = (1 << scales.field.bits) - 1
         return inline(lambda block, number: put(block, int(number) + zero_point & mask))
 
