@@ -7,7 +7,7 @@ import numpy as np
 from numba.types import float32, int32, uint8
 
 import tilequant as tq
-from tilequant_kernels.cpu.intrinsics.isa import ByteLevels, Dot
+from tilequant_kernels.cpu.intrinsics.isa import Dot
 from tilequant_kernels.cpu.intrinsics.isa_ops import byte_dot
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
@@ -45,7 +45,7 @@ def _read(_: str) -> Task:
 def _multiply(activations: str, _: str) -> Task:
     isa, scheme = host_isa(), tq.FORMATS["q4_0"].scheme
     is_float, lanes = activations == "float32", isa.nr
-    dot4 = byte_dot(isa, Dot.of(isa, scheme, ByteLevels.of(scheme, scheme.field)).kind)[0]
+    dot4 = byte_dot(isa, Dot.of(isa, scheme).kind)[0]
     Sums = Vec(float32 if is_float else int32, lanes, getattr(isa, activations).staged)
     Line, line_bytes = Vec(float32, lanes) if is_float else Vec(uint8, 4 * lanes), 4 * lanes
     if is_float:

@@ -10,6 +10,7 @@ from numba import cuda
 
 import tilequant as tq
 from graphs import Replay, copies
+from tilequant.layout import Device
 from tilequant_kernels.cuda.intrinsics.instructions import STREAMED, words_loader
 from tilequant_kernels.cuda.intrinsics.portable import pdl_waiter, registers, store
 from tilequant_kernels.cuda.runtime.current import runtime
@@ -26,9 +27,9 @@ class _Job(NamedTuple):
     nbytes: int
 
 
-def _read(capability: int, _: str) -> Kernel:
+def _read(gpu: Device, _: str) -> Kernel:
     """Like the products, it may start reading while the kernel before it ends."""
-    load, pdl_wait = words_loader(STREAMED, 4, _THREADS), pdl_waiter(capability)
+    load, pdl_wait = words_loader(STREAMED, 4, _THREADS), pdl_waiter(gpu)
     blank = ((np.uint32(0),) * 4,) * _LOADS
 
     def kernel(job: _Job) -> None:
@@ -43,7 +44,7 @@ def _read(capability: int, _: str) -> Kernel:
         if joined == 0x12345678:
             store(np.uint32(joined), job.source)
 
-    return Kernel(kernel, _Job(0, 0), _THREADS, resident=8, uses_pdl=capability >= 90)
+    return Kernel(kernel, _Job(0, 0), _THREADS, occupancy=8, uses_pdl=gpu.capability >= 90)
 
 
 def reading(nbytes: int) -> list:

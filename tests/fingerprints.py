@@ -21,7 +21,7 @@ from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cpu import resample as cpu_resample
 from tilequant_kernels.cpu.gemm import conv, loops, pack_x
 from tilequant_kernels.cpu.gemm.params import NO_GEMM_PARAMS
-from tilequant_kernels.cpu.intrinsics.isa import ISAS, ByteLevels, Dot
+from tilequant_kernels.cpu.intrinsics.isa import ISAS, Dot
 from tilequant_kernels.cpu.intrinsics.njit import optimized
 from tilequant_kernels.cpu.quantize import blocks
 from tilequant_kernels.cpu.quantize import encode as cpu_encode
@@ -87,7 +87,7 @@ def cases(table):
 
 
 def ptx_of(make, capability, *options):
-    return build.to_ptx(make(capability, *options), capability)
+    return build.to_ptx(make(cuda_device(capability, 132), *options), capability)
 
 
 def cuda_gemm(capability, name, problem, dtype, variant=None):
@@ -141,7 +141,7 @@ def cpu_listings() -> Listings:
         yield f"gemm {target} {name} {x_type}", partial(assembly_of, *job)
     isa, format = ISAS["avx2"], FORMATS["q4_k"]
     scheme, nvfp4 = format.scheme, FORMATS["nvfp4"]
-    dot = Dot.of(isa, scheme, ByteLevels.of(scheme, scheme.field))
+    dot = Dot.of(isa, scheme)
     x_blocks = pack_x.XBlock.of(scheme, dot), pack_x.XBlock.of(scheme, None)
     operands = nvfp4.scheme, nvfp4.scheme.field, isa
     others = {

@@ -41,7 +41,7 @@ def any_codes(name, n, k):
     grid = format._scales_shape((n, k))
     return tq.from_parts(
         format,
-        codes.astype(int) - format.scheme.sign_bit if format.value[0] == "q" else codes,
+        codes.astype(int) - format.scheme.codes().sign_bit if format.value[0] == "q" else codes,
         2.0 ** random.integers(-2, 3, grid),
         zeros=random.integers(0, 256, grid) if format.zero_point else None,
         tensor_scale=0.3 if format.tensor_scale else None,

@@ -96,7 +96,9 @@ def test_truncated_files_are_rebuilt(cache):
 
 def test_an_edited_decoder_takes_effect(cache, tmp_path):
     package = Path(tilequant_kernels.__file__).parent
-    decoders = shutil.copytree(package, tmp_path / "edited" / package.name) / "codec/decoders.py"
+    decoders = (
+        shutil.copytree(package, tmp_path / "edited" / package.name) / "codec/decoders/integers.py"
+    )
     source, line = decoders.read_text(), "return to_float(code ^ sign) - excess"
     assert line in source
     decoders.write_text(source.replace(line, f"{line} - excess"))

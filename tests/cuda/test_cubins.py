@@ -41,7 +41,7 @@ CASES = [
 def compiled(make, capability, *options):
     from tilequant_kernels.cuda.runtime import build
 
-    text = build.to_ptx(make(capability, *options), capability)
+    text = build.to_ptx(make(cuda_device(capability, 1), *options), capability)
     code, log = build.assemble(text, capability)
     assert code.startswith(b"\x7fELF")
     assert "Performance Loss" not in log  # wgmmas run one at a time, or registers not borrowed
@@ -73,7 +73,7 @@ def test_a_new_m_in_the_same_tiles_never_recompiles(monkeypatch, rows):
 
     def cubin_for(m):
         make, options = kernel_of(tq.explain(np.zeros((m, 1024), F16), w.T, target="sm_90"))
-        return build.cubin(make, 90, *options)
+        return build.cubin(make, cuda_device(90, 1), *options)
 
     first = cubin_for(rows[0])
     monkeypatch.setattr(build, "to_ptx", lambda *_: pytest.fail("It compiled again."))

@@ -1,4 +1,4 @@
-"""A scheme's formula as device functions, for any back end that can fetch a grid's code."""
+"""A scheme's formula as device functions, for any back end that can fetch a scale's code."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,8 @@ import numpy as np
 
 from tilequant_kernels.layout.fields import Field
 
-from .decoders import Decoder, Lanes, Ops, decoder
+from .decoders import decoder, level_decoder
+from .decoders.ops import Lanes, Ops
 from .scheme import Role, Scheme
 from .strands import Cursor
 
@@ -15,10 +16,11 @@ Reader = Callable[[Cursor], Lanes]
 
 
 class ScaleReaders(NamedTuple):
-    """Functions of a cursor that points at one span of columns. Outer scales are left out.
+    """Functions of a cursor that points at one group of columns. Channel scales are left out.
 
-    scale, zero, offset  as `Scheme` defines them, with the offset's sign applied
-    shift(cursor, scale) what remains of a value once `(level - implicit_zero) * scale` is taken
+    scale, zero, offset   as `Scheme` defines them, with the offset's sign applied
+    shift(cursor, scale)  the zero point and the offset as one addend, so that
+                          `value = (level - implicit_zero) * scale + shift`
     """
 
     scale: Reader
@@ -27,18 +29,13 @@ class ScaleReaders(NamedTuple):
     shift: Callable[[Cursor, Lanes], Lanes]
 
 
-def level_decoder(scheme: Scheme, field: Field, ops: Ops) -> Decoder:
-    """Code to level, divided by `field.lift`."""
-    return decoder(field, ops) if scheme.codebook is None else ops.table(scheme.levels)
-
-
 def scale_readers(scheme: Scheme, fetch: Callable[[int], Reader], ops: Ops) -> ScaleReaders:
-    """`fetch(slot)` makes the reader of the raw code in grid `scheme.group_scales[slot]`."""
+    """`fetch(slot)` makes the reader of the raw code in tensor `scheme.group_scales[slot]`."""
+    loaded = [scheme.scale_tensors[position] for position in scheme.group_scales]
 
     def number(slot: int) -> Reader:
-        scales = scheme.scale_tensors[scheme.group_scales[slot]]
-        code, decode = fetch(slot), decoder(scales.field, ops)
-        zero_point = np.float32(scales.zero_point)
+        code, decode = fetch(slot), decoder(loaded[slot].field, ops)
+        zero_point = np.float32(loaded[slot].zero_point)
         return ops.jit(lambda cursor: decode(code(cursor)) - zero_point)
 
     def times(left: Reader, right: Reader) -> Reader:
@@ -49,11 +46,7 @@ def scale_readers(scheme: Scheme, fetch: Callable[[int], Reader], ops: Ops) -> S
         return ops.jit(lambda cursor: rounded)
 
     def product(role: Role, absent: float, sign: int = 1) -> Reader:
-        slots = [
-            slot
-            for slot, at in enumerate(scheme.group_scales)
-            if scheme.scale_tensors[at].role == role
-        ]
+        slots = [slot for slot, scales in enumerate(loaded) if scales.role == role]
         result, *rest = [number(slot) for slot in slots] or [constant(absent)]
         for factor in rest + [constant(sign)] * (sign != 1):
             result = times(result, factor)
@@ -71,15 +64,14 @@ def scale_readers(scheme: Scheme, fetch: Callable[[int], Reader], ops: Ops) -> S
     return ScaleReaders(scale, zero, offset, shift)
 
 
-def value_decoder(scheme: Scheme, field: Field, terms: ScaleReaders, ops: Ops) -> Callable:
-    """Make `value(code, cursor, channel_scale)`, which rounds in the order the owners do."""
-    level, (scale, zero, offset, _) = level_decoder(scheme, field, ops), terms
+def value_decoder(scheme: Scheme, field: Field, readers: ScaleReaders, ops: Ops) -> Callable:
+    """Make `value(code, cursor, channel_scale)`. It rounds in the order of the formats' owners."""
+    level, (scale, zero, offset, _) = level_decoder(scheme.codes(field), ops), readers
     unit = np.float32(scheme.unit * field.lift)
 
     @ops.jit
     def value(code: Lanes, cursor: Cursor, channel_scale: Lanes) -> Lanes:
-        return (level(code) - zero(cursor)) * unit * (scale(cursor) * channel_scale) + offset(
-            cursor
-        )
+        centred = (level(code) - zero(cursor)) * unit
+        return centred * (scale(cursor) * channel_scale) + offset(cursor)
 
     return value

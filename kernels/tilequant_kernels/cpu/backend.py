@@ -8,5 +8,5 @@ from .storage.matrix import HostMatrix
 
 def bind(matrix: HostMatrix, plan: Plan) -> HostProduct | HostConvolution:
     product = (HostConvolution if plan.problem.convolution else HostProduct)(matrix.packed, plan)
-    product.memory = matrix.memory
+    product.memory = matrix.buffers
     return product

@@ -22,7 +22,7 @@ from tilequant_kernels.planning.resample import (
 THREADS = 128
 
 
-def resample_values(capability: int) -> Kernel:
+def resample_values(gpu: Device) -> Kernel:
     place_of, corner_of = corner_finder(device)
 
     def kernel(params: Resampling) -> None:

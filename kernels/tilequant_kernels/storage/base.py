@@ -1,7 +1,7 @@
-"""What the back ends have in common: a matrix is held once, in its device's kernel layout.
+"""What the back ends have in common: a matrix is held once, in its device's packed layout.
 
-It goes in and comes out in bands of rows, one code to a byte. Bands are the only meeting
-point of layouts, so encoders, files and devices add up rather than multiply.
+It goes in and comes out in bands: a few rows, unpacked to one code for each byte. Encoders, files
+and devices meet only in bands, so each needs one converter, not one for every other.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from tilequant_kernels.layout.fields import Float, Fp8, Quant
 from tilequant_kernels.layout.numbers import E4M3, F32
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
-_TAME_SCALE = 2.0**16  # no narrower field's scales are worth surveying
+_TAME_SCALE = 2.0**16  # scales up to here overflow nothing, so float16's need no scan
 
 
 class Band(NamedTuple):
     """Some rows of a matrix.
 
-    codes  uint8 [rows, columns]
-    grids  the codes of each of the scheme's grids, unsigned [rows, grid width]
+    codes          uint8 [rows, columns]
+    scale_tensors  the codes of each of the scheme's scale tensors, unsigned [rows, its width]
     """
 
     codes: np.ndarray
@@ -61,12 +61,12 @@ def channel_scale_product(scheme: Scheme, scale_tensors: tuple[np.ndarray, ...])
 
 
 class RangeFlags(NamedTuple):
-    """What in a matrix's data would make a shortcut wrong."""
+    """What in a matrix's data would make a fast path wrong. The dispatcher reads these."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
-    largest_scale: float = _TAME_SCALE  # on the CPU: times a lift or an int8 sum, it may overflow
-    non_finite: bool = False  # on a GPU: zeros in `x` could not hide a neighbouring weight
-    extreme: bool = False  # on a GPU: too large or small for a chunk's scale to bring to 8 bits
+    largest_scale: float = _TAME_SCALE  # CPU: times a lift or an int8 sum, it may overflow
+    non_finite: bool = False  # GPU: a weight read past the sum's range is not cancelled by a zero
+    extreme: bool = False  # GPU: too large or small for any prescale to bring into FP8's range
 
     def including(self, scheme: Scheme, band: Band) -> RangeFlags:
         nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.codec.decoders import Lanes, Ops, decoder
+from tilequant_kernels.codec.decoders import decoder
+from tilequant_kernels.codec.decoders.ops import Lanes, Ops
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.unroll import unroll
@@ -40,7 +41,7 @@ def clamper(reach: Reach, ops: Ops) -> Callable[[Lanes], Lanes]:
 def nearest(scheme: Scheme, ops: Ops) -> Rounder:
     if scheme.codebook is not None:
         return _in_codebook(scheme.levels, ops)
-    if not scheme.has_integer_codes:
+    if not scheme.codes().are_integers:
         number = scheme.field.value_format
         assert isinstance(number, FloatFormat)
         return _to_small_float(number, ops)

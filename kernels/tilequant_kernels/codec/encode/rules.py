@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.codec.decoders import Ops
+from tilequant_kernels.codec.decoders.ops import Ops
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import Cursor
 from tilequant_kernels.layout.numbers import FloatFormat

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels.codec.block_scales import Reader, scale_readers
-from tilequant_kernels.codec.decoders import Ops, decoder
+from tilequant_kernels.codec.decoders import decoder
+from tilequant_kernels.codec.decoders.ops import Ops
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.jit.params import WHOLE_ROW
 

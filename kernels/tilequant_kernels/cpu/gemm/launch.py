@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import ByteLevels, Dot
+from tilequant_kernels.cpu.intrinsics.isa import Dot
 from tilequant_kernels.cpu.runtime import pool
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
 from tilequant_kernels.cpu.storage.layout import PackedWeights
@@ -56,10 +56,10 @@ class HostProduct(_Bound):
     def __init__(self, panels: PackedWeights, plan: Plan) -> None:
         super().__init__(panels, plan)
         scheme, field, isa, problem = plan.scheme, plan.field, host_isa(), plan.problem
-        levels = ByteLevels.of(scheme, field) if plan.activations == "int8" else None
+        levels = scheme.codes(field).as_bytes if plan.activations == "int8" else None
         if levels:
             make = loops.multiply_int8
-            dot, unit = Dot.of(isa, scheme, levels), levels.unit * scheme.unit
+            dot, unit = Dot.of(isa, scheme), levels.unit * scheme.unit
         else:
             along = loops.multiply_k_grouped if problem.is_k_grouped else loops.multiply_float
             make = loops.multiply_transposed if problem.transposed else along

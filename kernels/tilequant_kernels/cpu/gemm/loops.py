@@ -5,58 +5,32 @@ Tasks own disjoint outputs and never split K, so the thread count cannot change 
 
 import functools
 from collections.abc import Callable
-from typing import Protocol
 
 from numba.types import float32, int64, uint8
 
 from tilequant_kernels.codec.encode.request import RUN
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import Isa, MrChoices
+from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, load, scratch, store, zeros
-from tilequant_kernels.cpu.storage.layout import PackedWeights, PrefetchShare, step_prefetcher
+from tilequant_kernels.cpu.storage.layout import PackedWeights
 from tilequant_kernels.cpu.storage.pack import row_decoder
+from tilequant_kernels.cpu.storage.readers import step_prefetcher
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
 from .m_blocks import MBlock
+from .microkernel import MicroKernels, PrefetchShare
 from .microkernel_amx import AmxKernels, with_tile_registers
 from .microkernel_f32 import FloatKernels
 from .microkernel_int8 import Int8Kernels
-from .pack_x import XBlock
 from .params import GemmParams, m_block_at, steps_of
 from .planning import KC, MC, NC
 
 Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
-
-
-class MicroKernels(Protocol):
-    """The register tiles for one kind of activations: some rows of `x` times one panel, over K.
-
-    A tile gives float32 sums. `x_blocks` points at its first row in a strip, and `step_bytes` is
-    the strip's stride along K. A staged step is `step_lines` lines, each of NR 32-bit lanes.
-    """
-
-    scheme: Scheme
-    isa: Isa
-    mr_choices: MrChoices
-    x_block: XBlock
-    step_lines: int
-
-    def fused(self, height: int) -> Callable[..., Tile]:
-        """`tile(weights, panel, start, stop, x_blocks, step_bytes)` decodes as it multiplies."""
-
-    def stager(self) -> Callable[..., None]:
-        """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
-
-    def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """`tile(stage, steps, x_blocks, step_bytes, share)` multiplies a strip by a stage.
-
-        Past a short strip it reads whatever records follow, into sums that are never stored.
-        """
 
 
 def _panel_bytes(kernels: MicroKernels) -> int:

@@ -28,11 +28,12 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     store,
     zeros,
 )
-from tilequant_kernels.cpu.storage.layout import K_PACK, PrefetchShare
+from tilequant_kernels.cpu.storage.layout import K_PACK
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
+from .microkernel import PrefetchShare
 from .microkernel_int8 import Int8Kernels
 from .pack_x import SUPERBLOCK_STEPS
 

@@ -5,25 +5,25 @@ from collections.abc import Callable
 import numpy as np
 from numba.types import float32
 
+from tilequant_kernels.codec.decoders import column_decoder
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.isa import Isa
+from tilequant_kernels.cpu.intrinsics.isa_ops import simd_ops
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import add_outer, fma, load, row_of, splat, store, zeros
-from tilequant_kernels.cpu.storage.layout import (
-    K_PACK,
-    PackedWeights,
-    column_decoder,
+from tilequant_kernels.cpu.storage.layout import K_PACK, PackedWeights
+from tilequant_kernels.cpu.storage.readers import (
     k_pack_reader,
     panel_scale_readers,
-    prefetching,
     step_prefetcher,
 )
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
+from .microkernel import prefetching
 from .pack_x import XBlock
 
 
@@ -36,7 +36,7 @@ class FloatKernels:
         self.scheme, self.isa, self.mr_choices = scheme, isa, isa.float32
         self.nr = isa.nr
         self.read_k_pack, self.terms = k_pack_reader(scheme, isa), panel_scale_readers(scheme, isa)
-        self.decode, unit = column_decoder(scheme, field, isa)
+        self.decode, unit = column_decoder(scheme.codes(field), simd_ops(isa))
         self.unit, self.lift = np.float32(unit * scheme.unit), np.float32(field.lift)
         self.x_block = XBlock.of(scheme, dot=None)
 

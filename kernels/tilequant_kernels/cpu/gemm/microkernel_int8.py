@@ -10,26 +10,25 @@ from typing import NamedTuple
 
 from numba.types import float32, int32, uint8
 
+from tilequant_kernels.codec.decoders import byte_decoder
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND, Cursor
-from tilequant_kernels.cpu.intrinsics.isa import ByteLevels, Dot, Isa
-from tilequant_kernels.cpu.intrinsics.isa_ops import byte_dot
+from tilequant_kernels.cpu.intrinsics.isa import Dot, Isa
+from tilequant_kernels.cpu.intrinsics.isa_ops import byte_dot, simd_ops
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import convert, filled, fma, load, splat, store, zeros
-from tilequant_kernels.cpu.storage.layout import (
-    K_PACK,
-    PackedWeights,
-    byte_decoder,
+from tilequant_kernels.cpu.storage.layout import K_PACK, PackedWeights
+from tilequant_kernels.cpu.storage.readers import (
     k_pack_reader,
     panel_scale_readers,
-    prefetching,
     step_prefetcher,
 )
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
+from .microkernel import prefetching
 from .pack_x import SUPERBLOCK_STEPS, XBlock
 
 
@@ -50,20 +49,18 @@ class Int8Kernels:
     """Makes the kernels that `loops.MicroKernels` describes."""
 
     def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
-        levels = ByteLevels.of(scheme, field)
-        assert levels is not None
         self.scheme, self.isa, self.mr_choices = scheme, isa, isa.mr_choices(scheme, rounded=True)
-        self.dot = Dot.of(isa, scheme, levels)
+        self.dot = Dot.of(isa, scheme)
         self.x_block = XBlock.of(scheme, self.dot)
         # In lines, a staged step has its quads, then a scale and a shift for each part.
         self.step_lines = STRAND // K_PACK + self.x_block.parts * (1 + scheme.is_affine)
-        self.levels, self.staged_bias = levels, self.dot.bias
+        self.codes, self.staged_bias = scheme.codes(field), self.dot.bias
         self._packed = functools.cache(self._packed_source)
 
     def _packed_source(self, bias: int) -> _Source:
         """The cursor is `(weights, panel, first step)`."""
         read_k_pack, group_size = k_pack_reader(self.scheme, self.isa), self.dot.group_size
-        decode = byte_decoder(self.scheme, self.levels, bias, self.isa)
+        decode = byte_decoder(self.codes, bias, simd_ops(self.isa))
         scale_of, _, _, shift_of = panel_scale_readers(self.scheme, self.isa)
         look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         Line = Vec(float32, self.isa.nr)

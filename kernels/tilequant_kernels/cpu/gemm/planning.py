@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import ISAS, SUPERBLOCK, ByteLevels
+from tilequant_kernels.cpu.intrinsics.isa import ISAS, SUPERBLOCK
 from tilequant_kernels.layout.axes import Cut, K, M, N, Partitioning, Space
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.fields import Field
@@ -45,7 +45,7 @@ def plan_product(
 ) -> Plan:
     (m, n, k), conv, isa = problem[:3], problem.convolution, ISAS[device.isa]
     always_staged = problem.transposed or problem.is_k_grouped or conv is not None
-    rounded = may_round and not always_staged and ByteLevels.of(scheme, field) is not None
+    rounded = may_round and not always_staged and scheme.codes(field).as_bytes is not None
     mr, _, fewest_staged, _ = isa.mr_choices(scheme, rounded)
     staged = always_staged or m >= fewest_staged
 

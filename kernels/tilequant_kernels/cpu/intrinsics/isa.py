@@ -3,11 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.layout.fields import Field, Placed
 
 SUPERBLOCK = (
     256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
@@ -130,23 +127,6 @@ _GENERIC = Isa(
 ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENERIC)}  # best first
 
 
-class ByteLevels(NamedTuple):
-    """A scheme's centred levels as int8: `level = table[code] * unit`."""
-
-    table: np.ndarray
-    unit: float
-
-    @staticmethod
-    def of(scheme: Scheme, field: Field) -> "ByteLevels | None":
-        """None unless the levels are small integers that arithmetic or a byte shuffle finds."""
-        if isinstance(field, Placed) or not (scheme.has_integer_codes or field.bits <= 4):
-            return None
-        for unit in (1.0, 0.5):
-            if np.isin(scheme.levels / unit, np.arange(-128, 128)).all():
-                return ByteLevels((scheme.levels / unit).astype(np.int64), unit)
-        return None
-
-
 class Dot(NamedTuple):
     """A way to multiply four weight bytes by four activation bytes in each 32-bit lane.
 
@@ -160,7 +140,9 @@ class Dot(NamedTuple):
     bias: int = 0
 
     @staticmethod
-    def of(isa: Isa, scheme: Scheme, levels: ByteLevels) -> "Dot":
+    def of(isa: Isa, scheme: Scheme) -> "Dot":
+        levels = scheme.codes().as_bytes
+        assert levels is not None
         bias, reach = max(0, -int(levels.table.min())), int(abs(levels.table).max())
         group_size = scheme.group_size(SUPERBLOCK)
         if isa.dot != "narrow":

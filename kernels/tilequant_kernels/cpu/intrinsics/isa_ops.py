@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from tilequant_kernels.codec.decoders import Ops
+from tilequant_kernels.codec.decoders.ops import Ops, SimdOps
 
 from .isa import DotKind, Isa
 from .njit import inline
@@ -30,7 +30,7 @@ from .primitives import (
     tile_of,
     tile_primitive,
 )
-from .vec import above, maximum
+from .vec import above, convert, maximum, signed_bytes, transpose_bytes
 
 _BYTE_SHUFFLES = {  # by the registers' bits
     512: "llvm.x86.avx512.pshuf.b.512",
@@ -216,6 +216,23 @@ def vector_ops(isa: Isa) -> Ops:
         to_bits=_lanewise(types.int32, lambda b, floats, words: b.bitcast(floats, words)),
         truncate=_lanewise(types.int32, lambda b, floats, words: b.fptosi(floats, words)),
         above=above,
+    )
+
+
+@functools.cache
+def simd_ops(isa: Isa) -> SimdOps:
+    """What the decoders' SIMD forms are written in."""
+
+    def columns_in(bits: int) -> Callable[..., Any]:
+        lane = types.Integer.from_bitwidth(bits)
+        return inline(lambda pack: convert(transpose_bytes(pack), lane))
+
+    return SimdOps(
+        vector_ops(isa),
+        byte_table=functools.partial(byte_table, isa),
+        column_table=None if isa.name == "generic" else functools.partial(column_table, isa),
+        columns_in=columns_in,
+        signed_columns=inline(lambda pack: convert(signed_bytes(pack), types.float32)),
     )
 
 

@@ -64,7 +64,7 @@ def error_meter(scheme: Scheme, isa: Isa) -> Callable[..., Float]:
 
 def _stretches(scheme: Scheme) -> tuple[Float, Float]:
     """The least and the most that a block's range is stretched beyond the levels' own."""
-    if not scheme.has_integer_codes:  # wide levels are sparse, so the peak may do better below
+    if not scheme.codes().are_integers:  # wide levels are sparse, so the peak may do better below
         return Float(0.6 if scheme.codebook is None else 0.8), Float(1.25)
     # Clipping pays more where levels are few, and where a long block has a far-out peak.
     reach, length = Reach.of(scheme).width / 2, scheme.scale_tensors[0].block or 4096

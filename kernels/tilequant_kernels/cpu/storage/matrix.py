@@ -15,7 +15,7 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.storage.base import Band, Storage, bands, channel_scale_product, padded
 
 from . import pack
-from .layout import CACHE_LINE, PackedWeights
+from .layout import CACHE_LINE, PackedWeights, panel_fact
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -25,39 +25,30 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 class HostMatrix(Storage):
-    """Holds the layout that `panels` describes."""
+    """Holds the panels that `layout.py` describes."""
 
     device = "cpu"
 
     def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
         super().__init__(scheme, rows, columns)
-        self.isa, steps = host_isa(), ceil_div(columns, STRAND)
-        nr = self.isa.nr
-        panels = ceil_div(rows, nr)
-        # The odd lines keep the streams out of each other's cache sets.
-        stream_bytes = 4 * panels * steps * nr + 5 * CACHE_LINE
-        self._codes = _aligned_zeros((scheme.field.bits, stream_bytes), np.uint8)
-        self._channel_scales = _aligned_zeros(
-            (panels * nr * bool(scheme.channel_scales),), np.float32
-        )
-        self._scale_tensors = tuple(
-            _aligned_zeros((panels, scales.width(steps * STRAND), nr), scales.dtype)
-            for scales in scheme.scale_tensors
-        )
+        self.isa = host_isa()
+        self.fact = panel_fact(scheme, rows, columns, self.isa.nr)
+        self.buffers = {name: _aligned_zeros(*one) for name, one in self.fact.buffers.items()}
+        codes, self._channel_scales, *self._scale_tensors = self.buffers.values()
         group_scales = [self._scale_tensors[position] for position in scheme.group_scales]
-        self.memory = self._codes, self._channel_scales, self._scale_tensors
         self.packed = PackedWeights(
             rows,
             columns,
-            steps,
-            address_of(self._codes),
-            stream_bytes,
-            address_of(self._channel_scales),
+            steps=ceil_div(columns, STRAND),
+            codes=address_of(codes),
+            stream_bytes=self.fact.buffers["codes"].nbytes // len(codes),
+            channel_scales=address_of(self._channel_scales),
             scale_tensors=per_scale_tensor([address_of(scales) for scales in group_scales]),
             widths=per_scale_tensor([scales.shape[1] for scales in group_scales]),
         )
 
     def write(self, first_row: int, band: Band) -> None:
+        self.fact.require_band(first_row, band)
         nr, count = self.isa.nr, len(band.codes)
         rows = np.arange(first_row, first_row + count)
         codes = padded(band.codes, 1, STRAND)
@@ -73,6 +64,7 @@ class HostMatrix(Storage):
         self.range_flags = self.range_flags.including(self.scheme, band)
 
     def read(self, rows: np.ndarray) -> Band:
+        self.fact.require_rows(rows)
         codes = np.empty((len(rows), self.packed.steps * STRAND), np.uint8)
         self._transfer(pack.read_codes, self.scheme.field.bits, rows, codes)
         panel, lane = np.divmod(rows, self.isa.nr)

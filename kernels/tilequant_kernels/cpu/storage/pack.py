@@ -8,7 +8,7 @@ from numba.types import float32, uint32
 
 from tilequant_kernels.codec.block_scales import Reader, scale_readers, value_decoder
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import STRAND, Cursor, bit_planes, vector_reader, word_writer
+from tilequant_kernels.codec.strands import STRAND, Cursor, vector_reader, word_writer
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
@@ -37,10 +37,11 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
-from .layout import K_PACK, NO_WEIGHTS, UNSIGNED, PackedWeights, cell_locator
+from .layout import K_PACK, NO_WEIGHTS, PackedWeights, strand_of
+from .readers import UNSIGNED, scale_locator
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
-_RUN = 16  # the shortest span of any scheme
+_RUN = 16  # the smallest group size of any scheme
 _CHUNK_STEPS = 16  # how far along K a task goes before its next row: the lines stay in L1
 
 
@@ -56,7 +57,7 @@ class PackParams(NamedTuple):
 NO_PACK_PARAMS = PackParams(NO_WEIGHTS, 0, 0, 0)
 
 
-def _strand_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
+def _row_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
     """Make the finder of a row's first strand."""
     nr = isa.nr
     return inline(lambda w, row: w.codes + 4 * (row // nr * w.steps * nr + row % nr))
@@ -64,7 +65,7 @@ def _strand_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
 
 def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
     """Call `visit(params, index, row, strand, first, limit)` for each chunk of a task's rows."""
-    strand_of = _strand_finder(isa)
+    row_at = _row_finder(isa)
 
     @inline
     def task(params: PackParams, number: int) -> None:
@@ -73,16 +74,16 @@ def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
             limit = min(first + _CHUNK_STEPS, weights.steps)
             for index in range(start, min(start + ROWS_PER_TASK, params.height)):
                 row = load(np.int64, params.indices + 8 * index)
-                visit(params, index, row, strand_of(weights, row), first, limit)
+                visit(params, index, row, row_at(weights, row), first, limit)
 
     return task
 
 
 def write_codes(bits: int, isa: Isa) -> Task:
     """From uint8 [height, steps * 32]."""
-    line_bytes = 4 * isa.nr
+    line_bytes, words = 4 * isa.nr, strand_of(bits).words
     k_pack_at = inline(lambda codes, k_pack: load(uint32, codes + K_PACK * k_pack))
-    make_word = word_writer(bits, 8, k_pack_at, inline)
+    make_word = word_writer(strand_of(bits), k_pack_at, inline)
 
     @inline
     def visit(
@@ -90,7 +91,7 @@ def write_codes(bits: int, isa: Isa) -> Task:
     ) -> None:
         for step in range(first, limit):
             codes = params.plain + (index * params.weights.steps + step) * STRAND
-            for position in unroll(bits):
+            for position in unroll(words):
                 target = strand + step * line_bytes + position * params.weights.stream_bytes
                 store(np.uint32(make_word(codes, position)), target)
 
@@ -100,7 +101,7 @@ def write_codes(bits: int, isa: Isa) -> Task:
 def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
     line_bytes = 4 * isa.nr
     word = inline(lambda strand, position: load(uint32, strand[0] + position * strand[1]))
-    read_vector = vector_reader(bits, 8, word, inline)
+    read_vector = vector_reader(strand_of(bits), word, inline)
 
     @inline
     def unpack(
@@ -141,10 +142,10 @@ def _strand_reader(bits: int) -> Callable[..., Tile]:
         def emit(b: Any, run: int, address: Value, stream_bytes: Value) -> Value:
             k_pack, byte = np.divmod(np.arange(_RUN) + run * _RUN, K_PACK)
             words = codes = Runs.llvm(None)
-            for width, low, _ in bit_planes(bits, 8):
+            for width, low, first_word, _ in strand_of(bits).plane_constants:
                 positions, shifts = np.divmod(k_pack * width, 8)
                 for position in np.unique(positions).tolist():
-                    source = pointer_to(b, I32, address, stream_bytes, low + position)
+                    source = pointer_to(b, I32, address, stream_bytes, first_word + position)
                     word = fill(b, Runs.llvm, b.load(source, typ=I32))
                     words = shuffle(
                         b, words, word, (np.arange(_RUN) + _RUN * (positions == position)).tolist()
@@ -171,11 +172,11 @@ def row_decoder(
     group_size = scheme.group_size(STRAND)
     has_channel_scales = bool(scheme.channel_scales)
     read_strand = _strand_reader(field.bits)
-    strand_of = _strand_finder(isa)
+    row_at = _row_finder(isa)
 
     def fetch(slot: int) -> Reader:
-        cell, scales = (
-            cell_locator(scheme, slot, isa),
+        locate, scales = (
+            scale_locator(scheme, slot, isa),
             scheme.scale_tensors[scheme.group_scales[slot]],
         )
         size = scales.dtype.itemsize
@@ -184,7 +185,7 @@ def row_decoder(
         @inline
         def code(cursor: Cursor) -> Tile:
             weights, row, column = cursor
-            address = cell(weights, row // nr, column) + row % nr * size
+            address = locate(weights, row // nr, column) + row % nr * size
             return convert(splat(Repeated, address), uint32)
 
         return code
@@ -193,7 +194,7 @@ def row_decoder(
 
     @inline
     def decode(weights: PackedWeights, row: int, first: int, limit: int, target: Cursor) -> None:
-        strand = strand_of(weights, row)
+        strand = row_at(weights, row)
         channel_scales = (
             load(float32, weights.channel_scales + 4 * row) if has_channel_scales else np.float32(1)
         )
@@ -214,7 +215,8 @@ def row_decoder(
 
 def read_values(scheme: Scheme, isa: Isa) -> Task:
     """To float32 [height, columns], by the field's complete decoder."""
-    Values, bits, line_bytes = Vec(float32, _RUN), scheme.field.bits, 4 * isa.nr
+    Values, line_bytes = Vec(float32, _RUN), 4 * isa.nr
+    words = strand_of(scheme.field.bits).words
 
     @inline
     def put(line: Cursor, column: int, values: Tile) -> None:
@@ -235,7 +237,7 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
     ) -> None:
         columns = params.weights.columns
         ahead = strand + limit * line_bytes + index % ROWS_PER_TASK * 64
-        for stream in unroll(bits):  # between them, a task's rows fetch its next chunk
+        for stream in unroll(words):  # between them, a task's rows fetch its next chunk
             prefetch(ahead + stream * params.weights.stream_bytes)
         decode(params.weights, row, first, limit, (params.plain + 4 * index * columns, columns))
 

@@ -21,7 +21,7 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
     store_shared_four,
     store_word_if,
 )
-from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers
+from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
 from tilequant_kernels.cuda.storage.layout import TILE_N, WARP
 from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.unroll import unroll
@@ -57,16 +57,16 @@ class Writer(NamedTuple):
 
 
 def sums_writer(
-    variant: Variant, rows: Addressing, half2: Half2, unit: float, is_prescaled: bool
+    variant: Variant, rows: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
 ) -> Writer:
-    """Sums are `unit` times too small, and carry their normalisers if `is_prescaled`."""
+    """Sums are `post_scale` times too small, and carry their normalisers if `is_prescaled`."""
     pack, target_of, transposed, gain = (
         half2.pack,
         rows.target,
         variant.transposed,
-        np.float32(unit),
+        np.float32(post_scale),
     )
-    from_bits, zero = ops_for(0).from_bits, np.float32(0)
+    from_bits, zero = BASIC_OPS.from_bits, np.float32(0)
 
     @device
     def terms(params: GemmParams, m_block: MBlock, output: int) -> tuple[Floats, Floats]:

@@ -147,7 +147,10 @@ def conv_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterato
 def wgmma_tilings(
     scheme: Scheme, problem: Problem, x_type: XType | None = None
 ) -> Iterator[Tiling]:
-    layout, has_factors = TileLayout.of(scheme), problem.transposed and bool(scheme.channel_scales)
+    layout, has_factors = (
+        TileLayout.of(scheme),
+        scheme.loads_channel_scales_in_mainloop(problem.contracted),
+    )
     max_split_k = 1 if problem.grouping else max(1, min(MAX_SPLIT_K, problem.k // (2 * BLOCK_K)))
     outlines = [config._replace(has_factors=has_factors) for config in WGMMA_CONFIGS]
     if (

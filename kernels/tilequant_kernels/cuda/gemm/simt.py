@@ -11,12 +11,13 @@ from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers, store_float
+from tilequant_kernels.cuda.intrinsics.portable import device, fma, registers, store_float
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.dense_io import corner_of
-from tilequant_kernels.cuda.storage.layout import SLOTS, TILE_K, TILE_N, WARP
+from tilequant_kernels.cuda.storage.dense_io import origin_finder
+from tilequant_kernels.cuda.storage.layout import TILE_K, TILE_N, WARP, fragment_order
 from tilequant_kernels.cuda.storage.readers import NO_VALUES, strand_decoder
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .addressing import addressing, bias_of
 from .configs import SimtConfig, Variant
@@ -25,7 +26,7 @@ from .params import GemmParams
 SIDE_BY_SIDE = 4  # the outputs along N that one thread sums
 
 
-def simt_kernel(capability: int, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
+def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
     block_m, threads, transposed = config.block_m, config.threads, variant.transposed
     example, m_blocks, m_block_at, _, target_of, element = addressing(variant.mode, block_m)
     lines = TILE_K // SIDE_BY_SIDE  # threads along N
@@ -34,12 +35,13 @@ def simt_kernel(capability: int, scheme: Scheme, variant: Variant, config: SimtC
     # The odd pitch spreads a column over the banks.
     w_shape, x_shape = (TILE_K, TILE_K + 1), (block_m, TILE_K + 1)
 
-    decode = strand_decoder(scheme, variant.field, ops_for(capability))
+    decode = strand_decoder(gpu, scheme, variant.field)
+    origin_of, slots = origin_finder(gpu), fragment_order(gpu).slots
 
     @device
-    def put(stage: Any, values: Any, corner: tuple[int, int], low: int, high: int) -> None:
+    def put(stage: Any, values: Any, origin: tuple[int, int], low: int, high: int) -> None:
         for slot in unroll(STRAND):
-            row, column = corner[0] + SLOTS[slot][0], corner[1] + SLOTS[slot][1]
+            row, column = origin[0] + slots[slot][0], origin[1] + slots[slot][1]
             output, summed = (column, row) if transposed else (row, column)
             stage[output, summed] = values[slot] if low <= summed < high else np.float32(0)
 
@@ -55,9 +57,9 @@ def simt_kernel(capability: int, scheme: Scheme, variant: Variant, config: SimtC
 
         for start in range(m_block.low // TILE_K * TILE_K, m_block.high, TILE_K):
             left, top = (first, start) if transposed else (start, first)
-            values, corner = registers(NO_VALUES), corner_of(lane, 0, warp)
+            values, origin = registers(NO_VALUES), origin_of(lane, 0, warp)
             decode(params.weights, left // TILE_K, top // TILE_N + warp, lane, values)
-            put(w_stage, values, corner, m_block.low - start, m_block.high - start)
+            put(w_stage, values, origin, m_block.low - start, m_block.high - start)
             for cell in range(thread, block_m * TILE_K, threads):
                 token, column = divmod(cell, TILE_K)
                 x_stage[token, column] = 0

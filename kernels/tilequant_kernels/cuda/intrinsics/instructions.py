@@ -1,24 +1,24 @@
 """The PTX instructions that the tensor-core kernels use, by name."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tilequant_kernels.codec.decoders.ops import Instruction, pair_bits
 from tilequant_kernels.layout.numbers import BF16, F16, FloatFormat
 
 from .isa import TENSOR_MAP, pieces
 from .ptx import device, on_each_half, ptx, vector
 
-Instruction = Callable[..., Any]
 Floats = tuple[np.float32, ...]
 
 # Bits.
 and_xor = ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", "r", "rrr", pure=True)  # (a & b) ^ c
 bit_select = ptx("lop3.b32 $0, $1, $2, $3, 0xE4;", "r", "rrr", pure=True)  # a where c, else b
 permute_bytes = ptx("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
-lane_zero_has = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")  # ptxas knows it is uniform
+# Lane 0's value, in every lane. ptxas then knows it to be uniform, as loops around a wgmma need.
+warp_uniform = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")
 
 
 class Half2(NamedTuple):
@@ -33,7 +33,7 @@ class Half2(NamedTuple):
 
     def pair(self, value: float) -> int:
         """The bits of `value` in both halves."""
-        return int(np.array(value).astype(self.number.dtype).view(np.uint16)) * 0x10001
+        return pair_bits(value, self.number)
 
 
 @functools.cache
@@ -51,16 +51,7 @@ def half2_of(dtype: str) -> Half2:
     )
 
 
-convert_e2m1 = ptx(  # sm_100a and sm_120a: each byte's two codes become a pair of float16
-    "{.reg .b8 b0, b1, b2, b3; mov.b32 {b0, b1, b2, b3}, $4;"
-    + "".join(f"cvt.rn.f16x2.e2m1x2 ${byte}, b{byte};" for byte in range(4))
-    + "}",
-    "rrrr",
-    "r",
-    pure=True,
-)
-
-# Two words, each with one half twice. As operands of arithmetic on halves, they cost nothing.
+# From (a, b) to (a, a) and (b, b). ptxas folds this into the operands of half2 arithmetic.
 doubled_halves = ptx(
     "{.reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b};}",
     "rr",
@@ -86,9 +77,9 @@ def _if(guard: int, text: str) -> str:
 
 
 def words_loader(space: str, words: int, lanes: int) -> Instruction:
-    """Make `load(address, lane, is_wanted)` for one lane's words, stored in pieces.
+    """Make `load(address, lane, is_wanted)` for one lane's words, stored as `pieces` describes.
 
-    Unwanted words are undefined. A tuple cannot be empty, so no words come as one.
+    Unwanted words are undefined. Numba has no empty tuple, so zero words come as one.
     """
     if not words:
         return device(lambda address, lane, is_wanted: (np.uint32(0),))
@@ -136,7 +127,7 @@ def copies_waiter(in_flight: int) -> Instruction:
     return ptx(f"cp.async.wait_group {in_flight}; bar.warp.sync -1;")
 
 
-# sm_90: dependent launch, barriers in shared memory, the copy engine (TMA) and clusters.
+# sm_90: dependent launch, mbarriers, the Tensor Memory Accelerator (TMA), and clusters.
 let_next_kernel_start = ptx("griddepcontrol.launch_dependents;")
 wait_for_previous_kernel = ptx("griddepcontrol.wait;")
 
@@ -147,17 +138,20 @@ barrier_expect = ptx("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "", "r
 _WAIT = "{{.reg .pred p; AGAIN: mbarrier.try_wait.parity{}.shared.b64 p, [$0], {}; @!p bra AGAIN;}}"
 barrier_wait = ptx(_WAIT.format("", "$1"), "", "rr")
 
-# Only for a lane chosen so does ptxas know that it copies alone, and spare each copy a loop.
+# After `elect`, ptxas knows that one lane issues the TMA copies. With `lane == 0` it would wrap
+# each copy in a loop over the active lanes.
 is_elected = ptx("{.reg .pred p; elect.sync _|p, -1; selp.u32 $0, 1, 0, p;}", "r")
 _BULK = "shared::cluster.global.mbarrier::complete_tx::bytes"
-copy_bulk = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
-copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
+tma_copy_bytes = ptx(f"cp.async.bulk.{_BULK} [$0], [$1], $2, [$3];", "", "rlrr")
+tma_copy_box = ptx(f"cp.async.bulk.tensor.2d.{_BULK} [$0], [$1, {{$2, $3}}], [$4];", "", "rlrrr")
 tensor_map = ptx(f"{{.reg .u64 t; mov.u64 t, {TENSOR_MAP}; cvta.param.u64 $0, t;}}", "l", pure=True)
 prefetch_tensor_map = ptx("prefetch.tensormap [$0];", "", "l")
 
-# Relaxed, because a release would wait for a fence of all memory.
+# Relaxed, because an arrival with release semantics would first fence all of memory.
 sync_cluster = ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
-send_four = ptx(  # (offset, barrier, rank of a block in the cluster, my rank, four floats)
+# Stores four floats in the shared memory of a block of the cluster, and counts their bytes on its
+# barrier. It takes (offset, barrier, that block's rank, this block's rank, four floats).
+send_four = ptx(
     "{.reg .pred p; .reg .u32 t, b; setp.eq.u32 p, $2, $3;"
     f"@p st.shared.v4.f32 [$0], {vector(4, 4)};"
     "mapa.shared::cluster.u32 t, $0, $2; mapa.shared::cluster.u32 b, $1, $2;"
@@ -170,7 +164,7 @@ wait_for_neighbours = ptx(_WAIT.format(".acquire.cluster", 0), "", "r")
 
 # sm_90a: warpgroup MMA.
 wgmma_fence = ptx("wgmma.fence.sync.aligned;")
-_TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between two teams
+_TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between two warpgroups
 take_turn, give_turn = ptx(_TAKE_TURN.format(0), "", "r"), ptx(_GIVE_TURN.format(0), "", "r")
 
 
@@ -184,9 +178,10 @@ def wgmma(half2: Half2, block_m: int) -> Instruction:
 
 
 def byte_wgmma(weights: str, block_m: int) -> Instruction:
-    """Make `sums = multiply(16 registers of a, descriptor of b, my turn, the other's turn)`.
+    """Make `sums = multiply(16 registers of a, descriptor of b, my barrier, the other's barrier)`.
 
-    It sums a chunk in its team's turn, hands the turn over, and waits for the sums.
+    It waits for its warpgroup's turn on the tensor cores, issues one K block, gives the turn to the
+    other warpgroup, and waits for the sums.
     """
     count, is_int8 = block_m // 2, weights == "s8"
     types, signs = ("s32.s8.s8", "") if is_int8 else (f"f32.{weights}.e4m3", ", 1, 1")
@@ -205,7 +200,7 @@ def byte_wgmma(weights: str, block_m: int) -> Instruction:
 
 
 def register_setter(direction: str, count: int) -> Instruction:
-    """A team gives up registers ("dec"), or takes those given up ("inc")."""
+    """A warpgroup gives up registers ("dec"), or takes those given up ("inc")."""
     return ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
 
 
@@ -214,5 +209,9 @@ def wgmma_waiter(in_flight: int) -> Instruction:
 
 
 def pinner(letters: str) -> Instruction:
-    """Make `values = pin(values)`, which keeps their producers and users on either side of it."""
+    """Make `values = pin(values)`: an empty statement that the compiler cannot move code across.
+
+    The values are computed before it and used after it, and nothing is known of where they came
+    from.
+    """
     return ptx("", letters, tied=True)

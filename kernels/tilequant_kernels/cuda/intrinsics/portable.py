@@ -1,4 +1,7 @@
-"""What the portable kernels are written in, on a GPU and in Numba's simulator alike."""
+"""What the portable kernels are written in: the same names on a GPU and in Numba's simulator.
+
+Kernels that import only this module run in CI, with no GPU.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ from .isa import SIMULATED
 
 if SIMULATED or TYPE_CHECKING:
     from .simulated_ops import (
+        BASIC_OPS,
         atomic_max,
         device,
         exchange,
@@ -26,6 +30,7 @@ if SIMULATED or TYPE_CHECKING:
     )
 else:
     from .device_ops import (
+        BASIC_OPS,
         atomic_max,
         device,
         exchange,
@@ -40,6 +45,7 @@ else:
     )
 
 __all__ = [
+    "BASIC_OPS",
     "atomic_max",
     "device",
     "exchange",
@@ -56,8 +62,7 @@ __all__ = [
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
 KINDS = {np.dtype(dtype): kind for kind, dtype in enumerate(("f4", "f2", BF16.dtype.name, "f8"))}
 
-_BASIC = ops_for(0)
-_from_half, _from_bits, _to_bits = _BASIC.from_half, _BASIC.from_bits, _BASIC.to_bits
+_from_half, _from_bits, _to_bits = BASIC_OPS.from_half, BASIC_OPS.from_bits, BASIC_OPS.to_bits
 
 
 @device

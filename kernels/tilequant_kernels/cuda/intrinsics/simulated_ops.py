@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.codec.decoders import NUMPY, Ops
+from tilequant_kernels.codec.decoders.ops import NUMPY, Ops
 from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.target import Device
 
 _live: weakref.WeakSet["Memory"] = weakref.WeakSet()
 
@@ -68,7 +69,7 @@ def to_half(value: np.float32) -> np.uint16:
     return np.float16(value).view(np.uint16)
 
 
-def pdl_waiter(capability: int) -> Callable[[], None]:
+def pdl_waiter(gpu: Device) -> Callable[[], None]:
     return lambda: None
 
 
@@ -76,5 +77,8 @@ def registers(items: tuple) -> list:
     return list(items)
 
 
-def ops_for(capability: int) -> Ops:
+BASIC_OPS = NUMPY
+
+
+def ops_for(gpu: Device) -> Ops:
     return NUMPY

@@ -1,9 +1,9 @@
 """Encodes rows on a GPU, by the same rules and to the same bytes as the CPU.
 
-A warp takes one chunk of one tile, and each lane the values of its own two strands, so codes and
-headers go from registers to their places. Blocks that divide a chunk need only this one pass.
-For others, a first kernel gathers their ranges. Every lane with a share in a block applies the
-rule, to the same end.
+A warp takes one K block of one tile's rows, and each lane the values of its own two strands, so
+codes and scales go from registers straight to the packed layout. That one pass is enough if a
+scale's block divides `BLOCK_K`. Otherwise a first kernel gathers each block's range. All lanes
+that share a block compute its scale, and get the same answer.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.block_scales import Reader
-from tilequant_kernels.codec.decoders import Lanes, Ops
+from tilequant_kernels.codec.decoders.ops import Lanes, Ops
 from tilequant_kernels.codec.encode.recipes import Recipe, has_tensor_scale
 from tilequant_kernels.codec.encode.request import Encoding, Report
 from tilequant_kernels.codec.encode.rounding import (
@@ -30,6 +30,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.cuda.intrinsics.portable import (
+    BASIC_OPS,
     KINDS,
     atomic_max,
     device,
@@ -43,7 +44,13 @@ from tilequant_kernels.cuda.intrinsics.portable import (
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.runtime.views import View
-from tilequant_kernels.cuda.storage.dense_io import NO_DENSE, WARPS, Dense, corner_of, values_loader
+from tilequant_kernels.cuda.storage.dense_io import (
+    NO_DENSE,
+    WARPS,
+    Dense,
+    origin_finder,
+    values_loader,
+)
 from tilequant_kernels.cuda.storage.layout import (
     BLOCK_K,
     MMA_K,
@@ -64,13 +71,14 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 
 _SIGN, _WORD = 1 << 31, (1 << 32) - 1
-_NOTABLE = (127 + 100) << 23  # lesser peaks are not reported, which spares the atomics
+# Only a peak above 2**100 can overflow. Not reporting the others spares the atomics.
+_NOTABLE = (127 + 100) << 23
 _FAR = np.float32(2.0**60)
-_to_bits = ops_for(0).to_bits
+_to_bits = BASIC_OPS.to_bits
 
 
 class EncodeParams(NamedTuple):
-    """`keys` is uint32 [rows, blocks, 2]: of each block's negated low, and of its high."""
+    """`keys` is uint32 [rows, blocks, 2]: the sort keys of each block's negated low, and high."""
 
     x: Dense
     keys: Address
@@ -97,7 +105,7 @@ to_key, from_key = device(_to_key), device(_from_key)
 
 @device
 def _place_of(params: EncodeParams) -> tuple[int, int, int]:
-    """The thread's tile, chunk and lane."""
+    """The thread's N tile, K block and lane."""
     warp, lane = divmod(cuda.threadIdx.x, WARP)
     k_blocks = u32((params.x.columns + BLOCK_K - 1) // BLOCK_K)
     n_tile, k_block = divmod(u32(cuda.blockIdx.x * WARPS + warp), k_blocks)
@@ -106,14 +114,14 @@ def _place_of(params: EncodeParams) -> tuple[int, int, int]:
 
 @device
 def _slot_of(group_size: int, part: int, row: int, index: int) -> int:
-    """Where a lane holds its `index`-th value of one row, in a chunk's `part`-th span."""
+    """Where a lane holds its `index`-th value of one row, in a K block's `part`-th group."""
     step, within = divmod(part * group_size // QUAD + index, MMA_K // QUAD)
     return 8 * step + within // 2 * 4 + 2 * row + within % 2
 
 
 @device
 def _keys_of(values: Any, group_size: int, part: int, row: int) -> tuple[int, int]:
-    """The least and the greatest of a span. Past the matrix it has zeros, which change no scale."""
+    """The least and greatest of a group. Past the matrix it has zeros, which change no scale."""
     low, high = u32(_WORD), u32(0)
     for index in unroll(group_size // QUAD):
         key = u32(to_key(i64(_to_bits(values[_slot_of(group_size, part, row, index)]))))
@@ -131,14 +139,19 @@ def _keys_at(params: EncodeParams, length: int, row: int, column: int) -> Addres
     return params.keys + 8 * (row * blocks + column // length) if is_inside else 0
 
 
-def measure_blocks(capability: int, length: int, kind: int) -> Kernel:
-    load_values, group_size, no_values = values_loader(kind), gcd(length, BLOCK_K), 2 * NO_VALUES
+def measure_blocks(gpu: Device, length: int, kind: int) -> Kernel:
+    load_values, group_size, no_values = (
+        values_loader(gpu, kind),
+        gcd(length, BLOCK_K),
+        2 * NO_VALUES,
+    )
+    origin_of = origin_finder(gpu)
 
     def kernel(params: EncodeParams) -> None:
         (n_tile, k_block, lane), values = _place_of(params), registers(no_values)
         load_values(values, params.x, k_block, n_tile, lane)
         for at in unroll(2 * BLOCK_K // group_size):
-            (part, row), top = divmod(at, 2), corner_of(lane, 0, n_tile)[0]
+            (part, row), top = divmod(at, 2), origin_of(lane, 0, n_tile)[0]
             low, high = _keys_of(values, group_size, part, row)
             keys = _keys_at(params, length, top + row, k_block * BLOCK_K + part * group_size)
             if keys and (SIMULATED or lane % QUAD == 0):
@@ -149,7 +162,7 @@ def measure_blocks(capability: int, length: int, kind: int) -> Kernel:
 
 
 class _HeldCells(Cells):
-    """A block's `number` is (registers, index): where its grids' codes are held."""
+    """Keeps scale codes in registers. A block's `number` is (those registers, its first index)."""
 
     def __init__(self, scheme: Scheme, ops: Ops) -> None:
         self.scheme, self.ops = scheme, ops
@@ -169,7 +182,10 @@ class _HeldCells(Cells):
 
 @device
 def _divisor_of(step: np.float32) -> tuple[np.float32, ...]:
-    """Both sides of a division are brought to a middle size. Division by zero is to give +0."""
+    """What `_divided` needs. Extreme steps are rescaled, so that the reciprocal stays normal.
+
+    Division by zero is made to give +0.
+    """
     zero, one = np.float32(0), np.float32(1)
     if step == 0:
         return zero, zero, one, one
@@ -179,7 +195,7 @@ def _divisor_of(step: np.float32) -> tuple[np.float32, ...]:
 
 @device
 def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
-    """A quotient by the reciprocal, corrected once, is the correctly rounded one."""
+    """`value / step`, correctly rounded: a product by the reciprocal, then one Newton step."""
     gain, zero, step, reciprocal = divisor
     value = fma(value, gain, zero)
     quotient = value * reciprocal
@@ -187,7 +203,10 @@ def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
 
 
 def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> Callable[..., bool]:
-    """Make `held = code_block(block, low, high, values, codes, place)`, for one span of one row."""
+    """Make `held = code_block(block, low, high, values, codes, place)`, for one row's group.
+
+    `held` says whether the format can hold the block.
+    """
     scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
     from_bits, nothing, group_size = (
         ops.from_bits,
@@ -230,18 +249,19 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
 
 
 def encode_blocks(
-    capability: int, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool, is_measured: bool
+    gpu: Device, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool, is_measured: bool
 ) -> Kernel:
     length = scheme.scale_tensors[0].block or WHOLE_ROW
-    load_values, group_size = values_loader(kind), gcd(length, BLOCK_K)
-    code_block = _block_coder(_HeldCells(scheme, ops_for(capability)), recipe, kind, sums_halves)
+    load_values, group_size = values_loader(gpu, kind), gcd(length, BLOCK_K)
+    code_block = _block_coder(_HeldCells(scheme, ops_for(gpu)), recipe, kind, sums_halves)
     held_code = device(
         lambda cells, at, row, column: cells[
             (column // group_size * 2 + row) * MAX_SCALE_TENSORS + at
         ]
     )
+    origin_of = origin_finder(gpu)
     store_strand = strand_storer(TileLayout.of(scheme))
-    store_scales = scales_storer(capability, scheme, held_code)
+    store_scales = scales_storer(gpu, scheme, held_code)
     no_values, no_codes = 2 * NO_VALUES, (u32(0),) * 2 * STRAND
     no_cells = (u32(0),) * (2 * BLOCK_K // group_size * MAX_SCALE_TENSORS)
 
@@ -263,7 +283,7 @@ def encode_blocks(
             return
         values, codes, cells = registers(no_values), registers(no_codes), registers(no_cells)
         load_values(values, params.x, k_block, n_tile, lane)
-        greatest, refused, top = u32(0), u32(0), corner_of(lane, 0, n_tile)[0]
+        greatest, refused, top = u32(0), u32(0), origin_of(lane, 0, n_tile)[0]
         for at in unroll(2 * BLOCK_K // group_size):
             part, row = divmod(at, 2)
             block = Block(
@@ -289,8 +309,9 @@ def encode_blocks(
         if lane % QUAD == 0:
             store_scales(cells, weights, k_block, n_tile, lane // QUAD)
 
-    # On an H100 a fifth block gains up to 7%, spills and all. A codebook's search loses as much.
-    occupancy = 5 if capability == 90 and not scheme.codebook else 4
+    # On an H100, an occupancy of 5 gains up to 7% though it spills. With a codebook it loses as
+    # much.
+    occupancy = 5 if gpu.capability == 90 and not scheme.codebook else 4
     return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=occupancy)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +11,7 @@ from cuda.bindings import nvrtc
 from tilequant_kernels.cuda.intrinsics.isa import TENSOR_MAP
 from tilequant_kernels.jit import compiler_thread
 from tilequant_kernels.jit.cache import cached
+from tilequant_kernels.layout.target import Device
 
 from . import architectures, numba_cuda_compat
 from .kernel import Kernel, Maker
@@ -28,16 +30,18 @@ def _toolchain() -> tuple:
     )
 
 
-def cubin(make: Maker, capability: int, *options: Any) -> bytes:
+def cubin(make: Maker, gpu: Device, *options: Any) -> bytes:
     """What the driver loads. For a GPU newer than the compiler it is PTX, for it to assemble."""
+    target = replace(gpu, name="cuda", model="", processors=1)  # like cards share their code
+    capability = gpu.capability
 
     def build() -> bytes:
-        text = to_ptx(make(capability, *options), capability)
+        text = to_ptx(make(target, *options), capability)
         if capability not in architectures.supported():
             return text.encode() + b"\0"
         return assemble(text, capability)[0]
 
-    key = make.__module__, make.__name__, capability, options
+    key = make.__module__, make.__name__, target, options
     return compiler_thread.call(lambda: cached((*key, _toolchain()), build))
 
 

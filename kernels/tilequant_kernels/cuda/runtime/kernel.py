@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
     uses_pdl: bool = False
 
 
-Maker = Callable[..., Kernel]  # takes the compute capability, then its own options
+Maker = Callable[..., Kernel]  # takes the `Device` to compile for, then its own options
 
 
 class Launch(Protocol):

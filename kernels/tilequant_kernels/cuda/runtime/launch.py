@@ -78,8 +78,8 @@ class Launcher:
     @staticmethod
     @functools.cache
     def of(device: Device, make: Maker, options: tuple) -> "Launcher":
-        code = build.cubin(make, device.capability, *options)
-        return Launcher(code, make(device.capability, *options), context_of(device.name))
+        code = build.cubin(make, device, *options)
+        return Launcher(code, make(device, *options), context_of(device.name))
 
     def __call__(
         self,

@@ -40,7 +40,7 @@ class Simulator:
         return contextlib.nullcontext()
 
     def launcher(self, device: Device, make: Maker, *options: Any) -> Launch:
-        kernel = make(device.capability, *options)
+        kernel = make(device, *options)
 
         def launch(params: tuple, blocks: int, stream: int = 0) -> None:
             with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence

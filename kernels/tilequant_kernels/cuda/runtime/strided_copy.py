@@ -39,7 +39,7 @@ class CopyParams(NamedTuple):
     picks: Address  # null, or for each place on the innermost axis, the source's as an int32
 
 
-def copy_elements(capability: int) -> Kernel:
+def copy_elements(gpu: Device) -> Kernel:
     def kernel(params: CopyParams) -> None:
         first = cuda.blockIdx.x * THREADS * PER_THREAD + cuda.threadIdx.x
         for flat in range(first, min(first + THREADS * PER_THREAD, params.size), THREADS):

@@ -21,45 +21,40 @@ from . import pack
 from .dense_io import WARPS, Dense
 from .layout import (
     QUAD,
-    SLACK_N_TILES,
     TILE_K,
     TILE_N,
     WARP,
     PackedWeights,
     TileLayout,
     prescale_bits,
+    tile_fact,
 )
 from .pack import DeviceBand, PackParams
 from .writers import NAN_CODES, RangeScan, row_factors_kernel
 
 _ALIGNMENT = 256
+_RANGE_SCAN_BYTES = 8
 
 
-def _packed(sizes: list[int]) -> list[int]:
+def _end_to_end(sizes: list[int]) -> list[int]:
     """The offsets of arrays of these sizes laid end to end, and then their total size."""
     return np.cumsum([0, *(round_up(size, _ALIGNMENT) for size in sizes)]).tolist()
 
 
 class DeviceMatrix(Storage):
-    """Holds the layout that `k_tiles` describes, in one allocation."""
+    """Holds the tiles that `layout.py` describes, in one allocation."""
 
     def __init__(self, scheme: Scheme, rows: int, columns: int, gpu: Device) -> None:
         super().__init__(scheme, rows, columns)
-        self.gpu, self.device, layout = gpu, gpu.name, TileLayout.of(scheme)
+        self.gpu, self.device, self.fact = gpu, gpu.name, tile_fact(scheme, rows, columns)
         n_tiles, k_tiles = ceil_div(rows, TILE_N), ceil_div(columns, TILE_K)
-        *offsets, nbytes = _packed(
-            [
-                (max(k_tiles, 1) * n_tiles + SLACK_N_TILES) * layout.code_bytes,
-                (ceil_div(max(k_tiles, 1), 2) * n_tiles + SLACK_N_TILES) * layout.scale_bytes,
-                (n_tiles + SLACK_N_TILES) * TILE_N * 8,
-                n_tiles * TILE_N * 8 * bool(scheme.channel_scales),
-                8,
-            ]
-        )
+        sizes = [buffer.nbytes for buffer in self.fact.buffers.values()]
+        *offsets, nbytes = _end_to_end([*sizes, _RANGE_SCAN_BYTES])
+        written = k_tiles * n_tiles * TileLayout.of(scheme).code_bytes  # so it needs no zeros
         with runtime.using(self.device):
-            self._memory = runtime.allocate(nbytes, unset=k_tiles * n_tiles * layout.code_bytes)
-        *arrays, self._range_scan = (self._memory.address + offset for offset in offsets)
-        self.packed = PackedWeights(rows, columns, n_tiles, k_tiles, *arrays)
+            self._memory = runtime.allocate(nbytes, unset=written)
+        *buffers, self._range_scan = (self._memory.address + offset for offset in offsets)
+        self.packed = PackedWeights(rows, columns, n_tiles, k_tiles, *buffers)
         self._tables: dict[tuple, Allocation] = {}
 
     @contextlib.contextmanager
@@ -70,7 +65,7 @@ class DeviceMatrix(Storage):
             n * scales.dtype.itemsize
             for n, scales in zip(widths, self.scheme.scale_tensors, strict=True)
         ]
-        *offsets, nbytes = _packed([count * size for size in (self.columns, *sizes)])
+        *offsets, nbytes = _end_to_end([count * size for size in (self.columns, *sizes)])
         with runtime.using(self.device), runtime.borrow(nbytes) as start:
             codes, *scale_tensors = (start + offset for offset in offsets)
             yield DeviceBand(
@@ -78,6 +73,7 @@ class DeviceMatrix(Storage):
             )
 
     def write(self, first_row: int, band: Band) -> None:
+        self.fact.require_band(first_row, band)
         with self._staging(len(band.codes)) as staged:
             arrays, addresses = (
                 (band.codes, *band.scale_tensors),
@@ -92,8 +88,8 @@ class DeviceMatrix(Storage):
     def finish(self) -> None:
         range_scan = np.zeros(2, np.uint32)
         with runtime.using(self.device):
-            sum_up = runtime.launcher(self.gpu, row_factors_kernel, self.scheme)
-            sum_up(RangeScan(self.packed, self._range_scan), ceil_div(self.rows, WARP))
+            finish_rows = runtime.launcher(self.gpu, row_factors_kernel, self.scheme)
+            finish_rows(RangeScan(self.packed, self._range_scan), ceil_div(self.rows, WARP))
             runtime.download(self._range_scan, range_scan)  # it waits for the writes
         is_extreme = not 2.0**-64 < range_scan.view(np.float32)[1] < 2.0**64  # the largest weight
         self.range_flags = RangeFlags(
@@ -105,6 +101,7 @@ class DeviceMatrix(Storage):
         return DeviceMatrix(scheme, rows, columns, self.gpu)
 
     def read(self, rows: np.ndarray) -> Band:
+        self.fact.require_rows(rows)
         count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
         codes = np.empty((count, self.columns), np.uint8)
         scale_tensors = [

@@ -1,4 +1,4 @@
-"""Kernels that move rows between slabs and plain arrays: codes in, codes out, values out.
+"""Kernels that move rows between packed tiles and plain arrays: codes in, codes out, values out.
 
 Each thread takes one strand.
 """
@@ -15,7 +15,6 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     device,
     load,
     load_unsigned,
-    ops_for,
     registers,
     store,
     store_float,
@@ -27,20 +26,19 @@ from tilequant_kernels.jit.params import WHOLE_ROW, Address, per_scale_tensor
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field, Quant
 from tilequant_kernels.layout.numbers import E4M3, E5M2
+from tilequant_kernels.layout.target import Device
 
-from .dense_io import NO_DENSE, WARPS, Dense, corner_of, values_storer
+from .dense_io import NO_DENSE, WARPS, Dense, origin_finder, values_storer
 from .layout import (
     BLOCK_K,
-    LANE_CELLS,
     NO_WEIGHTS,
     QUAD,
-    SLOT_CELLS,
-    SLOTS,
     TILE_K,
     TILE_N,
     WARP,
     PackedWeights,
     TileLayout,
+    fragment_order,
 )
 from .readers import (
     NO_VALUES,
@@ -52,7 +50,7 @@ from .readers import (
 )
 from .writers import NAN_CODES, NON_FINITE, scales_storer, strand_storer
 
-# The bits that a special code has set, and what it means.
+# For fields with special values: the bits that such a code has set, and the finding to report.
 _SPECIALS: dict[Field, tuple[int, int]] = {
     Quant(E4M3): (0x7F, NAN_CODES),
     Quant(E5M2): (0x7C, NON_FINITE),
@@ -86,7 +84,7 @@ NO_PACK_PARAMS = PackParams(
 
 
 def _scale_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tuple, tuple]:
-    """Each grid's block and element size; then the header's entries and the outer positions."""
+    """Each scale tensor's block and element size, the packed entries, and the channel scales."""
     blocks = tuple(scales.block or WHOLE_ROW for scales in scheme.scale_tensors)
     sizes = tuple(scales.dtype.itemsize for scales in scheme.scale_tensors)
     entries = tuple(map(tuple, TileLayout.of(scheme).entries))
@@ -95,12 +93,13 @@ def _scale_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tup
         sizes,
         (*entries, (0, 0, 0, BLOCK_K)),
         (*scheme.channel_scales, 0),
-    )  # Numba types no ()
+    )  # Numba cannot type ()
 
 
-def write_band(capability: int, scheme: Scheme) -> Kernel:
-    """One block for each slab of each of the band's tiles."""
+def write_band(gpu: Device, scheme: Scheme) -> Kernel:
+    """A warp for each tile of the band."""
     blocks, sizes, _, _ = _scale_tables(scheme)
+    origin_of, slots = origin_finder(gpu), fragment_order(gpu).slots
     special, severity = _SPECIALS.get(scheme.field, (0, 0))
 
     @device
@@ -114,18 +113,18 @@ def write_band(capability: int, scheme: Scheme) -> Kernel:
         )
 
     store_strand, no_codes = strand_storer(TileLayout.of(scheme)), (0,) * STRAND
-    store_scales = scales_storer(capability, scheme, code_of)
+    store_scales = scales_storer(gpu, scheme, code_of)
 
     def kernel(params: PackParams) -> None:
         weights, band, lane = params.weights, params.band, cuda.threadIdx.x
         band_n_tile, k_tile = divmod(cuda.blockIdx.x, max(weights.k_tiles, 1))
         n_tile, (top, left) = (
             params.rows // TILE_N + band_n_tile,
-            corner_of(lane, k_tile, band_n_tile),
+            origin_of(lane, k_tile, band_n_tile),
         )
         codes = registers(no_codes)
         for slot in unroll(STRAND):
-            row, column = top + SLOTS[slot][0], left + SLOTS[slot][1]
+            row, column = top + slots[slot][0], left + slots[slot][1]
             if row < band.height and column < weights.columns:
                 codes[slot] = load_unsigned(band.codes, row * weights.columns + column, 1)
             if special and codes[slot] & special == special:
@@ -137,11 +136,12 @@ def write_band(capability: int, scheme: Scheme) -> Kernel:
     return Kernel(kernel, NO_PACK_PARAMS, WARP)
 
 
-def read_band(capability: int, scheme: Scheme) -> Kernel:
-    """Four threads for each slab of each of the band's rows."""
+def read_band(gpu: Device, scheme: Scheme) -> Kernel:
+    """A quad for each K tile of each of the band's rows."""
     layout, (blocks, sizes, entries, channel_scales) = TileLayout.of(scheme), _scale_tables(scheme)
-    (load_strand, no_strand, no_scales), code = strand_loader(layout), code_reader(layout)
+    (load_strand, no_strand, no_scales), code = strand_loader(gpu, layout), code_reader(layout)
     scale_code = scale_code_reader(word_of)
+    lane_origins, slot_offsets, _ = fragment_order(gpu)
     entry_count, channel_count = len(layout.entries), len(scheme.channel_scales)
 
     @device
@@ -166,8 +166,8 @@ def read_band(capability: int, scheme: Scheme) -> Kernel:
         strand, packed_scales = registers(no_strand), registers(no_scales)
         load_strand(strand, packed_scales, weights, k_tile, row // TILE_N, lane)
         for slot in range(STRAND):
-            column = k_tile * TILE_K + int(LANE_CELLS[lane, 1] + SLOT_CELLS[slot, 1])
-            if SLOT_CELLS[slot, 0] == row % 2 and column < weights.columns:
+            column = k_tile * TILE_K + int(lane_origins[lane, 1] + slot_offsets[slot, 1])
+            if slot_offsets[slot, 0] == row % 2 and column < weights.columns:
                 store(np.uint8(code(strand, slot)), band.codes + index * weights.columns + column)
         if k_tile % 2 or thread % QUAD:
             return
@@ -188,10 +188,10 @@ class DequantizeParams(NamedTuple):
     out: Dense
 
 
-def read_values(capability: int, scheme: Scheme, kind: int) -> Kernel:
-    """One warp for each slab of each tile. It uses the field's complete decoder."""
-    decode = strand_decoder(scheme, scheme.field, ops_for(capability))
-    store_values = values_storer(kind)
+def read_values(gpu: Device, scheme: Scheme, kind: int) -> Kernel:
+    """A warp for each tile. It uses the field's complete decoder."""
+    decode = strand_decoder(gpu, scheme, scheme.field)
+    store_values = values_storer(gpu, kind)
 
     def kernel(params: DequantizeParams) -> None:
         warp, lane = divmod(cuda.threadIdx.x, WARP)
@@ -214,9 +214,10 @@ class PickParams(NamedTuple):
     kind: int
 
 
-def pick_rows(capability: int, scheme: Scheme) -> Kernel:
-    """Four threads for each slab of each row. A row that the matrix lacks gives NaN."""
-    decode = strand_decoder(scheme, scheme.field, ops_for(capability))
+def pick_rows(gpu: Device, scheme: Scheme) -> Kernel:
+    """A quad for each K tile of each row. A row that the matrix lacks gives NaN."""
+    decode = strand_decoder(gpu, scheme, scheme.field)
+    lane_origins, slot_offsets, _ = fragment_order(gpu)
 
     def kernel(params: PickParams) -> None:
         weights, thread = params.weights, cuda.blockIdx.x * WARP + cuda.threadIdx.x
@@ -228,8 +229,8 @@ def pick_rows(capability: int, scheme: Scheme) -> Kernel:
         lane, values = row % TILE_N // 2 * QUAD + thread % QUAD, registers(NO_VALUES)
         decode(weights, k_tile, row // TILE_N, lane, values)
         for slot in range(STRAND):
-            column = k_tile * TILE_K + int(LANE_CELLS[lane, 1] + SLOT_CELLS[slot, 1])
-            if SLOT_CELLS[slot, 0] == row % 2 and column < weights.columns:
+            column = k_tile * TILE_K + int(lane_origins[lane, 1] + slot_offsets[slot, 1])
+            if slot_offsets[slot, 0] == row % 2 and column < weights.columns:
                 value = values[slot] if 0 <= wanted < weights.rows else np.float32(np.nan)
                 store_float(value, params.out, index * weights.columns + column, params.kind)
 

@@ -1,4 +1,4 @@
-"""Device functions that read strands and headers, for every tier."""
+"""Device functions that read strands and packed scales, for every kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,28 +6,27 @@ from typing import Any
 import numpy as np
 
 from tilequant_kernels.codec.block_scales import Reader, ScaleReaders, scale_readers, value_decoder
-from tilequant_kernels.codec.decoders import Ops
+from tilequant_kernels.codec.decoders.ops import Ops, Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND, Cursor, vector_reader
-from tilequant_kernels.cuda.intrinsics.portable import device, load, registers
+from tilequant_kernels.cuda.intrinsics.portable import device, load, ops_for, registers
 from tilequant_kernels.jit.casts import i32, i64
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.target import Device
 
 from .layout import (
     BLOCK_K,
-    LANE_CELLS,
     ROW_PAIRS,
-    SLOTS,
     TILE_K,
     WARP,
     PackedWeights,
     TileLayout,
+    fragment_order,
     word_places,
 )
 
-Words = Any  # a strand's or a header's words, in registers
 NO_VALUES = (np.float32(0),) * STRAND
 
 
@@ -52,7 +51,7 @@ def scale_code_reader(word: Callable[[Any, int], int]) -> Callable[[Any, int, in
 def packed_scale_readers(
     scheme: Scheme, ops: Ops, word: Callable[[Any, int], int] = word_of
 ) -> ScaleReaders:
-    """The terms for a cursor `(packed_scales, column in the k_block, row in the pair)`."""
+    """The scales at a cursor `(packed_scales, column in the K block, row in the pair)`."""
     scale_code = scale_code_reader(word)
     entries = {entry.position: entry for entry in TileLayout.of(scheme).entries}
 
@@ -68,7 +67,7 @@ def packed_scale_readers(
             )
 
         @device
-        def number(cursor: Cursor) -> np.float32:  # the two rows share the conversion
+        def number(cursor: Cursor) -> np.float32:  # one instruction converts both rows' scales
             packed_scales, column, row = cursor
             both = convert_pair(
                 scale_code(packed_scales, first_bit + column // group_size * 16, 16)
@@ -82,15 +81,14 @@ def packed_scale_readers(
 
 
 def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
-    """Make `bound(packed_scales, row)`: how far a chunk's values can reach, before the
-    outer scales.
+    """Make `bound(packed_scales, row)`: how large a K block's weights can be, before channel scales.
 
-    It is a float32's bits, so that NaN is the greatest.
+    It is a float32's bits, which compare as the floats do, with NaN the greatest.
     """
     (scale_of, _, _, shift_of), to_bits = packed_scale_readers(scheme, ops), ops.to_bits
     group_size, peak, is_affine = (
         scheme.group_size(BLOCK_K),
-        np.float32(scheme.peak_level),
+        np.float32(scheme.codes().peak_level),
         scheme.is_affine,
     )
 
@@ -110,8 +108,11 @@ def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
 
 def code_reader(layout: TileLayout) -> Callable[[Words, int], int]:
     """Make `code(strand, slot)`."""
-    bits, lane_bits = layout.bits, layout.lane_bits
-    read_vector, per_vector = vector_reader(bits, lane_bits, word_of, device), 32 // lane_bits
+    bits, lane_bits = layout.strand
+    read_vector, per_vector = (
+        vector_reader(layout.strand, word_of, device),
+        layout.strand.codes_per_vector,
+    )
 
     @device
     def code(strand: Words, slot: int) -> int:
@@ -132,10 +133,13 @@ def _word_loader(count: int, lanes: int) -> Callable[..., None]:
     return load_words
 
 
-def strand_loader(layout: TileLayout) -> tuple[Callable[..., None], tuple, tuple]:
-    """Make `load_strand(strand, packed_scales, weights, k_tile, n_tile, lane)`, and blanks
-    for the two."""
-    load_codes = _word_loader(layout.bits, WARP)
+def strand_loader(gpu: Device, layout: TileLayout) -> tuple[Callable[..., None], tuple, tuple]:
+    """Make `load_strand(strand, packed_scales, weights, k_tile, n_tile, lane)`.
+
+    It also gives tuples of zeros from which to make the two arrays of registers.
+    """
+    lane_origins = fragment_order(gpu).lane_origins
+    load_codes = _word_loader(layout.strand.words, WARP)
     load_scales = _word_loader(layout.scale_words, ROW_PAIRS)
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
 
@@ -150,16 +154,17 @@ def strand_loader(layout: TileLayout) -> tuple[Callable[..., None], tuple, tuple
     ) -> None:
         load_codes(strand, weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes, lane)
         address = weights.scales + (k_tile // 2 * weights.n_tiles + n_tile) * scale_bytes
-        load_scales(packed_scales, address, int(LANE_CELLS[lane, 0]) // 2)
+        load_scales(packed_scales, address, int(lane_origins[lane, 0]) // 2)
 
     blank = (np.uint32(0),)
-    return load_strand, blank * layout.bits, blank * (layout.scale_words + 1)
+    return load_strand, blank * layout.strand.words, blank * (layout.scale_words + 1)
 
 
-def strand_decoder(scheme: Scheme, field: Field, ops: Ops) -> Callable[..., None]:
-    """Make `decode(weights, k_tile, n_tile, lane, values)`, which fills 32 floats by slot."""
-    layout = TileLayout.of(scheme)
-    (load_strand, no_strand, no_scales), code = strand_loader(layout), code_reader(layout)
+def strand_decoder(gpu: Device, scheme: Scheme, field: Field) -> Callable[..., None]:
+    """Make `decode(weights, k_tile, n_tile, lane, values)`: the portable form, to 32 floats."""
+    layout, ops = TileLayout.of(scheme), ops_for(gpu)
+    lane_origins, _, slots = fragment_order(gpu)
+    (load_strand, no_strand, no_scales), code = strand_loader(gpu, layout), code_reader(layout)
     value = value_decoder(scheme, field, packed_scale_readers(scheme, ops), ops)
 
     @device
@@ -167,7 +172,7 @@ def strand_decoder(scheme: Scheme, field: Field, ops: Ops) -> Callable[..., None
         values: Any, strand: Words, packed_scales: Words, left: int, channel_scales: tuple
     ) -> None:
         for slot in unroll(STRAND):
-            row, column = SLOTS[slot]
+            row, column = slots[slot]
             values[slot] = value(
                 code(strand, slot), (packed_scales, left + column, row), channel_scales[row]
             )
@@ -176,9 +181,9 @@ def strand_decoder(scheme: Scheme, field: Field, ops: Ops) -> Callable[..., None
     def decode(weights: PackedWeights, k_tile: int, n_tile: int, lane: int, values: Any) -> None:
         strand, packed_scales = registers(no_strand), registers(no_scales)
         load_strand(strand, packed_scales, weights, k_tile, n_tile, lane)
-        factors = weights.factors + 8 * (2 * ROW_PAIRS * n_tile + int(LANE_CELLS[lane, 0]))
+        factors = weights.factors + 8 * (2 * ROW_PAIRS * n_tile + int(lane_origins[lane, 0]))
         channel_scales = load(np.float32, factors), load(np.float32, factors + 8)
-        if k_tile % 2:  # registers can be picked only by constants
+        if k_tile % 2:  # two copies, since only a constant index keeps an array in registers
             fill(values, strand, packed_scales, TILE_K, channel_scales)
         else:
             fill(values, strand, packed_scales, 0, channel_scales)

@@ -1,4 +1,4 @@
-"""Device functions that store strands and headers, and the kernel that then sums up each row."""
+"""Device functions that store strands and packed scales, and the kernel that finishes each row."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.decoders import decoder
+from tilequant_kernels.codec.decoders.ops import Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import word_writer
 from tilequant_kernels.cuda.intrinsics.portable import (
@@ -21,6 +22,7 @@ from tilequant_kernels.cuda.intrinsics.portable import (
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .layout import (
     BLOCK_K,
@@ -33,7 +35,7 @@ from .layout import (
     prescale_bits,
     word_places,
 )
-from .readers import Words, bound_finder
+from .readers import bound_finder
 
 NON_FINITE, NAN_CODES = 1, 2
 
@@ -56,10 +58,14 @@ def _word_storer(count: int, lanes: int) -> Callable[..., None]:
 
 def strand_storer(layout: TileLayout) -> Callable[..., None]:
     """Make `store_strand(codes, first, weights, k_tile, n_tile, lane)`, for 32 codes by slot."""
-    bits, lane_bits, code_bytes = layout.bits, layout.lane_bits, layout.code_bytes
-    store_words = _word_storer(bits, WARP)
-    per_vector = 32 // lane_bits
-    blank = (np.uint32(0),) * bits
+    word_count, lane_bits, code_bytes = (
+        layout.strand.words,
+        layout.strand.lane_bits,
+        layout.code_bytes,
+    )
+    store_words = _word_storer(word_count, WARP)
+    per_vector = layout.strand.codes_per_vector
+    blank = (np.uint32(0),) * word_count
 
     @device
     def vector(source: tuple, index: int) -> int:
@@ -69,29 +75,28 @@ def strand_storer(layout: TileLayout) -> Callable[..., None]:
             joined |= int(codes[first + index * per_vector + lane]) << lane * lane_bits
         return joined
 
-    make_word = word_writer(bits, lane_bits, vector, device)
+    make_word = word_writer(layout.strand, vector, device)
 
     @device
     def store_strand(
         codes: Any, first: int, weights: PackedWeights, k_tile: int, n_tile: int, lane: int
     ) -> None:
         words = registers(blank)
-        for index in unroll(bits):
+        for index in unroll(word_count):
             words[index] = make_word((codes, first), index)
         store_words(words, weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes, lane)
 
     return store_strand
 
 
-def scales_storer(
-    capability: int, scheme: Scheme, code_of: Callable[..., int]
-) -> Callable[..., None]:
-    """Make `store_scales(source, weights, k_block, n_tile, pair)`. It raises the two rows'
-    bounds too.
+def scales_storer(gpu: Device, scheme: Scheme, code_of: Callable[..., int]) -> Callable[..., None]:
+    """Make `store_scales(source, weights, k_block, n_tile, pair)`.
 
-    `code_of(source, position, row in the pair, column in the k_block)` gives each grid's codes.
+    `code_of(source, position, row in the pair, column in the K block)` gives each scale's code.
+    Until `row_factors_kernel` runs, a row's prescale holds the largest bound on its weights seen so
+    far.
     """
-    layout, ops = TileLayout.of(scheme), ops_for(capability)
+    layout, ops = TileLayout.of(scheme), ops_for(gpu)
     cells = [
         (position, index % 2, index // 2 * group_size, first_bit + index * bits)
         for position, first_bit, bits, group_size in layout.entries
@@ -127,16 +132,19 @@ def scales_storer(
 
 
 class RangeScan(NamedTuple):
-    """`findings` is two uint32: the worst of 0, `NON_FINITE` and `NAN_CODES`; and the bits of a
-    bound on every value."""
+    """`findings` is two uint32, from which the host makes the matrix's `RangeFlags`.
+
+    The first is the worst of 0, `NON_FINITE` and `NAN_CODES`. The second is the bits of a bound on
+    every weight.
+    """
 
     weights: PackedWeights
     findings: Address
 
 
-def row_factors_kernel(capability: int, scheme: Scheme) -> Kernel:
-    """A thread for each row. It replaces the row's bound with the normaliser for that bound."""
-    ops, prescale = ops_for(capability), device(prescale_bits)
+def row_factors_kernel(gpu: Device, scheme: Scheme) -> Kernel:
+    """A thread for each row multiplies its channel scales, and turns its bound into a prescale."""
+    ops, prescale = ops_for(gpu), device(prescale_bits)
     to_bits, from_bits, count = ops.to_bits, ops.from_bits, len(scheme.channel_scales)
     first, second = (
         decoder(scheme.scale_tensors[at].field, ops) for at in (*scheme.channel_scales, 0, 0)[:2]

@@ -1,4 +1,4 @@
-"""Which weights the 8-bit tensor cores can take, and how. Pure, so that plans can ask."""
+"""Which weights the 8-bit tensor cores can take, and how. It needs no compiler, so planners ask."""
 
 from typing import Literal
 
@@ -15,10 +15,10 @@ Conversion = Literal["codes", "levels", "values"]
 
 
 def conversion_to_8bit(scheme: Scheme, x_type: XType) -> Conversion | None:
-    """What becomes the bytes. The tensor cores sum a whole chunk before any scale is applied.
+    """What becomes the bytes. The tensor cores sum a whole K block before any scale is applied.
 
-    codes   a chunk has one scale, and moving bits makes the bytes
-    levels  a chunk has one scale, and each level converts exactly
+    codes   the block has one scale, and moving bits makes the bytes
+    levels  the block has one scale, and each level converts exactly
     values  finer scales are powers of two, which move into each byte's exponent
 
     None if the weights would have to be rounded again. With outliers among them, that passes the
@@ -26,7 +26,7 @@ def conversion_to_8bit(scheme: Scheme, x_type: XType) -> Conversion | None:
     """
     field, block = scheme.field, scheme.scale_tensors[0].block
     if scheme.group_size(BLOCK_K) == BLOCK_K and not scheme.is_affine:
-        is_centred = scheme.has_integer_codes and scheme.code_bias == 1 << field.bits - 1
+        is_centred = scheme.codes().are_integers and scheme.codes().bias == 1 << field.bits - 1
         if x_type == "int8" and is_centred and field.bits in (4, 8):
             return "codes"
         if x_type == "fp8" and field in (Quant(E4M3), Quant(E5M2)):
@@ -35,4 +35,4 @@ def conversion_to_8bit(scheme: Scheme, x_type: XType) -> Conversion | None:
             return "levels"
     if x_type == "int8" or block is None or block > BLOCK_K:
         return None
-    return "values" if has_power_scales(scheme) and not scheme.has_integer_codes else None
+    return "values" if has_power_scales(scheme) and not scheme.codes().are_integers else None

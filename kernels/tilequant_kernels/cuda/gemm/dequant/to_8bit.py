@@ -1,7 +1,7 @@
-"""Fragments for the 8-bit tensor cores: a register is four bytes of one row.
+"""Fragments for the 8-bit tensor cores (W8A8): a register is four bytes of one weight row.
 
-A lane has columns c, c + 1, c + 8 and c + 9 of each step. They become the bytes in whichever
-order is cheapest, which `rounding.py` then gives to `x`.
+A lane has columns c, c + 1, c + 8 and c + 9 of each 16. They become the bytes in whichever order
+costs least. A dot product does not mind, since `sm90/quantize_x.py` stores `x` in the same order.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilequant_kernels.codec.decoders.ops import Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.cuda.intrinsics.instructions import (
@@ -20,35 +21,36 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, ops_for
 from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_K, prescale_bits
-from tilequant_kernels.cuda.storage.readers import Words, bound_finder, packed_scale_readers
+from tilequant_kernels.cuda.storage.readers import bound_finder, packed_scale_readers
 from tilequant_kernels.layout.fields import Field, Quant
 from tilequant_kernels.layout.numbers import E5M2
+from tilequant_kernels.layout.target import Device
 
 from .eligible_8bit import conversion_to_8bit
-from .fragments import NEGATIVE_ZEROS, fragment_decoder
+from .fragments import NEGATIVE_ZEROS, lifted_decoder
 from .to_half import scaled_weights
 
 STEPS = TILE_K // MMA_K
 
 
 class ByteWeights(NamedTuple):
-    """A weight is its byte, times its row's scale for the chunk, times `unit`.
+    """A weight is its byte, times its row's scale for the K block, times `post_scale`.
 
-    prepare(header)                          the two rows' scales, and the `terms` of their bytes
-    rows(strand, header, step, terms)        the two rows' registers for one step of the chunk
+    prepare(packed_scales)                        the two rows' scales, and their `prescales`
+    rows(strand, packed_scales, step, prescales)  the two rows' registers for one step of the block
     """
 
     prepare: Callable[..., Any]
     rows: Callable[..., tuple[int, int]]
-    unit: float
+    post_scale: float
     name: str  # as PTX spells the type
 
 
-def byte_weights(capability: int, scheme: Scheme, field: Field, x_type: XType) -> ByteWeights:
+def byte_weights(gpu: Device, scheme: Scheme, field: Field, x_type: XType) -> ByteWeights:
     conversion, name = conversion_to_8bit(scheme, x_type), "s8" if x_type == "int8" else "e4m3"
     if conversion == "values":
-        return _values_as_fp8(capability, scheme, field)
-    scale_of = packed_scale_readers(scheme, ops_for(capability)).scale
+        return _values_as_fp8(gpu, scheme, field)
+    scale_of = packed_scale_readers(scheme, ops_for(gpu)).scale
     prepare = device(
         lambda packed_scales: (
             (scale_of((packed_scales, 0, 0)), scale_of((packed_scales, 0, 1))),
@@ -57,50 +59,57 @@ def byte_weights(capability: int, scheme: Scheme, field: Field, x_type: XType) -
     )
     if conversion == "codes":
         name = "e5m2" if scheme.field == Quant(E5M2) else name
-        unit = scheme.unit / (1 << 8 - field.bits)
-        return ByteWeights(prepare, _moved_codes(scheme, x_type), unit, name)
+        post_scale = scheme.unit / (1 << 8 - field.bits)
+        return ByteWeights(prepare, _moved_codes(scheme, x_type), post_scale, name)
 
     half2 = half2_of("float16")
-    decode, gain = fragment_decoder(capability, scheme, field, half2).lifted(half2)
-    fma, gains, has_gain = half2.fma, half2.pair(gain), gain != 1
+    decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
+    fma, rescale, is_rescaled = half2.fma, half2.pair(decoder_scale), decoder_scale != 1
 
     @device
-    def rows(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
+    def rows(strand: Words, packed_scales: Words, step: int, prescales: int) -> tuple[int, int]:
         a, b, c, d = decode(strand, step % STEPS)
-        if has_gain:
-            a, b = fma(a, gains, NEGATIVE_ZEROS), fma(b, gains, NEGATIVE_ZEROS)
-            c, d = fma(c, gains, NEGATIVE_ZEROS), fma(d, gains, NEGATIVE_ZEROS)
+        if is_rescaled:
+            a, b = fma(a, rescale, NEGATIVE_ZEROS), fma(b, rescale, NEGATIVE_ZEROS)
+            c, d = fma(c, rescale, NEGATIVE_ZEROS), fma(d, rescale, NEGATIVE_ZEROS)
         return to_e4m3(a, c), to_e4m3(b, d)
 
     return ByteWeights(prepare, rows, scheme.unit, name)
 
 
 def _moved_codes(scheme: Scheme, x_type: XType) -> Callable[..., tuple[int, int]]:
-    """A narrow code goes to the top of its byte, where its sign bit is the byte's."""
+    """A 4-bit code goes to the top of its byte, where its sign bit becomes the byte's."""
     bits, is_int8 = scheme.field.bits, x_type == "int8"
-    flip = 0x80808080 * (is_int8 and not scheme.sign_bit)
+    flip = 0x80808080 * (is_int8 and not scheme.codes().sign_bit)
     first, second = (0x5140, 0x7362) if is_int8 else (0x5410, 0x7632)
     mask = 0xF0F0F0F0
 
     @device
-    def from_bytes(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
+    def from_bytes(
+        strand: Words, packed_scales: Words, step: int, prescales: int
+    ) -> tuple[int, int]:
         near, far = strand[step % STEPS * 2] ^ flip, strand[step % STEPS * 2 + 1] ^ flip
         return permute_bytes(near, far, first), permute_bytes(near, far, second)
 
     @device
-    def from_nibbles(strand: Words, packed_scales: Words, step: int, terms: int) -> tuple[int, int]:
+    def from_nibbles(
+        strand: Words, packed_scales: Words, step: int, prescales: int
+    ) -> tuple[int, int]:
         word = strand[step % STEPS]
         return and_xor(word << 4, mask, flip), and_xor(word, mask, flip)
 
     return from_bytes if bits == 8 else from_nibbles
 
 
-def _values_as_fp8(capability: int, scheme: Scheme, field: Field) -> ByteWeights:
-    """The float16 fragments, normalised for each chunk by a power of two, which rounds nothing."""
-    ops, prescale_of = ops_for(capability), device(prescale_bits)
-    fragment_of, unit, _ = scaled_weights(capability, scheme, field, half2_of("float16"))
+def _values_as_fp8(gpu: Device, scheme: Scheme, field: Field) -> ByteWeights:
+    """Converts the scaled float16 fragments, after a power of two has brought them into range.
+
+    The group scales are powers of two as well, so the conversion rounds nothing.
+    """
+    ops, prescale_of = ops_for(gpu), device(prescale_bits)
+    fragment_of, post_scale, _ = scaled_weights(gpu, scheme, field, half2_of("float16"))
     bound_of, from_bits = bound_finder(scheme, ops), ops.from_bits
-    within_range = np.float32(min(1, 256 * unit / scheme.unit))
+    within_range = np.float32(min(1, 256 * post_scale / scheme.unit))
 
     @device
     def prepare(packed_scales: Words) -> tuple:
@@ -113,4 +122,4 @@ def _values_as_fp8(capability: int, scheme: Scheme, field: Field) -> ByteWeights
         a, b, c, d = fragment_of(strand, packed_scales, step, prescales)
         return to_e4m3(a, c), to_e4m3(b, d)
 
-    return ByteWeights(prepare, rows, unit, "e4m3")
+    return ByteWeights(prepare, rows, post_scale, "e4m3")

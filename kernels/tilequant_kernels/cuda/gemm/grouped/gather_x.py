@@ -13,6 +13,7 @@ from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, WARP
 from tilequant_kernels.jit.casts import u32
 from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.target import Device
 
 WARPS = 8  # each takes one row
 PIECE = 8
@@ -24,9 +25,9 @@ class GatherParams(NamedTuple):
     pitch: int
 
 
-def gather_x_kernel(capability: int, block_m: int) -> Kernel:
+def gather_x_kernel(gpu: Device, block_m: int) -> Kernel:
     example, m_blocks, m_block_at, source_of, _, _ = addressing("grouped", block_m)
-    pdl_wait = pdl_waiter(capability)
+    pdl_wait = pdl_waiter(gpu)
 
     def kernel(gather: GatherParams) -> None:
         params, lane = gather.product, cuda.threadIdx.x % WARP
@@ -52,4 +53,4 @@ def gather_x_kernel(capability: int, block_m: int) -> Kernel:
                     np.uint16(load(np.uint16, source + 2 * at) if is_inside else 0), target + 2 * at
                 )
 
-    return Kernel(kernel, GatherParams(example, 0, 0), WARP * WARPS, uses_pdl=capability >= 90)
+    return Kernel(kernel, GatherParams(example, 0, 0), WARP * WARPS, uses_pdl=gpu.capability >= 90)

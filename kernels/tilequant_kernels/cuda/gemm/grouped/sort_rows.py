@@ -20,6 +20,7 @@ from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, store
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import BLOCK_K
 from tilequant_kernels.jit.casts import i32, i64, u32
+from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.problem import INVALID, PADDING
 
 BATCHES, ROUTES, ROW_ENDS, K_ENDS = range(4)
@@ -93,9 +94,9 @@ def _m_block_of(params: SortParams, matrix: int, position: int, rows: int) -> MB
     return MBlock(position, rows, matrix, matrix * params.n, 0, params.k, 0, position, 0)
 
 
-def sort_rows_kernel(capability: int, block_m: int, threads: int) -> Kernel:
+def sort_rows_kernel(gpu: Device, block_m: int, threads: int) -> Kernel:
     """Each round sorts the rows of `threads` matrices, the two that mean "none" coming first."""
-    pdl_wait, fields = pdl_waiter(capability), len(MBlock._fields)
+    pdl_wait, fields = pdl_waiter(gpu), len(MBlock._fields)
 
     def kernel(params: SortParams) -> None:
         thread, tables = cuda.threadIdx.x, params.tables
@@ -149,4 +150,4 @@ def sort_rows_kernel(capability: int, block_m: int, threads: int) -> Kernel:
     example = SortParams._make(
         [IndexTable(), GroupTables(0, 0, 0, 0), *[0] * 7, *[(0,) * RANK] * 3]
     )
-    return Kernel(kernel, example, threads, uses_pdl=capability >= 90)
+    return Kernel(kernel, example, threads, uses_pdl=gpu.capability >= 90)

@@ -38,6 +38,7 @@ from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .weight_loads import PARTS, matrix_row, part_multiplier, weight_fetcher
 
@@ -100,15 +101,17 @@ _output_of = device(
 )
 
 
-def conv_kernel(capability: int, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
+def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
     half2, n_tiles, m_tiles = op.half2_of(variant.dtype), config.n_tiles, config.block_m // TILE_M
     rows = addressing("conv", config.block_m)._replace(target=_output_of)
-    pdl_wait = pdl_waiter(capability)
+    pdl_wait = pdl_waiter(gpu)
     wait_for_x = op.copies_waiter(0)
-    multiply, (_, unit, is_prescaled) = part_multiplier(
-        capability, scheme, variant.field, half2, n_tiles, m_tiles
+    multiply, (_, post_scale, is_prescaled) = part_multiplier(
+        gpu, scheme, variant.field, half2, n_tiles, m_tiles
     )
-    finish = warps_finisher(sums_writer(variant, rows, half2, unit, is_prescaled), n_tiles, m_tiles)
+    finish = warps_finisher(
+        sums_writer(variant, rows, half2, post_scale, is_prescaled), n_tiles, m_tiles
+    )
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, "global.nc")
     no_queue = (no_entry,) * (2 * n_tiles)
     no_totals = (NO_SUMS,) * (n_tiles * m_tiles)
@@ -121,7 +124,7 @@ def conv_kernel(capability: int, scheme: Scheme, variant: Variant, config: ConvC
     def kernel(params: GemmParams) -> None:
         weights, im2col, lane = params.weights, params.rows, cuda.threadIdx.x & 31
         warps_k = i32(params.split_k)
-        warp_n, warp = divmod(op.lane_zero_has(cuda.threadIdx.x >> 5), u32(warps_k))
+        warp_n, warp = divmod(op.warp_uniform(cuda.threadIdx.x >> 5), u32(warps_k))
         warp_n, warp, warps_n = (
             i32(warp_n),
             i32(warp),
@@ -176,5 +179,5 @@ def conv_kernel(capability: int, scheme: Scheme, variant: Variant, config: ConvC
             warps_k,
         )
 
-    threads, overlaps = WARP * config.most_warps, capability >= 90
+    threads, overlaps = WARP * config.most_warps, gpu.capability >= 90
     return Kernel(kernel, rows.example, threads, config.most_bytes, config.occupancy, overlaps)

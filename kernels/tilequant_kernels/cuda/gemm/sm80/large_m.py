@@ -22,6 +22,7 @@ from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, PackedWeights, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .weight_loads import PARTS, matrix_row, part_multiplier, weight_fetcher
 
@@ -65,17 +66,15 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
     return prefetch
 
 
-def large_m_kernel(
-    capability: int, scheme: Scheme, variant: Variant, config: LargeMConfig
-) -> Kernel:
+def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
     rows, m_tiles, stage_bytes = (
         addressing(variant.mode, block_m),
         block_m // TILE_M,
         block_m * X_PITCH,
     )
-    multiply, weights = part_multiplier(capability, scheme, variant.field, half2, n_tiles, m_tiles)
-    prepare, write = sums_writer(variant, rows, half2, weights.unit, weights.is_prescaled)
+    multiply, weights = part_multiplier(gpu, scheme, variant.field, half2, n_tiles, m_tiles)
+    prepare, write = sums_writer(variant, rows, half2, weights.post_scale, weights.is_prescaled)
     # ptxas would delay `.nc` loads until just before their use, to save registers.
     fetcher = functools.partial(
         weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate"
@@ -131,7 +130,7 @@ def large_m_kernel(
         wait_for_x()
 
     def kernel(params: GemmParams) -> None:
-        lane, warp = cuda.threadIdx.x & 31, i32(op.lane_zero_has(cuda.threadIdx.x >> 5))
+        lane, warp = cuda.threadIdx.x & 31, i32(op.warp_uniform(cuda.threadIdx.x >> 5))
         count, transposed = m_blocks(params), u32(params.n_blocks)
         if cuda.blockIdx.x >= count * transposed:
             return

@@ -27,15 +27,16 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
     copies_waiter,
     copy_async_if,
     half2_of,
-    lane_zero_has,
     prefetch_to_l1_if,
     shared_offset,
+    warp_uniform,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .small_m_mainloop import small_m_mainloop
 from .warp_sort import warp_sorted
@@ -62,29 +63,25 @@ def _x_fetcher(block_m: int) -> Callable[..., None]:
     return fetch
 
 
-def small_m_kernel(
-    capability: int, scheme: Scheme, variant: Variant, config: SmallMConfig
-) -> Kernel:
+def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, depth, occupancy, _) = half2_of(variant.dtype), config
-    multiply, unit, is_prescaled = small_m_mainloop(
-        capability, scheme, variant.field, half2, config
-    )
+    multiply, post_scale, is_prescaled = small_m_mainloop(gpu, scheme, variant.field, half2, config)
     rows = (
         warp_sorted(block_m) if variant.mode == "warp sorted" else addressing(variant.mode, block_m)
     )
     m_tiles, stage_bytes = block_m // TILE_M, block_m * X_PITCH
     example, m_blocks, m_block_at, source_of, _, _ = rows
-    writer = sums_writer(variant, rows, half2, unit, is_prescaled)
+    writer = sums_writer(variant, rows, half2, post_scale, is_prescaled)
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
     fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(depth - 1), copies_waiter(0)
     no_queue, no_totals = (no_entry,) * (depth * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
-    finish, pdl_wait = warps_finisher(writer, n_tiles, m_tiles), pdl_waiter(capability)
+    finish, pdl_wait = warps_finisher(writer, n_tiles, m_tiles), pdl_waiter(gpu)
     no_prescales = (NO_SUMS[:2],) * n_tiles
     is_grouped, no_sources = variant.mode != "dense", (0,) * (block_m // 2)
 
     def kernel(params: GemmParams) -> None:
         weights, lane = params.weights, cuda.threadIdx.x & 31
-        warp = i32(lane_zero_has(cuda.threadIdx.x >> 5))
+        warp = i32(warp_uniform(cuda.threadIdx.x >> 5))
         number, block = u32(0), u32(cuda.blockIdx.x)
         if block >= params.n_blocks:  # a division would delay the first load
             number, block = divmod(block, u32(params.n_blocks))
@@ -141,4 +138,6 @@ def small_m_kernel(
         cuda.syncthreads()
         finish(params, m_block, totals, first_n_tile, shared, warp, warps)
 
-    return Kernel(kernel, example, WARP * warps, config.shared_bytes, occupancy, capability >= 90)
+    return Kernel(
+        kernel, example, WARP * warps, config.shared_bytes, occupancy, gpu.capability >= 90
+    )

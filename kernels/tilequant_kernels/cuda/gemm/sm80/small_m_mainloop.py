@@ -9,7 +9,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, Floats
 from tilequant_kernels.cuda.gemm.configs import X_PITCH, SmallMConfig
-from tilequant_kernels.cuda.gemm.dequant.fragments import fragment_decoder
+from tilequant_kernels.cuda.gemm.dequant.fragments import lifted_decoder
 from tilequant_kernels.cuda.intrinsics.instructions import Half2, load_matrices
 from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, MMA_K, TILE_K
@@ -17,6 +17,7 @@ from tilequant_kernels.cuda.storage.readers import packed_scale_readers
 from tilequant_kernels.jit.casts import u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.target import Device
 
 from .weight_loads import PARTS, matrix_row, part_multiplier
 
@@ -26,26 +27,26 @@ STEPS = BLOCK_K // MMA_K
 class Mainloop(NamedTuple):
     """`multiply(totals, queue, slot, stage of x, lane, each n_tile's prescales)`.
 
-    The totals are `unit` times too small, and carry their normalisers if `is_prescaled`.
+    The totals are `post_scale` times too small, and carry their normalisers if `is_prescaled`.
     """
 
     multiply: Callable[..., None]
-    unit: float
+    post_scale: float
     is_prescaled: bool
 
 
 def small_m_mainloop(
-    capability: int, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
+    gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
     make = _scaling_fragments if config.scales_fragments else _scaling_sums
-    return make(capability, scheme, field, half2, config)
+    return make(gpu, scheme, field, half2, config)
 
 
 def _scaling_fragments(
-    capability: int, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
+    gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
     assert (config.block_m, config.depth) == (2 * TILE_M, 1)
-    multiply_part, weights = part_multiplier(capability, scheme, field, half2, config.n_tiles, 2)
+    multiply_part, weights = part_multiplier(gpu, scheme, field, half2, config.n_tiles, 2)
 
     @device
     def multiply(totals: Any, queue: Any, _: int, stage: int, lane: int, prescales: Any) -> None:
@@ -54,19 +55,19 @@ def _scaling_fragments(
         for part in unroll(PARTS):
             multiply_part(totals, queue, prescales, lines, part, 2 * STRAND * part)
 
-    return Mainloop(multiply, weights.unit, weights.is_prescaled)
+    return Mainloop(multiply, weights.post_scale, weights.is_prescaled)
 
 
 def _scaling_sums(
-    capability: int, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
+    gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
-    decode, gain = fragment_decoder(capability, scheme, field, half2).lifted(half2)
-    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(capability))
+    decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
+    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu))
     n_tiles, m_tiles, mma = config.n_tiles, config.block_m // TILE_M, half2.mma
-    group_size, is_affine, per_gain = (
+    group_size, is_affine, per_decoder_scale = (
         scheme.group_size(BLOCK_K),
         scheme.is_affine,
-        np.float32(1 / gain),
+        np.float32(1 / decoder_scale),
     )
     ones, no_m_tiles = (u32(half2.pair(1)),) * 4, (NO_SUMS,) * m_tiles
     no_x = ((u32(0),) * 2,) * (m_tiles * STEPS)
@@ -109,8 +110,11 @@ def _scaling_sums(
                 if is_affine:
                     shifts = shift_of(upper, scales[0]), shift_of(lower, scales[1])
                     total = scaled(
-                        x_sums[m_tile], shifts[0] * per_gain, shifts[1] * per_gain, total
+                        x_sums[m_tile],
+                        shifts[0] * per_decoder_scale,
+                        shifts[1] * per_decoder_scale,
+                        total,
                     )
                 totals[n_tile * m_tiles + m_tile] = total
 
-    return Mainloop(multiply, gain * scheme.unit, is_prescaled=False)
+    return Mainloop(multiply, decoder_scale * scheme.unit, is_prescaled=False)

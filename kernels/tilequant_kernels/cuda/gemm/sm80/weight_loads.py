@@ -24,6 +24,7 @@ from tilequant_kernels.cuda.storage.layout import (
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.target import Device
 
 PARTS = BLOCK_K // STRAND  # 32 columns never straddle a filter's taps
 
@@ -36,7 +37,7 @@ def weight_fetcher(
     An entry is a tile's two strands and its header, which comes with the first. Only the strands
     of `k_tiles` are replaced.
     """
-    load_strand = words_loader(space, layout.bits, WARP)
+    load_strand = words_loader(space, layout.strand.words, WARP)
     load_scales = words_loader(space, layout.scale_words, ROW_PAIRS)
     has_first, has_second = 0 in k_tiles, 1 in k_tiles
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
@@ -48,7 +49,7 @@ def weight_fetcher(
         left, passed = i32(weights.k_tiles - 2 * k_block), u32(k_block * weights.n_tiles)
         codes = weights.codes + i64(u32(2 * passed + first)) * code_bytes
         scales = weights.scales + i64(u32(passed + first)) * scale_bytes
-        # A last chunk of one slab reads it twice, against zeros from `x`.
+        # A last chunk of one slab reads it twice, arescalet zeros from `x`.
         second = codes + i64(u32(weights.n_tiles if left > 1 else 0)) * code_bytes
         for n_tile in unroll(n_tiles):
             near, far, packed_scales = queue[slot * n_tiles + n_tile]
@@ -60,7 +61,9 @@ def weight_fetcher(
                 packed_scales = load_scales(scales + n_tile * scale_bytes, lane >> 2, left > 0)
             queue[slot * n_tiles + n_tile] = near, far, packed_scales
 
-    strand, packed_scales = ((u32(0),) * max(n, 1) for n in (layout.bits, layout.scale_words))
+    strand, packed_scales = (
+        (u32(0),) * max(n, 1) for n in (layout.strand.words, layout.scale_words)
+    )
     return fetch, (strand, strand, packed_scales)
 
 
@@ -71,13 +74,13 @@ def matrix_row(lane: int) -> tuple[int, int]:
 
 
 def part_multiplier(
-    capability: int, scheme: Scheme, field: Field, half2: Half2, n_tiles: int, m_tiles: int
+    gpu: Device, scheme: Scheme, field: Field, half2: Half2, n_tiles: int, m_tiles: int
 ) -> tuple[Callable[..., None], ScaledWeights]:
     """Make `multiply`, for one part of the queue's first chunk.
 
     `lines` has, for each 16 tokens, the address in shared memory of this lane's `matrix_row`.
     """
-    weights = scaled_weights(capability, scheme, field, half2)
+    weights = scaled_weights(gpu, scheme, field, half2)
     fragment_of, mma = weights.fragment, half2.mma
     no_fragments = ((u32(0),) * 4,) * n_tiles
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilequant_kernels.codec.decoders.forms import Fragment
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, Floats, prescales_of
 from tilequant_kernels.cuda.gemm.configs import StageLayout, Variant, WgmmaConfig
-from tilequant_kernels.cuda.gemm.dequant.fragments import Fragment
 from tilequant_kernels.cuda.gemm.dequant.to_8bit import ByteWeights, byte_weights
 from tilequant_kernels.cuda.gemm.dequant.to_half import scaled_weights, transposed_weights
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.instructions import Half2
-from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers
+from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
 from tilequant_kernels.cuda.intrinsics.ptx import contents
 from tilequant_kernels.cuda.storage.layout import (
     BLOCK_K,
@@ -26,6 +26,7 @@ from tilequant_kernels.cuda.storage.layout import (
 )
 from tilequant_kernels.jit.casts import i32, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .producer import PipelineState, pipeline_walker
 
@@ -35,7 +36,7 @@ PASS_ROWS = 128  # of one 8-bit wgmma, whose sums wait in registers beside the t
 
 
 class Consumer(NamedTuple):
-    """Its sums are `unit` times too small, and carry their normalisers if `is_prescaled`.
+    """Its sums are `post_scale` times too small, and carry their normalisers if `is_prescaled`.
 
     normalisers(job, output)                         once for each job
     consume(ring, chunks, normalisers, warp, lane)   gives the next place in the ring, and the sums
@@ -43,26 +44,28 @@ class Consumer(NamedTuple):
 
     prescales: Callable[..., Any]
     consume: Callable[..., tuple[PipelineState, Floats]]
-    unit: float
+    post_scale: float
     is_prescaled: bool
 
 
-def consumer(capability: int, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Consumer:
+def consumer(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Consumer:
     layout, half2 = TileLayout.of(scheme), op.half2_of(variant.dtype)
     stage = StageLayout.of(layout, config)
     if config.x_type:
-        narrow = byte_weights(capability, scheme, variant.field, config.x_type)
+        narrow = byte_weights(gpu, scheme, variant.field, config.x_type)
         consume = _byte_consumer(stage, _strand_loader(layout, stage), narrow, config)
-        return Consumer(device(lambda params, output: 0), consume, narrow.unit, is_prescaled=False)
+        return Consumer(
+            device(lambda params, output: 0), consume, narrow.post_scale, is_prescaled=False
+        )
     weights_of, feeder_of = (
         (transposed_weights, _transposed_feeder)
         if variant.transposed
         else (scaled_weights, _feeder)
     )
-    fragment, unit, is_prescaled = weights_of(capability, scheme, variant.field, half2)
+    fragment, post_scale, is_prescaled = weights_of(gpu, scheme, variant.field, half2)
     feeder = feeder_of(layout, stage, fragment)
     return Consumer(
-        feeder.prescales, _half_consumer(stage, feeder, half2, config), unit, is_prescaled
+        feeder.prescales, _half_consumer(stage, feeder, half2, config), post_scale, is_prescaled
     )
 
 
@@ -81,7 +84,7 @@ class _Feeder(NamedTuple):
 
 def _strand_loader(layout: TileLayout, stage: StageLayout) -> Callable[..., tuple]:
     """Each warp takes one tile, and reads its own strands and its header."""
-    load_strand = op.words_loader("shared", layout.bits, WARP)
+    load_strand = op.words_loader("shared", layout.strand.words, WARP)
     load_scales = op.words_loader("shared", layout.scale_words, ROW_PAIRS)
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
     _, codes_at, k_tile_bytes, scales_at, *_ = stage
@@ -115,7 +118,7 @@ def _transposed_feeder(layout: TileLayout, stage: StageLayout, fragment_of: Call
     """Each warp takes 16 columns, and each step is one tile."""
     code_bytes = layout.code_bytes
     scale_bytes = layout.scale_bytes
-    from_bits = ops_for(0).from_bits
+    from_bits = BASIC_OPS.from_bits
     _, codes_at, k_tile_bytes, scales_at, factors_at, *_ = stage
 
     @device
@@ -208,7 +211,7 @@ def _byte_consumer(
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage.nbytes)
     block_m, (prepare, rows_of, _, name) = min(config.block_m, PASS_ROWS), weights
     multiply, passes, count = op.byte_wgmma(name, block_m), config.block_m // block_m, block_m // 2
-    widen = ops_for(0).to_float if name == "s8" else device(lambda sum: sum)
+    widen = BASIC_OPS.to_float if name == "s8" else device(lambda sum: sum)
     no_totals, no_bytes = NO_SUMS * (config.block_m // TILE_M), (u32(0),) * (2 * BLOCK_K // MMA_K)
 
     @device

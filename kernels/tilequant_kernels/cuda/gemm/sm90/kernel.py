@@ -33,6 +33,7 @@ from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 from .consumer import begin_turns, consumer, end_turns
 from .producer import PipelineState, pipeline_walker, producer, tile_scheduler
@@ -87,10 +88,12 @@ def _finisher(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., 
     return finish
 
 
-def wgmma_kernel(capability: int, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
+def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
     layout, rows = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
-    prescales_for, consume, unit, is_prescaled = consumer(capability, scheme, variant, config)
-    prepare, write = sums_writer(variant, rows, op.half2_of(variant.dtype), unit, is_prescaled)
+    prescales_for, consume, post_scale, is_prescaled = consumer(gpu, scheme, variant, config)
+    prepare, write = sums_writer(
+        variant, rows, op.half2_of(variant.dtype), post_scale, is_prescaled
+    )
     finish, scale_tokens = _finisher(write, config), token_scaler(config.block_m // TILE_M)
     produce = producer(layout, rows, config, variant.transposed)
     (count, locate), is_8bit = tile_scheduler(rows, config), bool(config.x_type)
@@ -105,7 +108,7 @@ def wgmma_kernel(capability: int, scheme: Scheme, variant: Variant, config: Wgmm
 
     def kernel(params: GemmParams) -> None:
         thread = cuda.threadIdx.x
-        lane, warp = thread & 31, i32(op.lane_zero_has(thread >> 5))
+        lane, warp = thread & 31, i32(op.warp_uniform(thread >> 5))
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         state = PipelineState(
             u32(shared + 1023 & -1024), u32(0), u32(0)
@@ -133,7 +136,7 @@ def wgmma_kernel(capability: int, scheme: Scheme, variant: Variant, config: Wgmm
         if borrows:
             take_registers()
         # What lane zero has is known to be uniform, which loops around a wgmma must be.
-        number, work_tiles = u32(cuda.blockIdx.x), op.lane_zero_has(count(params))
+        number, work_tiles = u32(cuda.blockIdx.x), op.warp_uniform(count(params))
         if is_8bit:
             begin_turns(warp)
         while number < work_tiles:
@@ -141,7 +144,7 @@ def wgmma_kernel(capability: int, scheme: Scheme, variant: Variant, config: Wgmm
             number = u32(number + cuda.gridDim.x)
             output = first_output + warp * TILE_N + 2 * (lane >> 2)
             split_k, prescales = u32(params.split_k), prescales_for(params, output)
-            k_blocks = op.lane_zero_has(u32(limit - first + split_k - 1) // split_k)
+            k_blocks = op.warp_uniform(u32(limit - first + split_k - 1) // split_k)
             if params.bias:
                 op.wait_for_previous_kernel()
             place = prepare(params, m_block, 2 * (lane & 3), output)  # while `x` is on its way

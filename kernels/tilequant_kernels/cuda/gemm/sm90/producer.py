@@ -86,12 +86,12 @@ def producer(
             # A last chunk of one slab reads it twice, and the second copy counts for nothing.
             k_tile = min(k_tiles * part + half, weights.k_tiles - 1)
             codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
-            op.copy_bulk(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
+            op.tma_copy_bytes(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
         if scale_bytes:
             scales = weights.scales + (k_block * weights.n_tiles + n_tile) * scale_bytes
-            op.copy_bulk(stage + scales_at, scales, factors_at - scales_at, barrier)
+            op.tma_copy_bytes(stage + scales_at, scales, factors_at - scales_at, barrier)
         if has_factors:
-            op.copy_bulk(
+            op.tma_copy_bytes(
                 stage + factors_at, weights.factors + 8 * TILE_N * n_tile, FACTOR_BYTES, barrier
             )
 
@@ -107,7 +107,7 @@ def producer(
         op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
         for half in unroll(boxes):
             column = (step * boxes + half) * TILE_K - m_block.origin  # counted in 16 bits
-            op.copy_box(stage + half * x_bytes, op.tensor_map(), column, m_block.x_row, barrier)
+            op.tma_copy_box(stage + half * x_bytes, op.tensor_map(), column, m_block.x_row, barrier)
 
     @device
     def produce(params: GemmParams, state: PipelineState) -> None:

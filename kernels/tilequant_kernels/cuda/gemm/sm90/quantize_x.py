@@ -11,9 +11,9 @@ from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
 from tilequant_kernels.cuda.intrinsics.portable import (
+    BASIC_OPS,
     device,
     fma,
-    ops_for,
     pdl_waiter,
     registers,
     store,
@@ -23,6 +23,7 @@ from tilequant_kernels.cuda.storage.layout import MMA_K, WARP
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.target import Device
 
 THREADS = 256
 HELD = 4  # steps that a thread keeps in registers; a row of over 16384 is partly read twice
@@ -42,7 +43,7 @@ class QuantizeParams(NamedTuple):
 
 def _quad_rounder(dtype: str, x_type: XType) -> Callable[[int, int, np.float32], int]:
     """Make `round_quad(near, far, factor)`, for the pairs at columns c and c + 8 of a step."""
-    widen, to_bits = op.half2_of(dtype).unpack, ops_for(0).to_bits
+    widen, to_bits = op.half2_of(dtype).unpack, BASIC_OPS.to_bits
 
     @device
     def to_int8(near: int, far: int, factor: np.float32) -> int:
@@ -63,9 +64,9 @@ def _quad_rounder(dtype: str, x_type: XType) -> Callable[[int, int, np.float32],
     return to_int8 if x_type == "int8" else to_fp8
 
 
-def quantize_rows(capability: int, dtype: str, x_type: XType) -> Kernel:
+def quantize_rows(gpu: Device, dtype: str, x_type: XType) -> Kernel:
     """A block takes a row, and a thread a step at a time."""
-    round_quad, pdl_wait = _quad_rounder(dtype, x_type), pdl_waiter(capability)
+    round_quad, pdl_wait = _quad_rounder(dtype, x_type), pdl_waiter(gpu)
     widen, top = op.half2_of(dtype).unpack, np.float32(127 if x_type == "int8" else 448)
     no_steps = ((u32(0),) * 8,) * HELD
 
