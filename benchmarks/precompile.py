@@ -45,7 +45,7 @@ def cubins(gpu: Device) -> set[tuple]:
         with mock.patch.object(planning, "WGMMA_CAPABILITY", wgmma):
             plan = dispatch.plan("", gpu, format, empty, Problem(m, n, k, dtype), options)
         make, arguments = kernel_of(plan)
-        found.add((make, gpu.capability, *arguments))
+        found.add((make, gpu, *arguments))
     return found
 
 

@@ -2,23 +2,22 @@
 
     python benchmarks/sweep_tiles.py int4 int8 int4:fp8 int4:mma.sync > times.csv
 
-The constants of the models in `cuda/costs.py` are fitted to these times, by a random search for the
-least loss against the best tiling.
+The constants of the models in `cuda/gemm/costs.py` are fitted to these times, by a random search
+for the least loss against the best tiling.
 """
 
-import functools
 import itertools
 import multiprocessing
 import sys
 
 import tilequant as tq
-from tilequant.core.hardware import bind
 from tilequant.interop.gpu_arrays import library_of
 from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.launch import kernel_of
 from tilequant_kernels.cuda.runtime import build
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.problem import Problem
+from tilequant_kernels.storage.views import Operands
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (2880, 2880), (1024, 4096)]
 SHAPES += [(1536, 576)]  # where the start is most of the time
@@ -33,27 +32,29 @@ def plans(case: str, problem: Problem) -> list:
         tilings = planning.mma_sync_tilings(H100, scheme, problem)
     else:
         every = planning.wgmma_tilings(scheme, problem, variant or None)
-        tilings = (tiling for tiling in every if tiling.shape.rounding == (variant or None))
+        tilings = (tiling for tiling in every if tiling.config.x_type == (variant or None))
 
     def could_win(tiling) -> bool:
-        shape, m = tiling.shape, problem.m
-        blocks = -(-m // shape.tokens) * problem.n // shape.rows
-        is_sized = min(m, 1024) / 8 <= shape.tokens <= max(1.5 * m, 128 * bool(variant))
-        return is_sized and (tiling.splits == 1 or blocks * tiling.splits < 4 * H100.processors)
+        config, m = tiling.config, problem.m
+        blocks = -(-m // config.block_m) * problem.n // config.block_n
+        is_sized = min(m, 1024) / 8 <= config.block_m <= max(1.5 * m, 128 * bool(variant))
+        return is_sized and (tiling.split_k == 1 or blocks * tiling.split_k < 4 * H100.processors)
 
     field = scheme.field.read_on(H100).placed()
     return [planning.planned(H100, scheme, field, problem, t) for t in tilings if could_win(t)]
 
 
 def compile_kernel(make, options) -> None:
-    build.cubin(make, H100.capability, *options)
+    build.cubin(make, H100, *options)
 
 
-def run(product, x, y) -> None:
+def call_of(plan, w, x, y):
+    from tilequant_kernels.cuda.backend import device_launch
+
     library = library_of(x)
-    product(
-        library.view("sweep", "x", x), None, library.view("sweep", "y", y), library.workspace(x)
-    )
+    operands = Operands(library.view("sweep", "x", x), library.view("sweep", "y", y))
+    launch = device_launch(w._storage, None, plan, operands)
+    return lambda: launch(x.data_ptr(), 0, y.data_ptr(), None, library.workspace(x))
 
 
 def main(*cases: str) -> None:
@@ -70,16 +71,16 @@ def main(*cases: str) -> None:
     from graphs import Replay
     from test_cuda_matmul import quantized
 
-    print("case;n;k;m;shape;splits;microseconds")
+    print("case;n;k;m;config;split_k;microseconds")
     for (case, n, k), some in work.items():
         weights = quantized(case.partition(":")[0], n, k)
         for plan in some:
-            m, (shape, splits) = plan.problem.m, plan.tuning[:2]
+            m = plan.problem.m
             x, y = (torch.randn(m, size, device="cuda", dtype=torch.half) for size in (k, n))
-            calls = [functools.partial(run, bind(w._storage, plan), x, y) for w in weights]
+            calls = [call_of(plan, w, x, y) for w in weights]
             replay = Replay(calls, m)
             replay()
-            print(case, n, k, m, shape, splits, f"{1e6 * replay.seconds:.2f}", sep=";")
+            print(case, n, k, m, plan.config, plan.split_k, f"{1e6 * replay.seconds:.2f}", sep=";")
 
 
 if __name__ == "__main__":

@@ -54,11 +54,13 @@ def seconds_printed_by(program, given=b"", **settings):
     return float(subprocess.check_output(command, input=given, env=environment))
 
 
-def test_tiny_product(benchmark, record):
+@pytest.mark.parametrize("options", ["", "bias", "bias out"])
+def test_tiny_product(benchmark, record, options):
     x, w = np.ones((1, 64), np.float32), tq.quantize(np.ones((32, 64)), "q4_0")
-    assert (x @ w.T).sum() == 32 * 64
-    benchmark(lambda: x @ w.T)
-    record("a tiny product", "tilequant q4_0", benchmark.stats["median"])
+    arrays = {"bias": np.zeros(32, np.float32), "out": np.empty((1, 32), np.float32)}
+    given = {name: arrays[name] for name in options.split()}
+    assert benchmark(lambda: tq.matmul(x, w.T, **given)).sum() == 32 * 64
+    record("a tiny product", f"tilequant q4_0 {options}".strip(), benchmark.stats["median"])
 
 
 def test_import(benchmark, record):

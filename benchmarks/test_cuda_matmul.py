@@ -73,7 +73,7 @@ def ours(x, n, k, name, variant=None, decode=None):
     activations = variant if variant in ("int8", "fp8") else None
     weights = quantized(name, n, k)
     for w in weights:
-        w._storage.products.clear()  # it may hold another variant's plan
+        w._storage.prepared_calls.clear()  # it may hold another variant's plan
     return [lambda w=w: tq.matmul(x, w.T, activations=activations, decode=decode) for w in weights]
 
 

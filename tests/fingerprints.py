@@ -137,16 +137,17 @@ def cpu_listings() -> Listings:
         isa, scheme = ISAS[target], FORMATS[name].scheme
         field = scheme.field.read_on(tq.devices()[0]).placed()
         make = loops.multiply_int8 if x_type == "int8" else loops.multiply_float
-        job = isa, make, NO_GEMM_PARAMS, scheme, field, isa
+        mr = isa.mr_choices(scheme, x_type == "int8")
+        job = isa, make, NO_GEMM_PARAMS, scheme, field, isa, mr.staged, mr.fused
         yield f"gemm {target} {name} {x_type}", partial(assembly_of, *job)
     isa, format = ISAS["avx2"], FORMATS["q4_k"]
     scheme, nvfp4 = format.scheme, FORMATS["nvfp4"]
     dot = Dot.of(isa, scheme)
     x_blocks = pack_x.XBlock.of(scheme, dot), pack_x.XBlock.of(scheme, None)
-    operands = nvfp4.scheme, nvfp4.scheme.field, isa
+    operands = nvfp4.scheme, nvfp4.scheme.field, isa, isa.float32.staged
     others = {
-        "transposed": (loops.multiply_transposed, NO_GEMM_PARAMS, *operands),
-        "k-grouped": (loops.multiply_k_grouped, NO_GEMM_PARAMS, *operands),
+        "transposed": (loops.multiply_transposed, NO_GEMM_PARAMS, *operands, ()),
+        "k-grouped": (loops.multiply_k_grouped, NO_GEMM_PARAMS, *operands, ()),
         "conv": (conv.convolve, conv.NO_CONV_PARAMS, *operands),
         "x to int8": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[0], 4, dot, 1.0),
         "pack x": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[1], 6, None, 1.0),

@@ -20,7 +20,7 @@ PUBLIC = {
 # Calls return these, and their constructors are private.
 NOT_CONSTRUCTED = tq.Checkpoint, tq.Plan, tq.QuantizedTensor
 # What kernels and modules share, which the manual calls private.
-INNER = "scheme", "layout", "recipe", "problem", "tuning"
+INNER = "scheme", "layout", "recipe", "problem"
 
 
 def members(one):

@@ -1,11 +1,26 @@
 """The dispatcher's choices for each CPU instruction set, and the thread count."""
 
+import weakref
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import tilequant as tq
-from support import EVERY_FORMAT, quantized, threads
-from tilequant.layout import K, M, N
+from support import (
+    EVERY_FORMAT,
+    assert_close,
+    assert_same,
+    gaussian,
+    quantized,
+    reference_product,
+    threads,
+)
+from tilequant.layout import Cut, K, M, N, Partitioning, Space
+from tilequant_kernels.cpu.gemm import launch, planning
+from tilequant_kernels.cpu.gemm.m_blocks import MBlock
 
 ISAS = ["amx", "avx512vnni", "avxvnni", "avx2", "neon", "generic"]
 every_isa = pytest.mark.parametrize("isa", ISAS)
@@ -79,17 +94,109 @@ def test_a_plan_prints_its_tiles():
     assert [level.split()[0] for level in levels] == ["registers", "stage", "task"]
 
 
-@every_isa
-def test_threads_never_split_the_contraction(isa):
-    with threads(64):
-        assert explain("q4_0", 512, target=isa).partitioning.count(0, K) == 1
+@pytest.fixture
+def launched(monkeypatch):
+    """The tasks of each phase that is prepared, and the M blocks that they are given."""
+    seen = SimpleNamespace(tasks=[], m_blocks=[])
+    prepared, schedule = launch.pool.prepared, launch.schedule
+
+    def spy_on_pool(packing, multiplying, threads):
+        seen.tasks.append(multiplying.tasks)
+        return prepared(packing, multiplying, threads)
+
+    def spy_on_schedule(*arguments):
+        work = schedule(*arguments)
+        seen.m_blocks += map(MBlock._make, work.m_blocks.tolist())
+        return work
+
+    monkeypatch.setattr(
+        launch, "pool", SimpleNamespace(prepared=spy_on_pool, Phase=launch.pool.Phase)
+    )
+    monkeypatch.setattr(launch, "schedule", spy_on_schedule)
+    return seen
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_threads_never_split_the_contraction(launched, m):
+    """One panel and a long K, where a split is the only way to use the threads."""
+    w, x = quantized("q4_0", 3, 1 << 16), gaussian(m, 1 << 16)
+    with threads(1):
+        alone = x @ w.T
+    with threads(8):
+        assert_same(x @ w.T, alone)  # a split would add in another order, and round differently
+    assert launched.tasks == [1, 1]
+    assert {(block.k_start, block.k_stop) for block in launched.m_blocks} == {(0, 1 << 16)}
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "kernel"),
+    [
+        ((1, 256), (70, 256), "fused"),
+        ((600, 256), (300, 256), "staged"),
+        ((64, 1, 256), (64, 64, 256), "fused"),  # many rows, but one for each matrix
+        ((3, 300, 256), (3, 64, 256), "staged"),
+    ],
+)
+def test_what_explain_says_is_what_runs(launched, x, w, kernel):
+    x, w = gaussian(*x), quantized("q4_0", *w)
+    plan = tq.explain(x, w.mT)
+    assert_close(x @ w.mT, x.astype(float) @ np.asarray(w.mT, float))
+    (call,) = w._storage.prepared_calls.values()
+    assert (plan, plan.kernel) == (call.plan, kernel)
+    assert sum(launched.tasks) == plan.partitioning.workers
+    assert {block.staged_x_panels > 0 for block in launched.m_blocks} == {kernel == "staged"}
+    assert max(block.rows for block in launched.m_blocks) <= plan.partitioning.tile(1)[M]
+
+
+def test_the_launcher_follows_a_plan_that_the_planner_would_not_make(launched, monkeypatch):
+    w, x = quantized("q4_0", 200, 256), gaussian(100, 256)
+    plan = tq.explain(x, w.T)
+    task = Cut("task", "spread", Space((M, 2 * plan.mr.staged), (N, 32)))
+    tiles = Partitioning(plan.partitioning.space, (task, *plan.partitioning.cuts[1:]))
+    forced = replace(plan, kernel="fused", partitioning=tiles)
+    monkeypatch.setattr(planning, "plan_product", lambda *_: forced)
+    assert_close(x @ w.T, reference_product(x, w))
+    assert launched.tasks == [tiles.workers]
+    assert not any(block.staged_x_panels for block in launched.m_blocks)
+
+
+def test_every_option_and_dtype_reuses_its_prepared_call(monkeypatch):
+    w, bias = quantized("q4_0", 70, 256), gaussian(70)
+    calls = [
+        partial(tq.matmul, gaussian(3, 256).astype(dtype), w.T, **options)
+        for dtype in (np.float32, np.float16)
+        for options in ({}, {"bias": bias}, {"bias": bias, "out": np.empty((3, 70), dtype)})
+    ]
+    first = [call().copy() for call in calls]
+    monkeypatch.setattr(planning, "plan_product", lambda *_: pytest.fail("It planned again."))
+    for call, expected in zip(calls, first, strict=True):
+        assert_same(call(), expected)
+    assert len(w._storage.prepared_calls) == len(calls)
+
+
+def test_a_repeated_call_is_checked_again_if_its_arrays_differ():
+    w, x, out = quantized("q4_0", 70, 256), gaussian(3, 256), np.empty((3, 70), np.float32)
+    tq.matmul(x, w.T, out=out)
+    with pytest.raises(TypeError, match="holds int32"):
+        tq.matmul(x.view(np.int32), w.T, out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        tq.matmul(x, w.T, out=out)
+
+
+def test_a_tensor_that_has_run_is_freed_without_the_garbage_collector():
+    w = quantized("q4_0", 2, 70, 256)
+    gaussian(3, 256) @ w.mT
+    storage = weakref.ref(w._storage)
+    del w
+    assert storage() is None
 
 
 @every_isa
 def test_one_row_gets_threads_for_reading_the_weights(isa):
     with threads(16):
         plan = tq.explain(np.ones(576), quantized("q8_0", 1536, 576).T, target=isa)
-    assert plan.tuning.threads == 16
+    assert plan.threads == 16
 
 
 def test_the_default_target_is_the_host():

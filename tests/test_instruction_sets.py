@@ -103,7 +103,9 @@ def test_instruction_sets_that_may_be_absent_compile(isa, instruction):
     features = ",".join(f"+{name}" for name in ISAS[isa].needs)
     machine = llvm.Target.from_default_triple().create_target_machine("x86-64", features)
     scheme = tq.FORMATS["q4_0"].scheme
-    task = loops.multiply_int8(scheme, scheme.field, ISAS[isa])
+    task = loops.multiply_int8(
+        scheme, scheme.field, ISAS[isa], *ISAS[isa].mr_choices(scheme, True)[:2]
+    )
     assert instruction in machine.emit_assembly(optimized(task, NO_GEMM_PARAMS, "task", machine))
 
 

@@ -1,6 +1,7 @@
 """Pickles: lossless, portable, and readable for good."""
 
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -68,3 +69,25 @@ def test_version_1_still_opens(kind):
     w = pickle.loads((STORED / f"v1-{kind}.pickle").read_bytes())
     assert w.format == EVERY_FORMAT[name]
     assert_same(w.dequantize(), values)
+
+
+@pytest.mark.parametrize(
+    ("module", "one"),
+    [
+        ("tilequant.parts", tq.Parts),
+        ("tilequant.format", tq.Format),
+        ("tilequant.product", tq.matmul),
+        ("tilequant.encoding", tq.quantize),
+        ("tilequant.facts", tq.layout.BlockQuantFact),
+        ("tilequant.panels", tq.layout.PackedFormat),
+        ("tilequant_kernels.layout.packing", tq.layout.Packing),
+    ],
+)
+def test_public_names_unpickle_from_their_former_modules(module, one):
+    stored = f"c{module}\n{one.__name__}\n.".encode()
+    assert pickle.loads(stored) is one
+
+
+def test_new_pickles_name_only_the_stable_module():
+    for one in tq.quantize(np.ones(32), "q4_0"), tq.FORMATS["q4_0"]:
+        assert re.findall(rb"tilequant[\w.]*", pickle.dumps(one, 2)) == [b"tilequant.pickling"]

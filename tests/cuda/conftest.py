@@ -3,6 +3,7 @@ import pytest
 import tilequant as tq
 from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.configs import SmallMConfig
+from tilequant_kernels.cuda.gemm.planning import SMALL_M
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 
 
@@ -13,15 +14,28 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU, or NUMBA_ENABLE_CUDASIM=1")
 
 
-@pytest.fixture(autouse=True)
-def large_kernels_for_small_tests(request, monkeypatch):
-    """Test matrices are so small that the few-rows kernel would win at any M, and hide the rest."""
-    if request.node.get_closest_marker("gpu") and "as_planned" not in request.node.name:
+@pytest.fixture(params=["as planned", "large tiles"])
+def both_planners(request, monkeypatch):
+    """Runs a test with the planner's own choices, and again without the small-M kernel.
+
+    Test matrices are so small that this kernel often wins at any M, and would hide the others.
+    """
+    if request.param == "large tiles":
         modelled = planning.microseconds
 
         def biased(device, scheme, problem, tiling):
-            return modelled(device, scheme, problem, tiling) + 1e9 * (
-                type(tiling.config) is SmallMConfig
-            )
+            penalty = 1e9 * isinstance(tiling.config, SmallMConfig)
+            return modelled(device, scheme, problem, tiling) + penalty
 
         monkeypatch.setattr(planning, "microseconds", biased)
+
+
+def pytest_collection_modifyitems(items):
+    """Drops the second run where no other kernel could be chosen."""
+
+    def repeats(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        has_choice = item.get_closest_marker("gpu") and given.get("m", SMALL_M + 1) > SMALL_M
+        return given.get("both_planners") == "large tiles" and not has_choice
+
+    items[:] = [item for item in items if not repeats(item)]

@@ -10,7 +10,7 @@ import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, TOLERANCES, gaussian, ragged_columns, to_device
 from support import quantized_like
 
-pytestmark = pytest.mark.portable
+pytestmark = [pytest.mark.portable, pytest.mark.usefixtures("both_planners")]
 gpu = pytest.mark.gpu
 HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 each_dtype = pytest.mark.parametrize("dtype", [SINGLE, pytest.param(HALF, marks=gpu)], ids=str)

@@ -64,7 +64,7 @@ def test_a_card_that_is_too_new_gets_ptx_that_assembles_for_it(install, monkeypa
     w, gpu = tq.quantize(np.zeros((0, 4096)), name), tq.devices()[1]
     plan = tq.explain(np.zeros((m, 4096), np.float16), w.T, target=gpu)
     make, options = kernel_of(plan)
-    text, end, rest = build.cubin(make, gpu.capability, *options).decode().partition("\0")
+    text, end, rest = build.cubin(make, gpu, *options).decode().partition("\0")
     assert (plan.decode, end, rest) == ("placed", "\0", "")
     assert "\n.target sm_90\n" in text
     assert "mma.sync" in text

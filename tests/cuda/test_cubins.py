@@ -91,7 +91,7 @@ def test_the_8_bit_kernels_compile(name, activations, instruction):
 
     device, scheme = cuda_device(90, 132), tq.FORMATS[name].scheme
     problem, field = Problem(4096, 28672, 8192, "float16"), scheme.field.read_on(device).placed()
-    plan = planning.plan_product(device, scheme, field, problem, rounding=activations)
+    plan = planning.plan_product(device, scheme, field, problem, x_type=activations)
     make, options = kernel_of(plan)
     assert instruction in compiled(make, 90, *options)
     assert ".local" not in compiled(quantize_x.quantize_rows, 90, "bfloat16", activations)

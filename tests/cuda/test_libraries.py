@@ -8,7 +8,7 @@ import pytest
 import tilequant as tq
 from gpu_support import assert_product, gaussian, same_parts
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("both_planners")]
 each_kernel = pytest.mark.parametrize("m", [5, 40])
 N, K = 200, 544
 
@@ -18,8 +18,9 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def w():
+    """A new one for each test, since a tensor keeps the plans that it has run."""
     return tq.quantize(gaussian(N, K), "int4").to("cuda")
 
 
@@ -94,6 +95,40 @@ def test_the_product_runs_on_the_callers_stream(torch, w, m):
         y = x @ w.T
     torch.cuda.synchronize()
     check(y, fresh, w)
+
+
+class OnAStream:
+    """An array that names its stream only through the CUDA array interface."""
+
+    def __init__(self, tensor, stream):
+        self.tensor = tensor
+        self.__cuda_array_interface__ = {
+            **tensor.__cuda_array_interface__,
+            "version": 3,
+            "stream": stream.cuda_stream,
+        }
+
+
+@pytest.mark.parametrize("late", ["bias", "out", "x"])
+def test_the_streams_of_bias_and_out_are_honoured(torch, w, late):
+    """One array's stream is held up, before the product's inputs are written or its output read."""
+    streams = {name: torch.cuda.Stream() for name in ("x", "bias", "out")}
+    x, bias = torch.randn(5, K, device="cuda").half(), torch.zeros(N, device="cuda")
+    out = torch.zeros(5, N, device="cuda").half()
+    given = [OnAStream(*pair) for pair in zip((x, bias, out), streams.values(), strict=True)]
+    tq.matmul(given[0], w.T, bias=given[1], out=given[2])  # which compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[late]):
+        torch.cuda._sleep(100_000_000)
+    with torch.cuda.stream(streams["bias"]):
+        bias.fill_(50)
+    with torch.cuda.stream(streams["out"]):
+        out.fill_(torch.nan)
+    tq.matmul(given[0], w.T, bias=given[1], out=given[2])
+    with torch.cuda.stream(streams["out"]):
+        result = out.clone()
+    torch.cuda.synchronize()
+    check(result, x, w, 50)
 
 
 @each_kernel

@@ -12,8 +12,9 @@ from gpu_support import ALL_FORMATS
 from support import IQ_TYPES
 from tilequant.layout import K, M, N
 from tilequant_kernels.cuda.gemm.configs import StageLayout
-from tilequant_kernels.cuda.gemm.planning import wgmma_tilings
+from tilequant_kernels.cuda.gemm.planning import planned, wgmma_tilings
 from tilequant_kernels.cuda.storage.layout import TileLayout
+from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.problem import Problem
 
 
@@ -86,7 +87,7 @@ def test_an_unheard_of_format_gets_the_tensor_cores():
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)
-def test_a_cluster_exchanges_its_sums_within_the_ring(name):
+def test_a_cluster_exchanges_its_sums_within_the_stages(name):
     scheme, problem = ALL_FORMATS[name].scheme, Problem(512, 512, 4096, "float16")
     for rounding in (None, "int8", "fp8"):
         for shape, splits, *_ in wgmma_tilings(scheme, problem, rounding):
@@ -97,8 +98,8 @@ def test_a_cluster_exchanges_its_sums_within_the_ring(name):
 
 @pytest.mark.parametrize("name", sorted(set(tq.FORMATS) - {"tq1_0"}))
 def test_the_layout_adds_little_to_a_format(name):
-    geometry = TileLayout.of(ALL_FORMATS[name].scheme)
-    bits = geometry.bits + geometry.scale_words * 32 / 256
+    layout = TileLayout.of(ALL_FORMATS[name].scheme)
+    bits = layout.strand.words + layout.scale_words * 32 / 256
     assert bits <= IQ_TYPES.get(name, 1.1 * ALL_FORMATS[name].bits_per_weight)
 
 
@@ -119,3 +120,28 @@ def test_moving_says_what_is_missing(setup, message):
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert message in run.stderr.splitlines()[-1]
+
+
+def test_the_grid_is_the_partitionings_outermost_cut():
+    for m, n, k in [(1, 4096, 4096), (64, 1024, 1664), (256, 1024, 8192), (300, 555, 96)]:
+        chosen = plan("int4", "sm_90", m, n=n, k=k)
+        blocks, cluster = chosen.launch_shape[:2]
+        assert (blocks, cluster) == (chosen.partitioning.workers, chosen.partitioning.count(0, K))
+
+
+def test_every_split_is_shown_as_it_runs():
+    """13 K blocks do not divide evenly among any of these clusters."""
+    gpu, scheme, problem = (
+        cuda_device(90, 132),
+        tq.FORMATS["int4"].scheme,
+        Problem(64, 256, 1664, "float16"),
+    )
+    for tiling in wgmma_tilings(scheme, problem):
+        chosen = planned(gpu, scheme, scheme.field, problem, tiling)
+        assert chosen.launch_shape.cluster == chosen.split_k == tiling.split_k
+
+
+def test_a_stack_has_thread_blocks_for_each_matrix():
+    stack = tq.quantize(np.zeros((64, 64, 256)), "int4")
+    chosen = tq.explain(np.zeros((64, 1, 256), np.float16), stack.mT, target="sm_90")
+    assert chosen.grid.m_blocks == chosen.partitioning.count(0, tq.layout.EXPERT) == 64

@@ -8,6 +8,7 @@ import pytest
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from tilequant_kernels.cuda.gemm import planning
+from tilequant_kernels.cuda.gemm.configs import SmallMConfig
 from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import conversion_to_8bit
 
 pytestmark = pytest.mark.gpu
@@ -28,12 +29,17 @@ def always_rounded(monkeypatch):
     """Small products would not repay the rounding, so the planner is left no other choice."""
     if tq.devices()[1].isa != "sm_90":
         pytest.skip("needs wgmma")
-    every = planning.wgmma_tilings
+    every, candidates = planning.wgmma_tilings, planning._tensor_core_tilings
 
     def rounded_only(scheme, problem, rounding=None):
-        return (t for t in every(scheme, problem, rounding) if t.shape.rounding == rounding)
+        return (t for t in every(scheme, problem, rounding) if t.config.x_type == rounding)
 
-    monkeypatch.setattr(planning, "many_rows_tilings", rounded_only)
+    def without_small_m(*arguments):
+        found = list(candidates(*arguments))
+        return [one for one in found if not isinstance(one.config, SmallMConfig)] or found
+
+    monkeypatch.setattr(planning, "wgmma_tilings", rounded_only)
+    monkeypatch.setattr(planning, "_tensor_core_tilings", without_small_m)
 
 
 def product(x, w, activations, **options):

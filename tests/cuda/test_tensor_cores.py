@@ -1,6 +1,6 @@
 """The mma.sync and wgmma kernels, against float64."""
 
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,19 +9,28 @@ import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
 from random_products import KINDS, Case
 from support import quantized_like
-from tilequant.core.hardware import bind
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, LargeMConfig
 
 pytestmark = pytest.mark.gpu
 
+both_planners = pytest.mark.usefixtures("both_planners")
 each_half = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
 each_kernel = pytest.mark.parametrize("m", [5, 13, 40])  # 13 may scale fragments, not sums
 
 
+def product_tiled_so(tiling, plan, x, w, bias=None):
+    forced = planning.planned(tq.devices()[1], plan.scheme, plan.field, plan.problem, tiling)
+    with mock.patch.object(planning, "plan_product", return_value=forced):
+        w._storage.prepared_calls.clear()
+        out = np.full((len(x), len(w)), np.nan, x.dtype)
+        return tq.matmul(x, w.T, bias=bias, out=out)
+
+
 @each_half
 @each_kernel
+@both_planners
 @pytest.mark.parametrize("name", ALL_FORMATS)
 def test_every_format_at_a_ragged_shape(name, m, dtype):
     format = ALL_FORMATS[name]
@@ -32,6 +41,7 @@ def test_every_format_at_a_ragged_shape(name, m, dtype):
 
 
 @pytest.mark.parametrize("m", [1, 8, 9, 16, 17, 33, 64, 100, 257, 3000])
+@both_planners
 def test_every_tile_shape(m):
     for n, k in [(1, 32), (7, 96), (554, 544), (4096, 2880), (20000, 256), (192, 9000)]:
         w, x = tq.quantize(gaussian(n, k), "int4"), gaussian(m, k, seed=1, dtype=np.float16)
@@ -51,9 +61,7 @@ def test_every_wgmma_tiling_of_a_wide_format(name, number):
     tilings = list(planning.wgmma_tilings(plan.scheme, plan.problem))
     assert len(tilings) == len(planning.WGMMA_CONFIGS) * MAX_SPLIT_K
     for tiling in tilings[number * MAX_SPLIT_K :][:MAX_SPLIT_K]:
-        y = np.full((300, 301), np.nan, x.dtype)
-        bind(on_gpu._storage, replace(plan, tuning=tiling)).from_host(x, None, y)
-        assert_product(y, x, w)
+        assert_product(product_tiled_so(tiling, plan, x, on_gpu), x, w)
 
 
 @pytest.mark.parametrize("m", [17, 40, 100])
@@ -63,8 +71,29 @@ def test_small_weights_as_planned(m):
     assert_product(x @ w.to("cuda").T, x, w)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "config"),
+    [
+        (16, 4096, 4096, "SmallMConfig"),
+        (64, 4096, 4096, "WgmmaConfig"),  # split along K
+        (300, 14336, 1024, "WgmmaConfig"),
+        (2048, 4096, 2048, "WgmmaConfig"),  # persistent
+    ],
+)
+def test_real_layers_run_the_plan_that_explain_gives(m, n, k, config):
+    if tq.devices()[1].isa != "sm_90":
+        pytest.skip("names Hopper's choices")
+    w, x = tq.quantize(gaussian(n, k), "int4"), gaussian(m, k, seed=1, dtype=np.float16)
+    on_gpu = w.to("cuda")
+    assert_product(x @ on_gpu.T, x, w)
+    (call,) = on_gpu._storage.prepared_calls.values()
+    assert call.plan == tq.explain(x, on_gpu.T)
+    assert type(call.plan.config).__name__ == config
+
+
 @each_half
 @each_kernel
+@both_planners
 @pytest.mark.parametrize("value", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "q8f", "q4f", "q2f"])
 def test_every_strategy_reads_every_finite_code_exactly(value, m, dtype):
     format = tq.Format(value, "row", "f32")
@@ -82,6 +111,7 @@ def test_every_strategy_reads_every_finite_code_exactly(value, m, dtype):
 
 
 @each_kernel
+@both_planners
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "q4_0"])
 def test_scales_beyond_float16_with_a_lift(name, m):
     for weight, activation in [(1000, 1e-3), (1e5, 1e-3), (1e-4, 1e3)]:
@@ -91,6 +121,7 @@ def test_scales_beyond_float16_with_a_lift(name, m):
 
 
 @each_kernel
+@both_planners
 def test_the_ends_of_e8m0(m):
     w = tq.from_parts("mxfp4", np.full((3, 32), 2), np.array([[0], [134], [255]], np.uint8))
     y = np.eye(m, 32, dtype=BFLOAT16) @ w.to("cuda").T
@@ -98,6 +129,7 @@ def test_the_ends_of_e8m0(m):
 
 
 @each_kernel
+@both_planners
 @pytest.mark.parametrize("name", ["int4", "q4_1"])
 def test_nan_stays_in_its_row(name, m):
     w, x = tq.quantize(gaussian(40, 96), name), gaussian(m, 96, dtype=np.float16)
@@ -116,9 +148,7 @@ def test_the_kernels_for_cards_without_wgmma(number, turn):
     on_gpu, gpu = w.to("cuda"), tq.devices()[1]
     plan = tq.explain(x, on_gpu.T, target="sm_80")
     tilings = list(planning.mma_sync_tilings(gpu, plan.scheme, plan.problem))
-    y = np.full((150, 301), np.nan, dtype)
-    bind(on_gpu._storage, replace(plan, device=gpu, tuning=tilings[number])).from_host(x, bias, y)
-    assert_product(y, x, w, bias)
+    assert_product(product_tiled_so(tilings[number], plan, x, on_gpu, bias), x, w, bias)
 
 
 def test_routes_on_cards_without_wgmma(monkeypatch):
@@ -126,8 +156,8 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
     experts, x = tq.quantize(gaussian(3, 4100, 200), "int4"), gaussian(900, 200, dtype=np.float16)
     routes, on_gpu = np.random.default_rng(0).integers(-1, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)
-    (product,) = on_gpu._storage.products.values()
-    assert isinstance(product._tiling.shape, LargeMConfig)
+    (call,) = on_gpu._storage.prepared_calls.values()
+    assert isinstance(call.plan.config, LargeMConfig)
     assert not y[routes < 0].any()
     for expert in range(3):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
@@ -138,13 +168,14 @@ def test_routes_in_half_stages(monkeypatch):
     experts, x = tq.quantize(gaussian(3, 200, 416), "q8_0"), gaussian(900, 416, dtype=np.float16)
     routes, on_gpu = np.random.default_rng(0).integers(0, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)
-    (product,) = on_gpu._storage.products.values()
-    assert product._tiling.shape.slabs == 1
+    (call,) = on_gpu._storage.prepared_calls.values()
+    assert call.plan.config.k_tiles == 1
     for expert in range(3):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
 
 
 @pytest.mark.parametrize("kind", sorted(set(KINDS)))
+@both_planners
 def test_random_products(kind):
     for seed in range(100):
         Case(seed, ["int4"], "cuda", [kind]).check()

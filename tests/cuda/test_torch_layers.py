@@ -64,7 +64,7 @@ def test_an_index_out_of_range_gives_nan():
 
 
 @pytest.mark.parametrize("m", [3, 70])
-def test_reordered_weights_in_a_graph_and_backwards(m):
+def test_reordered_weights_in_a_graph_and_backwards(m, both_planners):
     w = tq.load(CHECKPOINTS / "vectors" / "gptq-v1-4bit")["layer.weight"]
     layer, dense = Linear(w).cuda(), torch.from_numpy(w.dequantize()).cuda()
     x, graph = torch.zeros(m, 160, device="cuda").half(), torch.cuda.CUDAGraph()

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -84,9 +85,9 @@ def allocate(device: str, fact: BlockQuantFact) -> Storage:
     return matrix.DeviceMatrix(fact.format.scheme, fact.m, fact.k, gpu)
 
 
-def bind(matrix: Any, plan: Plan) -> Any:
-    """Compile a plan for a matrix. Its `from_host(x, bias, out)` takes contiguous NumPy arrays."""
-    return imported(f"tilequant_kernels.{plan.backend}.backend").bind(matrix, plan)
+def backend(plan: Plan) -> ModuleType:
+    """The module that prepares a plan's launch. It imports a compiler, so it is found late."""
+    return imported(f"tilequant_kernels.{plan.backend}.backend")
 
 
 def column_order(device: str, columns: np.ndarray) -> ColumnOrder:

@@ -12,9 +12,9 @@ from tilequant_kernels.codec.encode.request import Encoding, Report
 from tilequant_kernels.cuda.quantize import encode
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.strided_copy import copy
-from tilequant_kernels.cuda.runtime.views import View
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.storage.base import BAND_ROWS, bands
+from tilequant_kernels.storage.views import View
 
 from .host_source import HostSource
 
@@ -31,7 +31,7 @@ class RemoteSource(HostSource):
         self.device, self.shape, self.dtype = self.gpu.name, view.shape, view.dtype
         columns = view.shape[-1] if view.shape else 1
         with runtime.using(self.device):
-            runtime.synchronize(library.stream(x))  # a refusal needs the values anyway
+            runtime.synchronize(library.stream(x) or 0)  # a refusal needs the values anyway
             if view.size and view.row_pitch(columns) != columns * view.dtype.itemsize:
                 self._dense = runtime.allocate(view.size * view.dtype.itemsize)
                 dense = View.dense(self._dense.address, view.shape, view.dtype)

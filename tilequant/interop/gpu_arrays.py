@@ -2,17 +2,21 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.cuda.runtime.views import View, dense_strides
 from tilequant_kernels.cuda.runtime.workspace import Workspace
+from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.numbers import as_dtype
+from tilequant_kernels.storage.views import View, dense_strides
 
-from . import host_arrays
+from . import host_arrays, torch_compat
 
 Shape = tuple[int, ...]
+Allocator = Callable[[Any], tuple[Any, Address]]  # makes an array beside the one that it is given
+_ALIGNMENT = 16  # the most that any kernel asks of an address
 
 
 def _require_kind(op: str, what: str, dtype: str, integers: bool) -> None:
@@ -25,96 +29,121 @@ def _require_kind(op: str, what: str, dtype: str, integers: bool) -> None:
 class Library:
     """Any array with `__cuda_array_interface__`. Results are Numba device arrays."""
 
+    has_current_stream = False  # if not, each array names its own
+    scratch: Callable[[Any, int], tuple[Any, Address]] | None = None  # from the library's own pool
+
+    def read(self, op: str, what: str, x: Any) -> tuple[Address, tuple, "Library"]:
+        """An `Operand`'s data, layout and library. It leaves the checks to `view`."""
+        view = self._unchecked_view(x)
+        return view.address, (*view[1:], view.address % _ALIGNMENT, self), self
+
     def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
+        view = self._unchecked_view(x)
+        dtype = view.dtype
+        _require_kind(op, what, dtype.name if dtype.isnative else dtype.str, integers)
+        if any(offset % dtype.itemsize for offset in (view.address, *view.strides)):
+            raise ValueError(f"{op}: {what} is not aligned to its {dtype} elements. Copy it.")
+        return view
+
+    def _unchecked_view(self, x: Any) -> View:
         from tilequant_kernels.cuda.runtime.current import runtime
 
         interface = x.__cuda_array_interface__
         # The interface has no name for bfloat16, so ask the array first.
         named = getattr(x, "dtype", None)
         dtype = named if isinstance(named, np.dtype) else np.dtype(interface["typestr"])
-        _require_kind(op, what, dtype.name if dtype.isnative else dtype.str, integers)
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
         strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
-        if any(offset % dtype.itemsize for offset in (address, *strides)):
-            raise ValueError(f"{op}: {what} is not aligned to its {dtype} elements. Copy it.")
         return View(address, shape, strides, dtype, runtime.owner(address), not read_only)
 
-    def stream(self, x: Any) -> int:
-        return x.__cuda_array_interface__.get("stream") or 0
+    def stream(self, x: Any) -> int | None:
+        """The stream that work on `x` is ordered on. None means that none is pending."""
+        return x.__cuda_array_interface__.get("stream")
 
     def workspace(self, x: Any) -> Workspace:
-        return Workspace(self.stream(x))
+        return Workspace(self.stream(x) or 0, self.scratch, x)
 
-    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
-        """A new array beside `like`, and its view."""
+    def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:
+        """For dense arrays, beside others that are like `example`."""
         from tilequant_kernels.cuda.runtime.current import runtime
 
-        strides = dense_strides(shape, dtype.itemsize)
-        with runtime.using(device):
-            made = runtime.new_array(shape, strides, dtype, self.stream(like))
-        return made, View(made.__cuda_array_interface__["data"][0], shape, strides, dtype)
+        def allocate(like: Any) -> tuple[Any, Address]:
+            with runtime.using(device):
+                strides = dense_strides(shape, dtype.itemsize)
+                made = runtime.new_array(shape, strides, dtype, self.stream(like) or 0)
+            return made, made.__cuda_array_interface__["data"][0]
+
+        return allocate
 
 
 class _CuPy(Library):
-    def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
-        _require_kind(op, what, x.dtype.name, integers)
-        if any(offset % x.itemsize for offset in (x.data.ptr, *x.strides)):
-            raise ValueError(f"{op}: {what} is not aligned to its {x.dtype} elements. Copy it.")
+    has_current_stream = True
+
+    def _unchecked_view(self, x: Any) -> View:
         return View(x.data.ptr, x.shape, x.strides, x.dtype, f"cuda:{x.device.id}")
 
     def stream(self, x: Any) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
 
-    def workspace(self, x: Any) -> Workspace:
-        def allocate(nbytes: int) -> tuple[Any, int]:
-            with x.device:
-                memory = sys.modules["cupy"].cuda.alloc(nbytes)
-            return memory, memory.ptr
-
-        return Workspace(self.stream(x), allocate)
-
-    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
+    def scratch(self, like: Any, nbytes: int) -> tuple[Any, Address]:
         with like.device:
-            made = sys.modules["cupy"].empty(shape, dtype)
-        return made, View(made.data.ptr, shape, made.strides, dtype)
+            memory = sys.modules["cupy"].cuda.alloc(nbytes)
+        return memory, memory.ptr
+
+    def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:
+        def allocate(like: Any) -> tuple[Any, Address]:
+            with like.device:
+                made = sys.modules["cupy"].empty(shape, dtype)
+            return made, made.data.ptr
+
+        return allocate
 
 
 class _Torch(Library):
+    has_current_stream = True
+
     def __init__(self) -> None:
-        self.torch = torch = sys.modules["torch"]
-        names = "float64", "float32", "float16", "bfloat16"
-        self.dtypes = {getattr(torch, name): as_dtype(name) for name in names}
-        self.own_dtypes = {ours: theirs for theirs, ours in self.dtypes.items()}
+        self._torch = torch = sys.modules["torch"]
+        self._strided, self._current_stream = torch.strided, torch_compat.current_stream_reader()
+
+    def read(self, op: str, what: str, x: Any) -> tuple[Address, tuple, Library]:
+        if x.layout is not self._strided or x.is_neg():
+            raise ValueError(f"{op}: {what} is not a plain tensor. Use .to_dense() or .clone().")
+        address = x.data_ptr()
+        return address, (x.shape, x.stride(), x.dtype, x.get_device(), address % _ALIGNMENT), self
 
     def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
-        if integers or (dtype := self.dtypes.get(x.dtype)) is None:
-            _require_kind(op, what, name := str(x.dtype).removeprefix("torch."), integers)
-            dtype = np.dtype(name)
-        if x.layout is not self.torch.strided or x.is_neg():
-            raise ValueError(f"{op}: {what} is not a plain tensor. Use .to_dense() or .clone().")
-        strides = tuple([stride * dtype.itemsize for stride in x.stride()])
-        return View(x.data_ptr(), tuple(x.shape), strides, dtype, f"cuda:{x.get_device()}")
+        _require_kind(op, what, name := str(x.dtype).removeprefix("torch."), integers)
+        address, (shape, steps, _, ordinal, _), _ = self.read(op, what, x)
+        strides = tuple([step * x.itemsize for step in steps])
+        return View(address, tuple(shape), strides, as_dtype(name), f"cuda:{ordinal}")
 
     def stream(self, x: Any) -> int:
-        # The public accessor builds a Stream object, which costs more than the launch.
-        return self.torch._C._cuda_getCurrentRawStream(x.get_device())
+        return self._current_stream(x.get_device())
 
-    def workspace(self, x: Any) -> Workspace:
-        def allocate(nbytes: int) -> tuple[Any, int]:
-            memory = x.new_empty(nbytes, dtype=self.torch.uint8)
-            return memory, memory.data_ptr()
+    def scratch(self, like: Any, nbytes: int) -> tuple[Any, Address]:
+        memory = like.new_empty(nbytes, dtype=self._torch.uint8)
+        return memory, memory.data_ptr()
 
-        return Workspace(self.stream(x), allocate)
+    def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:
+        own_dtype = getattr(self._torch, dtype.name)
+        is_plain = own_dtype is example.dtype and shape  # torch parses bare extents fastest
 
-    def empty(self, like: Any, device: str, shape: Shape, dtype: np.dtype) -> tuple[Any, View]:
-        made = like.new_empty(shape, dtype=self.own_dtypes[dtype])
-        return made, View.dense(made.data_ptr(), shape, dtype)
+        def allocate(like: Any) -> tuple[Any, Address]:
+            made = like.new_empty(*shape) if is_plain else like.new_empty(shape, dtype=own_dtype)
+            return made, made.data_ptr()
+
+        return allocate
+
+
+torch_library = functools.cache(_Torch)
+_CUPY, _ANY_OTHER = _CuPy(), Library()
 
 
 @functools.cache
 def _library_of_type(kind: type) -> Library:
     roots = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    return _Torch() if "torch" in roots else _CuPy() if "cupy" in roots else Library()
+    return torch_library() if "torch" in roots else _CUPY if "cupy" in roots else _ANY_OTHER
 
 
 def library_of(x: Any) -> Library:
@@ -129,14 +158,3 @@ def require_beside(op: str, what: str, view: View, device: str) -> None:
             f"{op}: {what} is on {there}, but the weights are on {device}. "
             f"Move them with w.to({there!r})."
         )
-
-
-def view_beside(op: str, what: str, x: Any, device: str, integers: bool = False) -> View:
-    if not host_arrays.is_on_gpu(x):
-        raise ValueError(
-            f"{op}: the float operand is on {device}, but {what} is a {type(x).__name__} in host "
-            "memory. Copy it to the GPU."
-        )
-    view = library_of(x).view(op, what, x, integers)
-    require_beside(op, what, view, device)
-    return view

@@ -1,6 +1,8 @@
 """Other libraries' arrays in host memory: reading them, and answering in kind."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,8 @@ def is_torch(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def is_plain_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or type(x) is not torch.Tensor:
-        return False
-    return x.layout is torch.strided and not (x.requires_grad or x.is_neg())
+def is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or is_torch(x)
 
 
 def is_on_gpu(x: Any) -> bool:
@@ -41,24 +40,40 @@ def require_no_gradient(op: str, what: str, x: Any) -> None:
 def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
     """`x` as a NumPy array, sharing its memory where it has any."""
     if is_torch(x):
-        torch = sys.modules["torch"]
-        if x.device.type != "cpu" or x.layout != torch.strided:
-            raise ValueError(
-                f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
-                "host memory. Use .cpu() or .to_dense()."
-            )
-        x, name = x.detach().resolve_neg().resolve_conj(), str(x.dtype).removeprefix("torch.")
-        if name.startswith(("bfloat", "float8")):  # NumPy knows these only through ml_dtypes
-            return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy().view(as_dtype(name))
-        return x.numpy()
+        return torch_as_numpy(op, what, x)
     if is_on_gpu(x):
-        raise ValueError(f"{op}: {what} is on a GPU, but must be in host memory. Copy it over.")
+        raise not_in_host_memory(op, what)
     if isinstance(x, imported("numpy.ma").MaskedArray):
         raise TypeError(f"{op}: {what} is masked, and the mask would be lost. Use .filled(0).")
     try:
         return np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{op}: {what} is not a rectangular array of numbers: {error}") from None
+
+
+def torch_as_numpy(op: str, what: str, x: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if not x.is_cpu or x.layout is not torch.strided:
+        raise ValueError(
+            f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
+            "host memory. Use .cpu() or .to_dense()."
+        )
+    if (narrow := _narrow_float(x.dtype)) is not None:
+        return x.detach().resolve_neg().view(narrow[0]).numpy().view(narrow[1])
+    return x.numpy(force=True) if x.requires_grad or x.is_neg() or x.is_conj() else x.numpy()
+
+
+@functools.cache
+def _narrow_float(dtype: Any) -> tuple[Any, np.dtype] | None:
+    """For the floats that NumPy knows only through ml_dtypes: torch's integer for them, and it."""
+    name = str(dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat", "float8")):
+        return None
+    return getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"), as_dtype(name)
+
+
+def not_in_host_memory(op: str, what: str) -> ValueError:
+    return ValueError(f"{op}: {what} is on a GPU, but must be in host memory. Copy it over.")
 
 
 def as_floats(op: str, what: str, x: Any) -> np.ndarray:
@@ -88,12 +103,16 @@ def not_integers(op: str, what: str, dtype: str) -> TypeError:
     return TypeError(f"{op}: {what} must hold integers, but holds {dtype}. Convert it first.")
 
 
-def as_float32(array: np.ndarray) -> np.ndarray:
-    """Contiguous, native float32. What is too large for it becomes infinity."""
-    if array.dtype == FLOAT32:
-        return np.ascontiguousarray(array)
+def as_contiguous(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """What is too large for `dtype` becomes infinity."""
+    if array.dtype == dtype:
+        return np.ascontiguousarray(array, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.ascontiguousarray(array, FLOAT32)
+        return np.ascontiguousarray(array, dtype)
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    return as_contiguous(array, FLOAT32)
 
 
 def result_dtype(dtype: np.dtype) -> np.dtype:
@@ -114,11 +133,19 @@ def as_result_dtype(op: str, dtype: Any) -> np.dtype:
     return chosen
 
 
+def converter_to_kind(
+    example: Any, shape: tuple[int, ...], dtype: np.dtype
+) -> Callable[[np.ndarray], Any] | None:
+    """What makes a result the kind of array that `example` is, or None if it is already."""
+    if not is_torch(example):
+        return None if shape else lambda result: result[()]
+    torch = sys.modules["torch"]
+    if dtype.type.__name__ == "bfloat16":
+        return lambda result: torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy
+
+
 def in_kind(example: Any, result: np.ndarray) -> Any:
     """`result` as a torch tensor if `example` is one."""
-    if not is_torch(example):
-        return result if result.ndim else result[()]
-    torch = sys.modules["torch"]
-    if result.dtype.type.__name__ == "bfloat16":
-        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(result)
+    convert = converter_to_kind(example, result.shape, result.dtype)
+    return convert(result) if convert else result

@@ -1,182 +1,146 @@
-"""Runs an arranged product: checks the remaining arrays, finds or makes the plan, and launches."""
+"""The one route of every product: find its prepared call, or check and prepare it; then run it.
 
-from typing import Any, NamedTuple
+Checking, planning and packing a launch take far longer than a small product. They depend only on
+the arrays' layouts, so they are done once for each, and the result is kept with the weights.
+"""
 
-import numpy as np
+from typing import Any
 
 from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import gpu_arrays, host_arrays
-from tilequant.interop.gpu_arrays import Library
+from tilequant.interop.operand import Operand
 from tilequant_kernels.cpu.runtime import thread_count
-from tilequant_kernels.cuda.runtime.views import View
-from tilequant_kernels.planning.problem import Problem
 from tilequant_kernels.storage.base import Storage
+from tilequant_kernels.storage.conv_weights import matrix_in
+from tilequant_kernels.storage.views import View
 
 from . import dispatch, shapes
 from .dispatch import Options
-from .shapes import GemmDescription, Shape
+from .prepared import CheckedArrays, DeviceCall, HostCall, PreparedCall
+from .shapes import GemmDescription
 
-_KEPT_LAUNCHES = 256  # for each tensor; a launch is rebuilt from compiled code in under 1 ms
-_FLOATS = "the float operand"
-
-
-class Operand(NamedTuple):
-    """The float operand: as it was `given`, and as a NumPy array or a view of a GPU's memory."""
-
-    given: Any
-    array: Any
-    library: Library | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return self.array.shape
-
-    @staticmethod
-    def of(op: str, given: Any, w: TensorBase | None) -> "Operand":
-        """Refuses an array that cannot meet `w`."""
-        if type(given) is np.ndarray:
-            return Operand(given, host_arrays.as_floats(op, _FLOATS, given))
-        if isinstance(given, TensorBase):
-            _require_together(op, given, w)
-            given = given.dequantize()
-        host_arrays.require_no_gradient(op, _FLOATS, given)
-        if not host_arrays.is_on_gpu(given):
-            return Operand(given, host_arrays.as_floats(op, _FLOATS, given))
-        library = gpu_arrays.library_of(given)
-        view = library.view(op, _FLOATS, given)
-        if w is not None:
-            gpu_arrays.require_beside(op, _FLOATS, view, w.device)
-        return Operand(given, view, library)
+_KEPT_CALLS = 256  # for each tensor; a call is prepared again from compiled code in about 1 ms
+FLOATS = "the float operand"
 
 
-def _require_together(op: str, one: TensorBase, other: TensorBase | None) -> None:
+def float_operand(op: str, given: Any, w: TensorBase | None) -> Operand:
+    """The operand that is read as floats. If it is quantized too, it is decoded."""
+    if isinstance(given, TensorBase):
+        require_together(op, given, w)
+        given = given.dequantize()
+    x = Operand(op, FLOATS, given)
+    if not x.layout[0]:  # NumPy takes any object for a scalar, so say what it is before its shape
+        x.float_view(op)
+    return x
+
+
+def require_together(op: str, one: TensorBase, other: TensorBase | None) -> None:
     if other is not None and one.device != other.device:
         raise ValueError(
             f"{op}: the operands are on {one.device} and {other.device}. Move one with .to()."
         )
 
 
-def describe(op: str, given: Any, w: TensorBase | None) -> tuple[Shape, np.dtype]:
-    """The float operand's shape and the result's dtype. It runs no kernel."""
-    if isinstance(given, TensorBase):
-        _require_together(op, given, w)
-        return given.shape, host_arrays.FLOAT32
-    array = Operand.of(op, given.detach() if host_arrays.is_torch(given) else given, w).array
-    return array.shape, host_arrays.result_dtype(array.dtype)
-
-
 def run(
     op: str,
+    gemm: GemmDescription,
     x: Operand,
     w: TensorBase,
-    gemm: GemmDescription,
-    bias: Any,
     options: Options,
-    out: Any,
-    table: Any = None,
+    bias: Any = None,
+    out: Any = None,
+    table: Operand | None = None,
 ) -> Any:
-    """`table` is the listing's routes or ends: checked int64 on the host, or a view on the GPU."""
-    if bias is not None or out is not None:
-        host_arrays.require_no_gradient(op, "bias", bias)
-        host_arrays.require_no_gradient(op, "out", out)
-    source = x.array.swapaxes(-1, -2) if gemm.swaps_x else x.array
-    dtype = host_arrays.result_dtype(source.dtype)
-    call = _Call(op, w, gemm, dtype, options, () if table is None else (table,))
-    if x.library is not None:
-        return _on_gpu(call, x.library, x.given, source, bias, out)
-    result = _from_host(call, source, bias, out)
-    return host_arrays.in_kind(x.given, result) if out is None else out
-
-
-class _Call(NamedTuple):
-    op: str
-    w: TensorBase
-    gemm: GemmDescription
-    dtype: np.dtype
-    options: Options
-    tables: tuple
-
-
-def _on_gpu(call: _Call, library: Library, like: Any, x: View, bias: Any, out: Any) -> Any:
-    op, w, gemm, dtype, options, tables = call
-    if bias is not None:
-        bias = gpu_arrays.view_beside(op, "bias", bias, w.device)
-        shapes.require_bias(op, bias.shape, gemm)
-    if out is None:
-        out, result = library.empty(like, w.device, gemm.result, dtype)
-    else:
-        result = gpu_arrays.view_beside(op, "out", out, w.device)
-        shapes.require_out(op, result.shape, result.dtype, gemm.result, dtype)
-        shapes.require_writable(op, result.shape, result.strides, result.writable)
-    addend = None
-    if bias is not None and not gemm.fuses_bias:
-        bias, addend = None, _as_rows(bias.over_rows(result.shape), gemm)
-    launch = launcher(op, w, gemm.problem, dtype, options)
-    launch(x, bias, _as_rows(result, gemm), library.workspace(like), *tables, addend=addend)
-    return out
-
-
-def _from_host(call: _Call, x: np.ndarray, bias: Any, out: Any) -> np.ndarray:
-    op, w, gemm, dtype, options, tables = call
-    if bias is not None:
-        bias = host_arrays.as_float32(host_arrays.as_floats(op, "bias", bias))
-        shapes.require_bias(op, bias.shape, gemm)
-    result = np.empty(gemm.result, dtype) if out is None else _host_out(call, out)
-    working = host_arrays.FLOAT32 if w.device == "cpu" else dtype
-    launch = launcher(op, w, gemm.problem, working, options)
-    x = (
-        host_arrays.as_float32(x)
-        if working == host_arrays.FLOAT32
-        else np.ascontiguousarray(x, dtype)
+    """`table` has a grouped product's routes or ends. In host memory they are checked int64."""
+    bias = None if bias is None else Operand(op, "bias", bias)
+    out = None if out is None else Operand(op, "out", out)
+    key = (
+        gemm,
+        options,
+        thread_count.count,
+        x.layout,
+        bias and bias.layout,
+        out and out.layout,
+        table and table.layout,
     )
-
-    rows = _as_rows(result, gemm)
-    fused, addend = (bias, None) if gemm.fuses_bias else (None, bias)
-    if rows.flags.c_contiguous and dtype == working and addend is None:
-        launch.from_host(x, fused, rows, *tables)
-        return result
-    sums = np.empty(rows.shape, working)
-    launch.from_host(x, fused, sums, *tables)
-    with np.errstate(over="ignore", invalid="ignore"):
-        sums = _as_rows(sums, gemm)
-        result[...] = sums if addend is None else sums + _with_row_axis(addend)
-    return result
+    # Held here, the weights' memory outlasts the call even if another thread repacks them.
+    storage = w._handle.storage
+    if (call := storage.prepared_calls.get(key)) is None:
+        arrays = _checked(op, gemm, w, x, bias, out, table)
+        storage, call = _prepare(op, gemm, w, options, x, arrays, (bias, out, table))
+        if len(storage.prepared_calls) >= _KEPT_CALLS:
+            storage.prepared_calls.clear()
+        storage.prepared_calls[key] = call
+    return call.run(x, bias, out, table)
 
 
-def launcher(op: str, w: TensorBase, problem: Problem, dtype: np.dtype, options: Options) -> Any:
-    """The compiled product, planned once and kept with the weights."""
-    matrix = w._handle.matrix(problem.convolution.taps if problem.convolution else 1)
-    key = problem, dtype, options, thread_count.count
-    if (ready := matrix.products.get(key)) is None:
-        device, typed = hardware.present(op, matrix.device), problem._replace(dtype=dtype.name)
-        if problem.is_k_grouped and not problem.transposed:
-            w._require_runs(op)
-        ready = hardware.bind(matrix, dispatch.plan(op, device, w.format, matrix, typed, options))
-        if order := w._handle.order:
-            ready = order.around(ready, problem.transposed)
-        keep(matrix, key, ready)
-    return ready
+def checked_view(op: str, x: Operand, w: TensorBase | None) -> View:
+    """Of the float operand. It refuses an array that cannot meet `w`."""
+    view = x.float_view(op)
+    if x.library and w is not None:
+        gpu_arrays.require_beside(op, FLOATS, view, w.device)
+    return view
 
 
-def keep(matrix: Storage, key: tuple, launch: Any) -> None:
-    if len(matrix.products) >= _KEPT_LAUNCHES:
-        matrix.products.clear()
-    matrix.products[key] = launch
+def _checked(
+    op: str,
+    gemm: GemmDescription,
+    w: TensorBase,
+    x: Operand,
+    bias: Operand | None,
+    out: Operand | None,
+    table: Operand | None,
+) -> CheckedArrays:
+    x_view = checked_view(op, x, w)
+    dtype, bias_view, out_view = host_arrays.result_dtype(x_view.dtype), None, None
+    if bias:
+        _require_with(op, bias, x, w)
+        bias_view = bias.float_view(op)
+        shapes.require_bias(op, bias_view.shape, gemm)
+    if out:
+        if not (x.library or out.library or host_arrays.is_array(out.given)):
+            raise TypeError(f"{op}: out must be an array, but got {type(out.given).__name__}.")
+        _require_with(op, out, x, w)
+        shapes.require_out(op, out_view := out.view(op), gemm.result, dtype)
+    if gemm.problem.is_k_grouped and not gemm.problem.transposed:
+        w._require_runs(op)
+    table_view = table.view(op, integers=True) if table else None
+    if table and table.library and table_view:
+        gpu_arrays.require_beside(op, table.what, table_view, w.device)
+    return CheckedArrays(dtype, x_view, bias_view, out_view, table_view)
 
 
-def _as_rows(array: Any, gemm: GemmDescription) -> Any:
-    return array.swapaxes(-1, -2) if gemm.swaps_out else array
+def _require_with(op: str, other: Operand, x: Operand, w: TensorBase) -> None:
+    """Refuse an array that is not in the same memory as `x`."""
+    if other.library and x.library:
+        gpu_arrays.require_beside(op, other.what, other.view(op), w.device)
+    elif other.library:
+        raise host_arrays.not_in_host_memory(op, other.what)
+    elif x.library:
+        raise ValueError(
+            f"{op}: the float operand is on {w.device}, but {other.what} is a "
+            f"{type(other.given).__name__} in host memory. Copy it to the GPU."
+        )
 
 
-def _with_row_axis(bias: np.ndarray) -> np.ndarray:
-    return bias[:, None] if bias.ndim == 2 else bias
-
-
-def _host_out(call: _Call, out: Any) -> np.ndarray:
-    if not (isinstance(out, np.ndarray) or host_arrays.is_torch(out) or host_arrays.is_on_gpu(out)):
-        raise TypeError(f"{call.op}: out must be an array, but got {type(out).__name__}.")
-    array = host_arrays.as_numpy(call.op, "out", out)
-    shapes.require_out(call.op, array.shape, array.dtype, call.gemm.result, call.dtype)
-    shapes.require_writable(call.op, array.shape, array.strides, array.flags.writeable)
-    return array
+def _prepare(
+    op: str,
+    gemm: GemmDescription,
+    w: TensorBase,
+    options: Options,
+    x: Operand,
+    arrays: CheckedArrays,
+    others: tuple[Operand | None, ...],
+) -> tuple[Storage, PreparedCall]:
+    """Read the device, choose a plan, and have its back end prepare the launch."""
+    conv = gemm.problem.convolution
+    storage = w._handle.laid_out(conv.taps if conv else 1)
+    matrix, device = matrix_in(storage), hardware.present(op, storage.device)
+    kernel_dtype = host_arrays.FLOAT32 if device.backend == "cpu" else arrays.dtype
+    problem = gemm.problem._replace(dtype=kernel_dtype.name)
+    plan = dispatch.plan(op, device, w.format, matrix, problem, options)
+    weights = matrix, w._handle.order
+    if x.library:
+        return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
+    return storage, HostCall.prepare(plan, gemm, weights, arrays, x)

@@ -10,7 +10,6 @@ from tilequant_kernels.planning.conv_windows import RANK, Convolution
 from tilequant_kernels.planning.problem import Problem
 
 from . import call
-from .call import Operand
 from .dispatch import Options
 from .shapes import GemmDescription, Shape
 from .spatial import LONGEST_AXIS, per_axis, require_image
@@ -39,19 +38,21 @@ def conv(
     """
     require_quantized("conv", "w", w)
     w._require_stored_order("conv")
-    source = Operand.of("conv", x, w)
+    source = call.float_operand("conv", x, w)
     axes = require_image("conv", source.shape)
     settings = (
         per_axis("conv", "stride", stride, axes, least=1),
         per_axis("conv", "padding", padding, axes, least=0),
         per_axis("conv", "dilation", dilation, axes, least=1),
     )
-    gemm = _arrange(source.shape, w.shape, *settings)
-    return call.run("conv", source, w, gemm, bias, Options(), None)
+    gemm = _describe(source.shape, w.shape, *settings)
+    return call.run("conv", gemm, source, w, Options(), bias)
 
 
 @functools.lru_cache(maxsize=4096)
-def _arrange(x: Shape, w: Shape, stride: Shape, padding: Shape, dilation: Shape) -> GemmDescription:
+def _describe(
+    x: Shape, w: Shape, stride: Shape, padding: Shape, dilation: Shape
+) -> GemmDescription:
     if len(w) != len(x) or w[-1] != x[-1] or not all(w[1:]):
         raise ValueError(
             f"conv: needs x of shape (B, *spatial, C) and w of shape (O, *window, C), with at "

@@ -14,7 +14,7 @@ from tilequant_kernels.planning.problem import Problem
 from tilequant_kernels.storage.base import RangeFlags, Storage
 
 ACTIVATIONS = (None, "int8", "fp8")
-_INT8_SUM = 2.0**23  # bounds a group of 256 products of bytes, and their shift
+_INT8_SUM = 2.0**23  # bounds the sum of 256 products of bytes, and their shift
 
 
 class Options(NamedTuple):
@@ -42,15 +42,15 @@ def checked_options(op: str, activations: Any, decode: Any) -> Options:
 def plan(
     op: str, device: Device, format: Format, matrix: Storage, problem: Problem, options: Options
 ) -> Plan:
-    """It reads only the matrix's description: its scheme and its hazards."""
+    """It reads only the matrix's description: its scheme and its range flags."""
     field = _field(op, device, format, matrix.range_flags, options.decode)
     if device.backend == "cpu":
-        may_round = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
-        return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_round)
+        may_quantize = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
+        return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_quantize)
     is_finite = not matrix.range_flags.non_finite
     fits_bytes = is_finite and not matrix.range_flags.extreme
-    rounding = cast(XType | None, options.activations if fits_bytes else None)
-    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, rounding)
+    x_type = cast(XType | None, options.activations if fits_bytes else None)
+    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, x_type)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

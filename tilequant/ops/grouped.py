@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tilequant.core.tensor_base import TensorBase, require_quantized
-from tilequant.interop import gpu_arrays, host_arrays
+from tilequant.interop import host_arrays
+from tilequant.interop.operand import Operand
 from tilequant_kernels.planning.problem import Grouping, Problem
 
 from . import call, dispatch, shapes
-from .call import Operand
 from .shapes import GemmDescription, Shape, row_strides
 
 
@@ -39,12 +39,12 @@ def routed_matmul(
     """
     op = "routed_matmul"
     options, b = dispatch.checked_options(op, activations, decode), _stack(op, b)
-    x = Operand.of(op, a, b)
-    table = _table(op, "routes", routes, x, b)
+    x = call.float_operand(op, a, b)
+    table = _table(op, "routes", routes, x)
     gemm = _routed(x.shape, b.shape, b._blocked_axis == 2, table.shape)
     if isinstance(table, np.ndarray):
-        table = _checked_routes(table, len(b))
-    return call.run(op, x, b, gemm, bias, options, out, table)
+        table = Operand(op, "routes", _checked_routes(table, len(b)))
+    return call.run(op, gemm, x, b, options, bias, out, table)
 
 
 def grouped_matmul(
@@ -74,16 +74,15 @@ def grouped_matmul(
     options = dispatch.checked_options(op, activations, decode)
     cuts_rows = len(getattr(b, "shape", ())) == 3
     given, w, is_left = (a, _stack(op, b), False) if cuts_rows else shapes.split(op, a, b)
-    x = Operand.of(op, given, w)
-    table = _table(op, "ends", ends, x, w)
+    x = call.float_operand(op, given, w)
+    table = _table(op, "ends", ends, x)
     left, right = (w.shape, x.shape) if is_left else (x.shape, w.shape)
     transposed = w._blocked_axis != (w.ndim - 1 if is_left else w.ndim - 2)
     gemm = _grouped(left, right, is_left, transposed, table.shape)
     if isinstance(table, np.ndarray):
-        table = _checked_ends(
-            table, *((left[0], "rows of a") if cuts_rows else (left[1], "columns of a"))
-        )
-    return call.run(op, x, w, gemm, bias, options, out, table)
+        limit = (left[0], "rows of a") if cuts_rows else (left[1], "columns of a")
+        table = Operand(op, "ends", _checked_ends(table, *limit))
+    return call.run(op, gemm, x, w, options, bias, out, table)
 
 
 def _stack(op: str, b: TensorBase) -> TensorBase:
@@ -93,12 +92,12 @@ def _stack(op: str, b: TensorBase) -> TensorBase:
     return shapes.with_whole_matrices(op, b)
 
 
-def _table(op: str, what: str, table: Any, x: Operand, w: TensorBase) -> Any:
-    """Integers, as a NumPy array or as a view of the GPU's memory."""
+def _table(op: str, what: str, table: Any, x: Operand) -> Any:
+    """Integers, as a NumPy array whose values are yet to be checked, or as a GPU's `Operand`."""
     if host_arrays.is_on_gpu(table):
         if x.library is None:
             raise ValueError(f"{op}: {what} is on a GPU, but a is in host memory. Move one.")
-        return gpu_arrays.view_beside(op, what, table, w.device, integers=True)
+        return Operand(op, what, table)
     array = host_arrays.as_numpy(op, what, table)
     if array.dtype.kind not in "iu" and (array.size or isinstance(table, np.ndarray)):
         raise host_arrays.not_integers(op, what, str(array.dtype))

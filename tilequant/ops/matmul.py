@@ -6,10 +6,11 @@ import numpy as np
 
 from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase
+from tilequant.interop import host_arrays
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.plan import Plan
 
-from . import call, dispatch, shapes, shortcuts
+from . import call, dispatch, shapes
 
 
 def matmul(
@@ -38,20 +39,11 @@ def matmul(
     array([16., 17., 18.], dtype=float32)
     """
     options = dispatch.checked_options("matmul", activations, decode)
-    signature = None
-    if bias is None and out is None and isinstance(b, TensorBase):
-        signature = shortcuts.signature(a, b, options)
-        if shortcut := b._handle.storage.products.get(signature):
-            return shortcut(a)
-
     given, w, is_left = shapes.split("matmul", a, b)
-    x = call.Operand.of("matmul", given, w)
+    x = call.float_operand("matmul", given, w)
     w = shapes.with_whole_matrices("matmul", w)
-    gemm = shapes.arrange("matmul", x.shape, w.fact.shape, w._axes, is_left)
-    result = call.run("matmul", x, w, gemm, bias, options, out)
-    if signature and w is b and (shortcut := shortcuts.shortcut(x, w, gemm, options)):
-        call.keep(w._handle.matrix(), signature, shortcut)
-    return result
+    gemm = shapes.describe_matmul("matmul", x.layout[0], w._fact.shape, w._axes, is_left)
+    return call.run("matmul", gemm, x, w, options, bias, out)
 
 
 def explain(
@@ -73,11 +65,21 @@ def explain(
     """
     options = dispatch.checked_options("explain", activations, decode)
     given, w, is_left = shapes.split("explain", a, b)
-    shape, dtype = call.describe("explain", given, w if target is None else None)
+    shape, dtype = _shape_and_dtype(given, w if target is None else None)
     w = shapes.with_whole_matrices("explain", w)
-    gemm = shapes.arrange("explain", shape, w.fact.shape, w._axes, is_left)
+    gemm = shapes.describe_matmul("explain", shape, w.fact.shape, w._axes, is_left)
     if bias is not None:
         shapes.require_bias("explain", tuple(np.shape(bias)), gemm)
     device = hardware.target_device("explain", w.device if target is None else target)
     problem = gemm.problem._replace(dtype=dtype.name)
     return dispatch.plan("explain", device, w.format, w._storage, problem, options)
+
+
+def _shape_and_dtype(given: Any, w: TensorBase | None) -> tuple[tuple[int, ...], np.dtype]:
+    """The float operand's shape and the result's dtype. It runs no kernel."""
+    if isinstance(given, TensorBase):
+        call.require_together("explain", given, w)
+        return given.shape, host_arrays.FLOAT32
+    x = call.float_operand("explain", given.detach() if host_arrays.is_torch(given) else given, w)
+    view = call.checked_view("explain", x, w)
+    return view.shape, host_arrays.result_dtype(view.dtype)

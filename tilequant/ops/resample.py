@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import host_arrays
 from tilequant_kernels.planning.resample import SPATIAL, Resizing
+from tilequant_kernels.storage.views import View
 
-from .call import Operand
+from . import call
 from .spatial import per_axis, require_image
 
 _MODES = {"nearest": False, "linear": True, "bilinear": True, "trilinear": True}
@@ -29,28 +31,29 @@ def resample(x: Any, size: int | Sequence[int], *, mode: str = "nearest") -> Any
     if not isinstance(mode, str) or mode not in _MODES:
         raise ValueError(f"resample: mode is 'nearest' or 'linear', but got {mode!r}.")
     is_packed = isinstance(x, TensorBase) and x.device == "cpu" and x._blocked_axis == x.ndim - 1
-    source = Operand(x, x) if is_packed else Operand.of("resample", x, None)
-    axes = require_image("resample", source.shape)
-    images, *sizes, channels = source.shape
+    source = None if is_packed else call.float_operand("resample", x, None)
+    view = source.float_view("resample") if source else View(0, x.shape, (), host_arrays.FLOAT32)
+    axes = require_image("resample", view.shape)
+    images, *sizes, channels = view.shape
     counts = per_axis("resample", "size", size, axes, least=1)
     if not all(sizes):
-        raise ValueError(f"resample: x of shape {source.shape} has no pixels to resample.")
+        raise ValueError(f"resample: x of shape {view.shape} has no pixels to resample.")
     ones = (1,) * (SPATIAL - axes)
     resizing = Resizing((*sizes, *ones), (*counts, *ones), _MODES[mode])
     shape = (images, *counts, channels)
-    dtype = host_arrays.FLOAT32 if is_packed else host_arrays.result_dtype(source.array.dtype)
+    dtype = host_arrays.result_dtype(view.dtype)
 
-    if source.library is not None:
-        from tilequant.core.hardware import present
+    if source and (library := source.library):
         from tilequant_kernels.cuda.resample import resample as on_gpu
 
-        gpu = present("resample", source.array.device or "cuda")
-        made, out = source.library.empty(source.given, gpu.name, shape, dtype)
-        on_gpu(gpu, resizing, source.array, out, source.library.workspace(source.given))
+        gpu = hardware.present("resample", view.device or "cuda")
+        made, address = library.allocator(source.given, gpu.name, shape, dtype)(source.given)
+        out = View.dense(address, shape, dtype)
+        on_gpu(gpu, resizing, view, out, library.workspace(source.given))
         return made
     result = np.empty(shape, dtype)
     if result.size:
-        _on_host(resizing, source.array, result)
+        _on_host(resizing, source.data if source else x, result)
     return host_arrays.in_kind(x, result)
 
 

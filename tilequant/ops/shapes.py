@@ -1,8 +1,9 @@
 """Reduces a product's operands to rows of `x` against stored matrices, or says why it cannot."""
 
 import functools
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,19 +11,24 @@ from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import regrouped
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant_kernels.planning.problem import Grouping, Problem
+from tilequant_kernels.storage.views import View
 
 Shape = tuple[int, ...]
 MOST_BATCH_AXES = 13
 
 
-class GemmDescription(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class GemmDescription:
     """How the caller's arrays meet a `Problem`.
 
-    result     the shape that the caller gets
-    swaps_x    whether the float operand is on the right, so that its last two axes swap
-    swaps_out  likewise for the result
-    biases     the shapes that a bias may have
-    fuses_bias whether a bias runs along the weights' outputs. If not, it is added after.
+    result      the shape that the caller gets
+    biases      the shapes that a bias may have
+    swaps_x     whether the float operand is on the right, so that its last two axes swap
+    swaps_out   likewise for the result
+    fuses_bias  whether a bias runs along the weights' outputs, where the epilogue adds it. If not,
+                it is added by the copy that transposes the result.
+
+    The functions that make these cache them, so they compare by identity, which is quick.
     """
 
     problem: Problem
@@ -31,6 +37,12 @@ class GemmDescription(NamedTuple):
     swaps_x: bool = False
     swaps_out: bool = False
     fuses_bias: bool = True
+
+    def x_rows(self, x: Any) -> Any:
+        return x.swapaxes(-1, -2) if self.swaps_x else x
+
+    def out_rows(self, out: Any) -> Any:
+        return out.swapaxes(-1, -2) if self.swaps_out else out
 
 
 def split(op: str, a: Any, b: Any) -> tuple[Any, TensorBase, bool]:
@@ -82,9 +94,11 @@ def require_depth(op: str, left: Shape, right: Shape, hint: str = "Make them equ
 
 
 @functools.lru_cache(maxsize=4096)
-def arrange(op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool) -> GemmDescription:
+def describe_matmul(
+    op: str, x: Shape, stored: Shape, axes: Shape, is_left: bool
+) -> GemmDescription:
     """For `matmul`, and a view `axes` of weights whose matrices are whole."""
-    w = tuple(stored[axis] for axis in axes)
+    x, w = tuple(x), tuple(stored[axis] for axis in axes)
     left, right = (w, x) if is_left else (x, w)
     is_untransposed = x[-1:] == w[-1:]
     hint = f"Weights are (N, K), so write x @ w.{'m' * (len(w) > 2)}T."
@@ -133,15 +147,12 @@ def require_bias(op: str, bias: Shape, gemm: GemmDescription) -> None:
         )
 
 
-def require_out(op: str, shape: Shape, dtype: Any, wanted: Shape, wanted_dtype: Any) -> None:
-    if shape != wanted or dtype != wanted_dtype:
+def require_out(op: str, out: View, shape: Shape, dtype: np.dtype) -> None:
+    if out.shape != shape or out.dtype != dtype:
         raise ValueError(
-            f"{op}: out must have shape {wanted} and dtype {wanted_dtype}, but has shape {shape} "
-            f"and dtype {dtype}. Allocate it so, or leave it out."
+            f"{op}: out must have shape {shape} and dtype {dtype}, but has shape {out.shape} "
+            f"and dtype {out.dtype}. Allocate it so, or leave it out."
         )
-
-
-def require_writable(op: str, shape: Shape, strides: Shape, writable: bool) -> None:
-    repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
-    if not writable or (repeats and all(shape)):
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, out.strides, strict=True))
+    if not out.writable or (repeats and all(shape)):
         raise ValueError(f"{op}: out is read-only or broadcast. Give an array that can be written.")

@@ -16,6 +16,7 @@ from tilequant.interop import gpu_arrays
 from tilequant.ops.conv import conv
 from tilequant.ops.matmul import matmul
 from tilequant.tensor import QuantizedTensor
+from tilequant_kernels.storage.conv_weights import matrix_in
 
 
 def attach(key: Tensor, weights: QuantizedTensor) -> None:
@@ -85,12 +86,12 @@ def decoded_rows(w: QuantizedTensor, indices: Tensor, dtype: torch.dtype, taps: 
         raise TypeError(f"Embedding: indices must be int64 or int32, but are {indices.dtype}.")
     if str(indices.device) != w.device:
         raise ValueError(f"Embedding: indices are on {indices.device}, but weights on {w.device}.")
-    matrix, flat = w._handle.matrix(taps), indices.reshape(-1).long().contiguous()
+    matrix, flat = matrix_in(w._handle.laid_out(taps)), indices.reshape(-1).long().contiguous()
     shape = *indices.shape, matrix.columns
     if indices.is_cuda:
         out, library = indices.new_empty(shape, dtype=dtype), gpu_arrays.library_of(indices)
         wanted = library.view("Embedding", "indices", flat, integers=True)
-        matrix.pick(wanted, library.view("Embedding", "the result", out), library.stream(out))
+        matrix.pick(wanted, library.view("Embedding", "the result", out), library.stream(out) or 0)
         return out
     wanted, values = flat.numpy().copy(), np.empty(shape, np.float32)
     if (strays := wanted[(wanted < 0) | (wanted >= matrix.rows)]).size:

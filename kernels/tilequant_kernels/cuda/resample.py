@@ -6,9 +6,8 @@ from numba import cuda
 from tilequant_kernels.cuda.intrinsics.portable import KINDS, device, load_float, store_float
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.runtime.strided_copy import dense
-from tilequant_kernels.cuda.runtime.views import View
-from tilequant_kernels.cuda.runtime.workspace import Workspace
+from tilequant_kernels.cuda.runtime.strided_copy import copy
+from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.resample import (
@@ -18,6 +17,7 @@ from tilequant_kernels.planning.resample import (
     Resizing,
     corner_finder,
 )
+from tilequant_kernels.storage.views import View
 
 THREADS = 128
 
@@ -43,8 +43,11 @@ def resample_values(gpu: Device) -> Kernel:
 
 def resample(gpu: Device, resizing: Resizing, x: View, out: View, space: Workspace) -> None:
     if out.size:
-        with runtime.using(gpu.name), space:
-            source = dense(gpu, x, out.dtype, space)
+        with runtime.using(gpu.name), Scratch(space) as scratch:
+            source = x
+            if not x.is_dense(out.dtype):
+                source = View.dense(scratch.take(x.size * out.dtype.itemsize), x.shape, out.dtype)
+                copy(gpu, x, source, space.stream)
             params = resizing.params(
                 x.shape[0], x.shape[-1], source.address, out.address, KINDS[out.dtype]
             )

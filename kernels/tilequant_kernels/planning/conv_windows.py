@@ -1,7 +1,8 @@
-"""A convolution as a way to address a matmul: output pixels are its rows, and taps cut its K.
+"""A convolution as an implicit GEMM: output pixels are its rows, and filter taps cut its K.
 
-The output is cut into patches. A kernel copies each patch's input into a compacted stage, once,
-and finds its way with three small tables that are the same for every patch.
+The output is cut into tiles. A kernel copies each tile's input into a compacted stage, once. A
+*cell* is one pixel of that stage. Three small im2col tables, the same for every tile, then say
+where each pixel and tap reads.
 """
 
 import functools
@@ -45,7 +46,7 @@ class Convolution(NamedTuple):
 
     @property
     def padded_channels(self) -> int:
-        """The columns that each tap takes in the folded weights."""
+        """The columns that each tap takes in the filter matrix."""
         return round_up(self.channels, STRAND)
 
     @property
@@ -61,7 +62,7 @@ class Convolution(NamedTuple):
         return Compaction.of(self.projection, STRAND, tile)
 
     def cells(self, out_tile: Extents) -> int:
-        """The pixels of a patch's stage."""
+        """The pixels of an output tile's stage."""
         return self.compaction(out_tile).cells(STRAND)
 
     def out_tiles(self, out_tile: Extents) -> int:
@@ -72,7 +73,7 @@ class Convolution(NamedTuple):
 def best_out_tile(
     conv: Convolution, capacity: int, multiple: int, most_cells: int
 ) -> Extents | None:
-    """The patch of at most `capacity` pixels that wastes least, if any one's stage fits.
+    """The output tile of at most `capacity` pixels that wastes least, if any one's stage fits.
 
     Kernels compute whole multiples of `multiple` pixels.
     """
@@ -93,7 +94,7 @@ def best_out_tile(
         return prod(extents[cut][axis] for axis, cut in enumerate(out_tile))
 
     def cost(out_tile: Extents) -> tuple[int, int]:
-        # Decoding the weights costs each patch about as much as 16 more pixels.
+        # Decoding the weights costs each tile about as much as 16 more pixels.
         work = (round_up(prod(out_tile), multiple) + 16) * conv.taps + cells(out_tile)
         return conv.out_tiles(out_tile) * work, -out_tile[-1]
 
@@ -105,10 +106,12 @@ def best_out_tile(
 
 
 class Im2col(NamedTuple):
-    """A convolution as kernels see it. The tables are int32.
+    """A convolution as kernels see it. `counts` is the output tiles along each axis.
 
-    cell_table   [cells, RANK]: each stage pixel's input coordinates, less the patch's own
-    pixel_table  [pixels, RANK + 1]: each output pixel's place in its patch, then its first cell
+    The tables are int32:
+
+    cell_table   [cells, RANK]: each cell's input coordinates, less those of its output tile
+    pixel_table  [pixels, RANK + 1]: each output pixel's place in its tile, then its first cell
     tap_table    [taps]: how many cells further each tap reads
     """
 
@@ -165,13 +168,13 @@ def im2col_at(conv: Convolution, out_tile: Extents, tables: int) -> Im2col:
 
 
 class Walker(NamedTuple):
-    """Device functions of a `Im2col`. Pixels are flat indices, or -1 where there is none.
+    """Device functions of an `Im2col`. Pixels are flat indices, or -1 where there is none.
 
-    corner(window, patch number)         the patch's first output coordinates
-    input_pixel(window, corner, cell)    what a cell of the stage holds
-    output_pixel(window, corner, pixel)  where a pixel of the patch goes
-    first_cell(window, pixel)            where its first tap reads; any pixel past the patch, 0
-    tap_cell(window, tap)
+    corner(im2col, tile number)          the output tile's first coordinates
+    input_pixel(im2col, corner, cell)    what a cell of the stage holds
+    output_pixel(im2col, corner, pixel)  where a pixel of the tile goes
+    first_cell(im2col, pixel)            where its first tap reads; past the tile, cell 0
+    tap_cell(im2col, tap)                how many cells further that tap reads
     """
 
     corner: Callable[..., Any]
@@ -186,40 +189,40 @@ def im2col_walker(jit: Callable, load: Callable) -> Walker:
     from tilequant_kernels.jit.unroll import unroll
 
     @jit
-    def corner(window: Im2col, number: int) -> Extents:
-        rest, column = divmod(u32(number), u32(window.counts[3]))
-        rest, row = divmod(u32(rest), u32(window.counts[2]))
-        image, plane = divmod(u32(rest), u32(window.counts[1]))
-        a, b, c, d = window.out_tile
+    def corner(im2col: Im2col, number: int) -> Extents:
+        rest, column = divmod(u32(number), u32(im2col.counts[3]))
+        rest, row = divmod(u32(rest), u32(im2col.counts[2]))
+        image, plane = divmod(u32(rest), u32(im2col.counts[1]))
+        a, b, c, d = im2col.out_tile
         return i32(i64(image) * a), i32(i64(plane) * b), i32(i64(row) * c), i32(i64(column) * d)
 
     @jit
-    def input_pixel(window: Im2col, corner: Extents, cell: int) -> int:
+    def input_pixel(im2col: Im2col, corner: Extents, cell: int) -> int:
         pixel, is_inside = 0, True
         for axis in unroll(RANK):
-            offset = load(np.int32, window.cell_table + 4 * (RANK * cell + axis))
-            at = i32(corner[axis] * window.stride[axis] + offset)
-            pixel = pixel * window.input[axis] + i64(at)
-            is_inside &= (at >= 0) & (at < i32(window.input[axis]))
+            offset = load(np.int32, im2col.cell_table + 4 * (RANK * cell + axis))
+            at = i32(corner[axis] * im2col.stride[axis] + offset)
+            pixel = pixel * im2col.input[axis] + i64(at)
+            is_inside &= (at >= 0) & (at < i32(im2col.input[axis]))
         return pixel if is_inside else -1
 
     @jit
-    def output_pixel(window: Im2col, corner: Extents, index: int) -> int:
-        if index >= window.pixels:
+    def output_pixel(im2col: Im2col, corner: Extents, index: int) -> int:
+        if index >= im2col.pixels:
             return -1
         pixel, is_inside = 0, True
         for axis in unroll(RANK):
             at = i32(
-                corner[axis] + load(np.int32, window.pixel_table + 4 * ((RANK + 1) * index + axis))
+                corner[axis] + load(np.int32, im2col.pixel_table + 4 * ((RANK + 1) * index + axis))
             )
-            pixel = pixel * window.output[axis] + i64(at)
-            is_inside &= at < i32(window.output[axis])
+            pixel = pixel * im2col.output[axis] + i64(at)
+            is_inside &= at < i32(im2col.output[axis])
         return pixel if is_inside else -1
 
     @jit
-    def first_cell(window: Im2col, index: int) -> int:
-        row = index if index < window.pixels else 0
-        return load(np.int32, window.pixel_table + 4 * ((RANK + 1) * row + RANK))
+    def first_cell(im2col: Im2col, index: int) -> int:
+        row = index if index < im2col.pixels else 0
+        return load(np.int32, im2col.pixel_table + 4 * ((RANK + 1) * row + RANK))
 
-    tap_cell = jit(lambda window, tap: load(np.int32, window.tap_table + 4 * tap))
+    tap_cell = jit(lambda im2col, tap: load(np.int32, im2col.tap_table + 4 * tap))
     return Walker(corner, input_pixel, output_pixel, first_cell, tap_cell)

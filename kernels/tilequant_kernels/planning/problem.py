@@ -55,6 +55,8 @@ class Problem(NamedTuple):
     def stored_shape(self) -> tuple[int, int]:
         """The weights' rows and columns. The matrices of a stack follow one another."""
         rows, columns = (self.k, self.n) if self.transposed else (self.n, self.k)
+        if self.convolution and self.convolution.taps == 1:  # its channels are stored unpadded
+            columns = self.convolution.channels
         return rows * (1 if self.is_k_grouped else self.matrices), columns
 
     @property

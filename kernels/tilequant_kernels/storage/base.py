@@ -94,7 +94,7 @@ class Storage(ABC):
     def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
         self.scheme, self.rows, self.columns = scheme, rows, columns
         self.range_flags = RangeFlags()
-        self.products: dict[Any, Any] = {}  # ready launches, by what they were planned for
+        self.prepared_calls: dict[Any, Any] = {}  # by the layouts of their arrays
 
     @abstractmethod
     def write(self, first_row: int, band: Band) -> None:

@@ -1,6 +1,7 @@
-"""Convolution weights are stored with a row for each tap, and multiplied with one for each filter.
+"""Convolution weights are stored with a row for each tap, but multiplied with one for each filter.
 
-Folding lays a filter's rows end to end, without loss. It replaces the layout that it came from.
+That implicit-GEMM layout lays a filter's rows end to end, without loss. It is made at the first
+convolution, and replaces the layout that it came from.
 """
 
 from dataclasses import replace
@@ -17,7 +18,7 @@ from tilequant_kernels.layout.counting import round_up
 from .base import Band, Storage, bands
 from .column_permutation import ColumnOrder
 
-_LONGEST_SPAN = 128  # a scale for a whole tap is repeated this often, so few kernels are compiled
+_LARGEST_GROUP = 128  # a scale for a whole tap is repeated this often, so few kernels are compiled
 
 
 class ConvWeights(Storage):
@@ -28,7 +29,7 @@ class ConvWeights(Storage):
         self.device, self.range_flags, self.taps = source.device, source.range_flags, taps
         self.width = round_up(self.columns, STRAND)
         scale_tensors = (
-            replace(g, block=gcd(g.block or _LONGEST_SPAN, self.width))
+            replace(g, block=gcd(g.block or _LARGEST_GROUP, self.width))
             for g in self.scheme.scale_tensors
         )
         scheme = replace(self.scheme, scale_tensors=tuple(scale_tensors))
@@ -86,19 +87,16 @@ class StorageHandle:
         self.storage, self.order = storage, order
         self._retired: dict[int, Storage] = {}
 
-    def matrix(self, taps: int = 1) -> Storage:
-        """The weights with each `taps` rows end to end."""
+    def laid_out(self, taps: int = 1) -> Storage:
+        """The storage, repacked if need be so that its matrix has each `taps` rows end to end."""
         held = self.storage
         if _taps_of(held) != taps:
             with self._refolding.current:
                 held = self.storage = self._refolded(self.storage, taps)
-        return held.matrix if isinstance(held, ConvWeights) else held
+        return held
 
     def _refolded(self, held: Storage, taps: int) -> Storage:
-        if (
-            held.device != "cpu"
-            and (held.matrix if isinstance(held, ConvWeights) else held).products
-        ):
+        if held.device != "cpu" and held.prepared_calls:
             self._retired[_taps_of(held)] = held  # a captured graph may still read it
         if _taps_of(held) == taps or taps in self._retired:
             return self._retired.get(taps, held)
@@ -107,3 +105,8 @@ class StorageHandle:
 
 def _taps_of(storage: Storage) -> int:
     return storage.taps if isinstance(storage, ConvWeights) else 1
+
+
+def matrix_in(storage: Storage) -> Storage:
+    """What kernels read."""
+    return storage.matrix if isinstance(storage, ConvWeights) else storage

@@ -100,7 +100,7 @@ def _by_nibbles(four: Callable[[int, int], tuple[int, int]], ptx: PtxOps) -> Dec
 
     `indices` has each code's low three bits, and `selectors` is built from its fourth.
     """
-    read_vector, and_xor = ptx.read_vector, ptx.and_xor
+    read_vector, and_xor = ptx.vector_reader(4), ptx.and_xor
 
     @ptx.inline.jit
     def decode(strand: Words, step: int) -> Fragment:

@@ -65,7 +65,7 @@ def _from_halves(codes: Codes, ptx: PtxOps) -> DecodeFragment:
 
 def _from_bytes(codes: Codes, ptx: PtxOps) -> DecodeFragment:
     """For codes a byte apart. One byte permute puts two of them under the power's exponent."""
-    mantissa, read_vector, jit = ptx.number.mantissa_bits, ptx.read_vector, ptx.inline.jit
+    mantissa, read_vector, jit = ptx.number.mantissa_bits, ptx.vector_reader(8), ptx.inline.jit
     fma, and_xor, permute_bytes = ptx.fma, ptx.and_xor, ptx.permute_bytes
     power, one, minus_one = ptx.pair(2.0**mantissa), ptx.pair(1), ptx.pair(-1)
     flip, addend = codes.sign_bit * 0x01010101, ptx.pair(-(2.0**mantissa) - codes.bias)

@@ -74,16 +74,16 @@ class InlinePtx(NamedTuple):
 class PtxOps(NamedTuple):
     """What the PTX forms need. They decode a strand to registers that each hold two halves.
 
-    number       the halves' type: F16 or BF16
-    lane_bits    how far apart the codes of one vector lie in a word
-    read_vector  `read_vector(strand, index)` gives the next `32 // lane_bits` codes
+    number               the halves' type: F16 or BF16
+    lane_bits            how far apart the layout puts the codes of one vector in a word
+    vector_reader(bits)  makes `read_vector(strand, index)`, which fills lanes of that width
     """
 
     gpu_has_fp8: bool
     number: FloatFormat
     lane_bits: int
     inline: InlinePtx
-    read_vector: Instruction
+    vector_reader: Callable[[int], Instruction]
     and_xor: Instruction  # (a & b) ^ c, in one lop3
     bit_select: Instruction  # a where c has ones, and b elsewhere, in one lop3
     permute_bytes: Instruction  # prmt: each nibble of c picks one of the eight bytes of a and b

@@ -85,7 +85,7 @@ def _bytes_to_float16(number: FloatFormat, ptx: PtxOps) -> DecodeFragment:
     """Put each code at the top of a half, then shift all but its sign down into place."""
     bits, down = number.bits, F16.exponent_bits - number.exponent_bits
     magnitude = ((1 << bits - 1) - 1 << F16.mantissa_bits - number.mantissa_bits) * BOTH_HALVES
-    read_vector, and_xor, permute_bytes = ptx.read_vector, ptx.and_xor, ptx.permute_bytes
+    read_vector, and_xor, permute_bytes = ptx.vector_reader(8), ptx.and_xor, ptx.permute_bytes
 
     @ptx.inline.jit
     def register(strand: Words, index: int) -> int:

@@ -1,12 +1,16 @@
-"""The loop nests around the micro-kernels. A task is one segment times a block of panels.
+"""The loop nests around the micro-kernels. A task is one M block times one N block of panels.
 
-Tasks own disjoint outputs and never split K, so the thread count cannot change a result.
+    fused   for each weight panel, for each panel of `x`: decode and multiply, over all of K
+    staged  for each KC of K: decode the N block into a stage; then for each panel of `x`, for each
+            weight panel: multiply, and add to the partial sums. These are BLIS's inner loops.
+
+The plan says which of an M block's rows go to which. Tasks own disjoint outputs and never split
+K, so the thread count cannot change a result.
 """
 
-import functools
 from collections.abc import Callable
 
-from numba.types import float32, int64, uint8
+from numba.types import float32, uint8
 
 from tilequant_kernels.codec.encode.request import RUN
 from tilequant_kernels.codec.scheme import Scheme
@@ -14,14 +18,16 @@ from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, load, scratch, store, zeros
+from tilequant_kernels.cpu.intrinsics.vec import load, scratch, store, zeros
 from tilequant_kernels.cpu.storage.layout import PackedWeights
 from tilequant_kernels.cpu.storage.pack import row_decoder
 from tilequant_kernels.cpu.storage.readers import step_prefetcher
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.axes import Axis, K, N
 from tilequant_kernels.layout.fields import Field
 
+from .epilogue import Extent, epilogue
 from .m_blocks import MBlock
 from .microkernel import MicroKernels, PrefetchShare
 from .microkernel_amx import AmxKernels, with_tile_registers
@@ -30,60 +36,18 @@ from .microkernel_int8 import Int8Kernels
 from .params import GemmParams, m_block_at, steps_of
 from .planning import KC, MC, NC
 
-Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
-
 
 def _panel_bytes(kernels: MicroKernels) -> int:
     return KC // STRAND * kernels.step_lines * 4 * kernels.isa.nr
 
 
-@functools.cache
-def finisher(has_channel_scales: bool, isa: Isa) -> Callable[..., None]:
-    """Make `finish(params, m_block, order, lines, rows, panel)`: scale, add bias, store
-    what exists.
-
-    `lines` holds a line of sums for each of the segment's `rows`. `order` lists the result's rows,
-    with -1 for none. If it is null they follow one another.
-    """
-    nr, Line = isa.nr, Vec(float32, isa.nr)
-
-    @inline
-    def finish(
-        params: GemmParams,
-        m_block: MBlock,
-        order: Address,
-        lines: Address,
-        rows: Extent,
-        panel: int,
-    ) -> None:
-        first_row, height = rows
-        column, position = panel * nr - m_block.first, m_block.position + first_row
-        skipped, end = max(-column, 0), min(params.n - column, nr)
-        for index in range(min(height, m_block.rows - first_row)):
-            line = lines + 4 * nr * index
-            sums = load(Line, line)
-            if has_channel_scales:
-                sums *= load(Line, params.weights.channel_scales + 4 * panel * nr)
-            if params.bias:
-                sums += load(Line, params.bias + 4 * (m_block.matrix * params.bias_pitch + column))
-            row = load(int64, order + 8 * (position + index)) if order else position + index
-            target = params.out + 4 * (row * params.n + column)
-            if row >= 0 and end - skipped == nr:
-                store(sums, target)
-            elif row >= 0:
-                store(sums, line)
-                copy_bytes(target + 4 * skipped, line + 4 * skipped, 4 * (end - skipped))
-
-    return finish
-
-
-def _fused_x_panel(kernels: MicroKernels) -> Callable[..., None]:
-    """Make `multiply(params, m_block, first, panel)` for the strip that begins at row `first`."""
+def _fused_x_panel(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Callable[..., None]:
+    """Make `multiply(params, m_block, first, panel)` for the panel of `x` from row `first`."""
     nr = kernels.isa.nr
-    mr = kernels.mr_choices.staged
+    mr = kernels.mr
     x_block_bytes = kernels.x_block.nbytes
-    finish, Sums = finisher(bool(kernels.scheme.channel_scales), kernels.isa), Vec(float32, nr, mr)
-    cover = _tallest_tile(kernels, kernels.mr_choices.fused)
+    finish, Sums = epilogue(kernels.scheme, K, nr), Vec(float32, nr, mr)
+    cover = _tallest_tile(kernels, fused_mrs)
 
     @inline
     def multiply(params: GemmParams, m_block: MBlock, first: int, panel: int) -> None:
@@ -99,16 +63,16 @@ def _fused_x_panel(kernels: MicroKernels) -> Callable[..., None]:
     return multiply
 
 
-def _tallest_tile(kernels: MicroKernels, mr_choices: tuple[int, ...]) -> Callable[..., int]:
-    """Make `cover(operands, rows, lines)`: run the tallest tile that fits, and give its height.
+def _tallest_tile(kernels: MicroKernels, mrs: tuple[int, ...]) -> Callable[..., int]:
+    """Make `cover(operands, rows, lines)`: run the tallest micro-kernel that fits, and give its MR.
 
-    One spare row costs less than a second pass. Like the staged tile's, its sums are never used.
+    One row too many costs less than a second pass. The sums of that row are never stored.
     """
-    if not mr_choices:
+    if not mrs:
         return inline(lambda operands, rows, lines: rows)
-    height, line_bytes = mr_choices[0], 4 * kernels.isa.nr
+    height, line_bytes = mrs[0], 4 * kernels.isa.nr
     fewest = height - 1 if height > 2 else height
-    tile, shorter = kernels.fused(height), _tallest_tile(kernels, mr_choices[1:])
+    tile, shorter = kernels.fused(height), _tallest_tile(kernels, mrs[1:])
 
     @inline
     def cover(operands: tuple, rows: int, lines: Address) -> int:
@@ -125,29 +89,36 @@ def _locator(isa: Isa) -> Callable[..., tuple[MBlock, int, int]]:
 
     @inline
     def locate(params: GemmParams, task: int) -> tuple[MBlock, int, int]:
-        """A task's segment, first panel and panel limit."""
+        """A task's M block, first weight panel and panel limit."""
         number, n_block = divmod(task, params.n_blocks)
         m_block = m_block_at(params, number)
-        panel, limit = m_block.first // nr + n_block * params.task_panels, m_block.first + params.n
+        panel, limit = (
+            m_block.n_start // nr + n_block * params.task_panels,
+            m_block.n_start + params.n,
+        )
         return m_block, panel, min(panel + params.task_panels, (limit + nr - 1) // nr)
 
     return locate
 
 
-def multiply_int8(scheme: Scheme, field: Field, isa: Isa) -> Task:
+def multiply_int8(
+    scheme: Scheme, field: Field, isa: Isa, mr: int, fused_mrs: tuple[int, ...]
+) -> Task:
     if isa.has_matrix_unit_for(scheme):
-        return with_tile_registers(_staged_or_fused(AmxKernels(scheme, field, isa)))
-    return _staged_or_fused(Int8Kernels(scheme, field, isa))
+        return with_tile_registers(_staged_or_fused(AmxKernels(scheme, field, isa, mr), fused_mrs))
+    return _staged_or_fused(Int8Kernels(scheme, field, isa, mr), fused_mrs)
 
 
-def multiply_float(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    return _staged_or_fused(FloatKernels(scheme, field, isa))
+def multiply_float(
+    scheme: Scheme, field: Field, isa: Isa, mr: int, fused_mrs: tuple[int, ...]
+) -> Task:
+    return _staged_or_fused(FloatKernels(scheme, field, isa, mr), fused_mrs)
 
 
-def _staged_or_fused(kernels: MicroKernels) -> Task:
+def _staged_or_fused(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Task:
     """Many rows share a decoded stage. A few, or those left over, decode as they multiply."""
-    mr, _, fewest_staged, fewest_left = kernels.mr_choices
-    multiply_fused, locate = _fused_x_panel(kernels), _locator(kernels.isa)
+    mr = kernels.mr
+    multiply_fused, locate = _fused_x_panel(kernels, fused_mrs), _locator(kernels.isa)
     fill_panel, panel_bytes = kernels.stager(), _panel_bytes(kernels)
 
     @inline
@@ -159,14 +130,12 @@ def _staged_or_fused(kernels: MicroKernels) -> Task:
             fill_panel(weights, first_panel + panel, first_step, depth, stage + panel * panel_bytes)
 
     look_ahead = step_prefetcher(kernels.scheme, kernels.isa, 2 * KC // STRAND)
-    multiply_staged = _staged_block(kernels, fill, look_ahead, bool(kernels.scheme.channel_scales))
+    multiply_staged = _staged_block(kernels, fill, look_ahead, K)
 
     @inline
     def multiply(params: GemmParams, task: int) -> None:
         m_block, first_panel, panel_limit = locate(params, task)
-        x_panels = (m_block.rows + mr - fewest_left) // mr
-        if m_block.rows < fewest_staged:
-            x_panels = 0
+        x_panels = m_block.staged_x_panels
         if x_panels:
             multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
         for panel in range(first_panel, panel_limit):
@@ -176,8 +145,10 @@ def _staged_or_fused(kernels: MicroKernels) -> Task:
     return multiply
 
 
-def multiply_transposed(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    """The same stage and micro-kernel, filled by rows: a weight row is one line of each panel."""
+def multiply_transposed(
+    scheme: Scheme, field: Field, isa: Isa, mr: int, _: tuple[int, ...]
+) -> Task:
+    """For `grad @ w`. The stage is filled by rows: a weight row is one line of each panel."""
     nr = isa.nr
     line_bytes, panel_bytes, Run = 4 * nr, 4 * KC * nr, Vec(float32, RUN)
 
@@ -196,7 +167,7 @@ def multiply_transposed(scheme: Scheme, field: Field, isa: Isa) -> Task:
         (first_panel, width), (first_step, depth) = panels, steps
         left, right = first_panel * nr, (first_panel + width) * nr
         for row in range(first_step * STRAND, (first_step + depth) * STRAND):
-            if m_block.low <= row < m_block.high:
+            if m_block.k_start <= row < m_block.k_stop:
                 decode_row(
                     weights, row, left // STRAND, (right + STRAND - 1) // STRAND, (stage, left)
                 )
@@ -205,12 +176,12 @@ def multiply_transposed(scheme: Scheme, field: Field, isa: Isa) -> Task:
                     put((stage, 0), run * RUN, zeros(Run))
             stage += line_bytes
 
-    return _always_staged(FloatKernels(scheme, field, isa), fill, has_channel_scales=False)
+    return _always_staged(FloatKernels(scheme, field, isa, mr), fill, N)
 
 
-def multiply_k_grouped(scheme: Scheme, field: Field, isa: Isa) -> Task:
-    """For part of K. Weights outside it are cleared, since zero times a NaN there is not zero."""
-    kernels, line_bytes = FloatKernels(scheme, field, isa), 4 * isa.nr
+def multiply_k_grouped(scheme: Scheme, field: Field, isa: Isa, mr: int, _: tuple[int, ...]) -> Task:
+    """For a range of K. Weights outside it are cleared, since zero times a NaN is not zero."""
+    kernels, line_bytes = FloatKernels(scheme, field, isa, mr), 4 * isa.nr
     fill_panel, Line = kernels.stager(), Vec(float32, isa.nr)
 
     @routine
@@ -221,25 +192,21 @@ def multiply_k_grouped(scheme: Scheme, field: Field, isa: Isa) -> Task:
         for panel in range(first_panel, first_panel + width):
             fill_panel(weights, panel, first_step, depth, stage)
             for line in range(depth * STRAND):
-                if not m_block.low <= first_step * STRAND + line < m_block.high:
+                if not m_block.k_start <= first_step * STRAND + line < m_block.k_stop:
                     store(zeros(Line), stage + line * line_bytes)
             stage += KC * line_bytes
 
-    return _always_staged(kernels, fill, bool(scheme.channel_scales))
+    return _always_staged(kernels, fill, K)
 
 
-def _always_staged(
-    kernels: MicroKernels, fill: Callable[..., None], has_channel_scales: bool
-) -> Task:
-    multiply_staged = _staged_block(
-        kernels, fill, inline(lambda w, panel, step: None), has_channel_scales
-    )
-    mr, locate = kernels.mr_choices.staged, _locator(kernels.isa)
+def _always_staged(kernels: MicroKernels, fill: Callable[..., None], contracted: Axis) -> Task:
+    multiply_staged = _staged_block(kernels, fill, inline(lambda w, panel, step: None), contracted)
+    locate = _locator(kernels.isa)
 
     @inline
     def multiply(params: GemmParams, task: int) -> None:
         m_block, first_panel, panel_limit = locate(params, task)
-        x_panels = (m_block.rows + mr - 1) // mr
+        x_panels = m_block.staged_x_panels
         multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
 
     return multiply
@@ -249,12 +216,12 @@ def _staged_block(
     kernels: MicroKernels,
     fill: Callable[..., None],
     look_ahead: Callable[..., None],
-    has_channel_scales: bool,
+    contracted: Axis,
 ) -> Callable[..., None]:
-    """`fill(weights, m_block, panels, steps, stage)` decodes an extent of panels and of steps."""
-    isa, mr, x_block_bytes = kernels.isa, kernels.mr_choices.staged, kernels.x_block.nbytes
+    """`fill(weights, m_block, panels, steps, stage)` decodes an `Extent` of panels and of steps."""
+    isa, mr, x_block_bytes = kernels.isa, kernels.mr, kernels.x_block.nbytes
     line_bytes, panel_bytes, depth = 4 * isa.nr, _panel_bytes(kernels), KC // STRAND
-    staged_tile, finish = kernels.staged(look_ahead), finisher(has_channel_scales, isa)
+    staged_tile, finish = kernels.staged(look_ahead), epilogue(kernels.scheme, contracted, isa.nr)
     Sums = Vec(float32, isa.nr, mr)
     Stage = Vec(uint8, NC // isa.nr * panel_bytes)
     Partials = Vec(uint8, 4 * MC * NC)

@@ -1,40 +1,54 @@
-"""A product is a list of segments: runs of result rows that share a matrix and a range of K."""
+"""Cuts a product's rows into M blocks, as its plan says. The loop nests know only these blocks."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.planning.problem import Grouping, Problem
+from tilequant_kernels.layout.axes import M
+from tilequant_kernels.planning.plan import tile_size
+from tilequant_kernels.planning.problem import PADDING, Grouping
+
+from .plan import CpuPlan
 
 
 class MBlock(NamedTuple):
-    """`rows` rows, from `position` in the product's order.
+    """Up to MC rows of the result that share a matrix and a range of K.
 
-    first      where the result's first column lies on the weights' output axis
-    low, high  the range of the weights' other axis that is summed
-    shift      that axis's index, less the column of `x` that it meets
-    matrix     which of the stack, for its bias
-    records    how many records come before the segment's own
+    position, rows   where they start in the sorted order, and how many there are
+    matrix           which of the stack, for its bias
+    n_start          where the result's first column lies on the weights' output axis
+    k_start, k_stop  the range of the weights' other axis that is summed
+    x_shift          an index on that axis, less the column of `x` that it meets
+    staged_x_panels  how many of its panels of `x` go to the staged micro-kernel
+    x_blocks         how many blocks of packed `x` come before its own
     """
 
     position: int
     rows: int
-    first: int
-    low: int
-    high: int
-    shift: int
-    matrix: int
-    x_blocks: int
+    matrix: int = 0
+    n_start: int = 0
+    k_start: int = 0
+    k_stop: int = 0
+    x_shift: int = 0
+    staged_x_panels: int = 0
+    x_blocks: int = 0
 
 
 class Schedule(NamedTuple):
-    """int64 arrays. `order` and `sources` give each position's row of the result and of `x`."""
+    """int64 arrays. Only a grouped product has the last three.
+
+    m_blocks        a row for each `MBlock`
+    x_block_starts  each one's `x_blocks`, and then the total
+    order, sources  each sorted position's row of the result, and of `x`
+    padding_rows    the result's rows that have no matrix, and are zeros
+    """
 
     m_blocks: np.ndarray
+    x_block_starts: np.ndarray
     order: np.ndarray | None = None
     sources: np.ndarray | None = None
-    blanks: np.ndarray | None = None
+    padding_rows: np.ndarray | None = None
 
 
 def _strided(grouping: Grouping, strides: tuple[int, ...]) -> np.ndarray:
@@ -44,38 +58,43 @@ def _strided(grouping: Grouping, strides: tuple[int, ...]) -> np.ndarray:
     return offsets
 
 
-def _matrices(grouping: Grouping, table: np.ndarray, m: int) -> np.ndarray:
-    """Each result row's matrix, or a negative number."""
+def _matrix_of_each_row(grouping: Grouping, table: np.ndarray, m: int) -> np.ndarray:
     if grouping.kind == "routes":
         return table.reshape(-1)
     if grouping.kind == "row ends":
-        superblocks = np.searchsorted(table, np.arange(m), side="right")
-        return np.where(superblocks < len(table), superblocks, -1)
+        groups = np.searchsorted(table, np.arange(m), side="right")
+        return np.where(groups < len(table), groups, PADDING)
     return _strided(grouping, grouping.w_strides)
 
 
-def schedule(problem: Problem, table: np.ndarray, most_rows: int) -> Schedule:
-    """Segments have at most `most_rows` rows. `table` is the listing's, and has been checked."""
-    grouping, counts = problem.grouping, np.array([problem.m])
-    rest: tuple[np.ndarray, ...] = ()
-    if grouping is not None:
-        matrices = _matrices(grouping, table, problem.m)
+def schedule(plan: CpuPlan, table: np.ndarray = np.zeros(0, np.int64)) -> Schedule:  # noqa: B008
+    """`table` has the product's routes or ends, which have been checked."""
+    problem, mc = plan.problem, tile_size(plan, "task", M)
+    counts = np.array([problem.m])
+    sorting: tuple[np.ndarray, ...] = ()
+    if grouping := problem.grouping:
+        matrices = _matrix_of_each_row(grouping, table, problem.m)
         counts, order = np.bincount(matrices + 1, minlength=1), np.argsort(matrices, kind="stable")
-        blanks, order, counts = order[: counts[0]], order[counts[0] :], counts[1:]
-        rest = order, _strided(grouping, grouping.x_strides)[order], blanks
+        padding_rows, order, counts = order[: counts[0]], order[counts[0] :], counts[1:]
+        sorting = order, _strided(grouping, grouping.x_strides)[order], padding_rows
 
-    pieces = -(-counts // most_rows)
-    matrix = np.repeat(np.arange(len(counts)), pieces)
-    done = (np.arange(len(matrix)) - (pieces.cumsum() - pieces)[matrix]) * most_rows
-    rows, zeros = np.minimum(counts[matrix] - done, most_rows), np.zeros_like(matrix)
+    blocks = -(-counts // mc)
+    matrix = np.repeat(np.arange(len(counts)), blocks)
+    rows_before = (np.arange(len(matrix)) - (blocks.cumsum() - blocks)[matrix]) * mc
+    rows = np.minimum(counts[matrix] - rows_before, mc)
+    n_start = k_start = x_shift = np.zeros_like(matrix)
     if problem.is_k_grouped:
-        first, low, high, shift = zeros, np.append(0, table)[matrix], table[matrix], zeros
-    elif problem.transposed:
-        first, low, high, shift = zeros, *(problem.k * (matrix + at) for at in (0, 1, 0))
+        k_start, k_stop = np.append(0, table)[matrix], table[matrix]
+    elif problem.transposed:  # the stack's matrices follow one another along the summed axis
+        k_start = x_shift = matrix * problem.k
+        k_stop = k_start + problem.k
     else:
-        first, low, high, shift = matrix * problem.n, zeros, zeros + problem.k, zeros
-    sizes = rows * (-(-high // STRAND) - low // STRAND)
-    fields = rows.cumsum() - rows, rows, first, low, high, shift, matrix, sizes.cumsum() - sizes
-    # A last, empty segment says where the records end.
-    end = (0,) * (len(fields) - 1) + (sizes.sum(),)
-    return Schedule(np.vstack([np.column_stack(fields), end]).astype(np.int64), *rest)
+        n_start, k_stop = matrix * problem.n, k_start + problem.k
+    starts = np.append(0, (rows * (-(-k_stop // STRAND) - k_start // STRAND)).cumsum())
+    columns = MBlock._make(
+        [
+            rows.cumsum() - rows, rows, matrix, n_start, k_start, k_stop, x_shift,
+            plan.staged_x_panels(rows), starts[:-1],
+        ]
+    )  # fmt: skip
+    return Schedule(np.column_stack(columns).astype(np.int64), starts, *sorting)

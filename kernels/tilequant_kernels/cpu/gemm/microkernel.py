@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cpu.intrinsics.isa import Isa, MrChoices
+from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import inline
 from tilequant_kernels.cpu.intrinsics.primitives import Tile
 from tilequant_kernels.cpu.storage.layout import PackedWeights
@@ -14,33 +14,38 @@ from .pack_x import XBlock
 
 
 class MicroKernels(Protocol):
-    """The register tiles for one kind of activations: some rows of `x` times one panel, over K.
+    """The micro-kernels for one type of `x`: MR rows of it times one weight panel, over some of K.
 
-    A tile gives float32 sums. `x_blocks` points at its first row in a strip, and `step_bytes` is
-    the strip's stride along K. A staged step is `step_lines` lines, each of NR 32-bit lanes.
+    Each gives a register tile of float32 sums. `x_blocks` points at its first row in a panel of
+    `x`, and `step_bytes` is that panel's stride along K. In a stage, each step of 32 columns takes
+    `step_lines` lines of NR 32-bit lanes. `mr` is the height of the staged micro-kernel.
     """
 
     scheme: Scheme
     isa: Isa
-    mr_choices: MrChoices
+    mr: int
     x_block: XBlock
     step_lines: int
 
-    def fused(self, height: int) -> Callable[..., Tile]:
+    def fused(self, mr: int) -> Callable[..., Tile]:
         """`tile(weights, panel, start, stop, x_blocks, step_bytes)` decodes as it multiplies."""
 
     def stager(self) -> Callable[..., None]:
         """`fill(weights, panel, first, steps, stage)` decodes some steps of a panel."""
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """`tile(stage, steps, x_blocks, step_bytes, share)` multiplies a strip by a stage.
+        """`tile(stage, steps, x_blocks, step_bytes, share)` multiplies a panel of `x` by a stage.
 
-        Past a short strip it reads whatever records follow, into sums that are never stored.
+        Past a short panel it reads whatever blocks follow, into sums that are never stored.
         """
 
 
 class PrefetchShare(NamedTuple):
-    """The steps of a panel that one staged tile looks ahead from. The strips share the fetching."""
+    """The steps of a weight panel that one call of the staged micro-kernel prefetches from.
+
+    The panels of `x` take turns, so that the next stages' weights arrive while this one is
+    multiplied.
+    """
 
     weights: PackedWeights
     panel: int
@@ -50,7 +55,7 @@ class PrefetchShare(NamedTuple):
 
 
 def prefetching(tile: Callable[..., Tile], look_ahead: Callable[..., None]) -> Callable:
-    """The staged `tile`, taking a `PrefetchShare` too, and asking for all of it at once."""
+    """The staged `tile`, taking a `PrefetchShare` too, and prefetching all of it at the start."""
 
     @inline
     def fetch_and_multiply(

@@ -1,7 +1,8 @@
-"""The staged int8 tile on Intel's matrix unit. Its sums equal the vector tile's, bit for bit.
+"""The staged int8 micro-kernel on Intel's AMX. Its sums equal the vector kernel's, bit for bit.
 
-Four tile registers take turns at sums, two at 16 records' levels, and two at a staged step of
-half a panel. They are not renamed, so taking turns is what lets their work overlap.
+Of the eight tile registers, four hold sums, two hold 16 rows of `x`, and two hold one step of half
+a weight panel. The processor does not rename tile registers, so successive groups rotate through
+them. Otherwise each would wait for the one before.
 """
 
 import struct
@@ -39,8 +40,8 @@ from .pack_x import SUPERBLOCK_STEPS
 
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
-STORE_LAG, SCALE_LAG = 1, 3  # spans; a sum takes 52 cycles, and a store some 200 more
-FETCHES = SUPERBLOCK_STEPS // 2  # the most steps that half a tile looks ahead from
+STORE_LAG, SCALE_LAG = 1, 3  # in groups: a product takes 52 cycles, and its store some 200 more
+FETCHES = SUPERBLOCK_STEPS // 2  # the most steps that each half of a panel prefetches from
 
 _SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // K_PACK, ROW_BYTES)] * 2
 _CONFIGURATION = struct.pack(
@@ -49,7 +50,10 @@ _CONFIGURATION = struct.pack(
 
 
 def _one_of(*texts: str) -> Callable[..., Any]:
-    """Make `run(choice, *integers)`. Tile registers are named in the text, so each has its own."""
+    """Make `run(choice, *integers)`, which runs one of these statements, or none for -1.
+
+    Tile registers are named in an instruction's text, so each choice needs a statement of its own.
+    """
 
     @primitive
     def run(*kinds: Any) -> Definition:
@@ -79,7 +83,7 @@ _add_product = _one_of(
 
 
 def with_tile_registers(task: Task) -> Task:
-    """The thread's own shapes are put back: ggml sets them once, and faults if they change."""
+    """Configure AMX for a task, then restore it: ggml sets it once, and faults on a change."""
     Configuration, words = Vec(uint8, 64), struct.unpack("8q", _CONFIGURATION)
 
     @inline
@@ -96,9 +100,9 @@ def with_tile_registers(task: Task) -> Task:
 
 
 class AmxKernels(Int8Kernels):
-    def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
-        super().__init__(scheme, field, isa)
-        self.staged_bias = 0  # the unit takes signed weights
+    def __init__(self, scheme: Scheme, field: Field, isa: Isa, mr: int) -> None:
+        super().__init__(scheme, field, isa, mr)
+        self.staged_bias = 0  # AMX takes signed weights
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         half_tile, Floats = self._half_tile(look_ahead), Vec(float32, SIDE, SIDE)
@@ -116,7 +120,7 @@ class AmxKernels(Int8Kernels):
         return matrix_tile
 
     def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """While the unit multiplies one span, the vector units scale an earlier one."""
+        """Pipelined: while AMX multiplies one group, the vector units scale an earlier one."""
         group_steps, x_total, stride = (
             self.x_block.group_steps,
             self.x_block.total,
@@ -157,7 +161,7 @@ class AmxKernels(Int8Kernels):
 
         @inline
         def fetch_in_turn(share: PrefetchShare, fetched: int, turn: int) -> None:
-            """Asked for all at once, the lines would stall the core: 20% slower at 16 rows."""
+            """All at once, the prefetches would stall the core, and cost 20% at 16 rows."""
             for fetch in unroll(FETCHES):
                 step = share.first + (fetched + fetch) * share.stride
                 if turn == fetch * turns // FETCHES and step < share.limit:

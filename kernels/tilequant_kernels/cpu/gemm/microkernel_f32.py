@@ -1,4 +1,4 @@
-"""The register tiles for float32 activations."""
+"""The micro-kernels for float32 `x`."""
 
 from collections.abc import Callable
 
@@ -28,32 +28,33 @@ from .pack_x import XBlock
 
 
 class FloatKernels:
-    """Makes the kernels that `loops.MicroKernels` describes."""
+    """Makes the `MicroKernels`. The fused ones sum a group's bare levels, then scale the sums."""
 
     step_lines = STRAND
 
-    def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
-        self.scheme, self.isa, self.mr_choices = scheme, isa, isa.float32
+    def __init__(self, scheme: Scheme, field: Field, isa: Isa, mr: int) -> None:
+        self.scheme, self.isa, self.mr = scheme, isa, mr
         self.nr = isa.nr
-        self.read_k_pack, self.terms = k_pack_reader(scheme, isa), panel_scale_readers(scheme, isa)
+        self.read_k_pack, self.scales = k_pack_reader(scheme, isa), panel_scale_readers(scheme, isa)
         self.decode, unit = column_decoder(scheme.codes(field), simd_ops(isa))
         self.unit, self.lift = np.float32(unit * scheme.unit), np.float32(field.lift)
         self.x_block = XBlock.of(scheme, dot=None)
 
-    def fused(self, height: int) -> Callable[..., Tile]:
+    def fused(self, mr: int) -> Callable[..., Tile]:
         read_k_pack = self.read_k_pack
         look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         decode = self.decode
-        scale_of, zero_of, _, shift_of = self.terms
+        scale_of, zero_of, _, shift_of = self.scales
         group_size, _, _, x_total, stride = self.x_block
         k_packs = group_size // K_PACK
         unit = self.unit
         lift = self.lift
         implicit_zero = np.float32(self.scheme.implicit_zero)
-        # A zero point comes off each level: as a shift, it would cancel in sparse rows.
+        # Subtract a zero point from each level. Folded into the shift, it would leave two large
+        # terms to cancel, and lose the precision of a row that is mostly zeros.
         has_zero, has_offset = (bool(self.scheme.with_role(role)) for role in ("zero", "offset"))
-        Floats = Vec(float32, self.nr, height)
-        two_chains = height == 1  # one row has too few sums to hide the latency of an FMA
+        Floats = Vec(float32, self.nr, mr)
+        two_chains = mr == 1  # one row has too few sums to hide the latency of an FMA
 
         @inline
         def float_tile(
@@ -94,7 +95,7 @@ class FloatKernels:
 
     def stager(self) -> Callable[..., None]:
         """The stage is float32 [steps * 32, NR]."""
-        read_k_pack, decode, (scale_of, _, _, shift_of) = self.read_k_pack, self.decode, self.terms
+        read_k_pack, decode, (scale_of, _, _, shift_of) = self.read_k_pack, self.decode, self.scales
         group_size, line_bytes, is_affine = (
             self.x_block.group_size,
             4 * self.nr,
@@ -125,9 +126,9 @@ class FloatKernels:
         return fill_stage
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """It is the same for every format."""
-        height = self.mr_choices.staged
-        Floats, Line = Vec(float32, self.nr, height), Vec(float32, self.nr)
+        """It reads only floats, so it is the same for every format."""
+        mr = self.mr
+        Floats, Line = Vec(float32, self.nr, mr), Vec(float32, self.nr)
         stride, line_bytes = self.x_block.nbytes, 4 * self.nr
 
         @inline

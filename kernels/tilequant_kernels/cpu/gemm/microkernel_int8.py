@@ -1,7 +1,7 @@
-"""The register tiles for int8 activations.
+"""The micro-kernels for int8 `x`.
 
-A span of columns is summed as integers and takes the weights' scale. A group of spans is summed
-as floats and takes the scale of `x`.
+A group of columns is summed as integers, and multiplied by the weights' scale. The groups of a
+superblock are then summed as floats, and multiplied by the scale of `x`.
 """
 
 import functools
@@ -33,26 +33,26 @@ from .pack_x import SUPERBLOCK_STEPS, XBlock
 
 
 class _Source(NamedTuple):
-    """Where a tile finds a group of one panel's weights, given a cursor at its start.
+    """Where a micro-kernel finds one superblock of one weight panel, given a cursor at its start.
 
-    levels(group, step, quad)  four columns' levels, a byte each, for each lane
-    terms(group, step, part)   the scale and shift of the span that begins there
-    look_ahead(group, step)    starts later steps on their way from memory
+    levels(cursor, step, k_pack)  four columns' levels, a byte each, for each lane
+    scales(cursor, step, part)    the scale and the shift of the group that begins there
+    look_ahead(cursor, step)      prefetches later steps
     """
 
     levels: Callable[..., Tile]
-    terms: Callable[..., tuple[Tile, Tile]]
+    scales: Callable[..., tuple[Tile, Tile]]
     look_ahead: Callable[..., None]
 
 
 class Int8Kernels:
-    """Makes the kernels that `loops.MicroKernels` describes."""
+    """Makes the `MicroKernels`. Fused and staged differ only in their `_Source`."""
 
-    def __init__(self, scheme: Scheme, field: Field, isa: Isa) -> None:
-        self.scheme, self.isa, self.mr_choices = scheme, isa, isa.mr_choices(scheme, rounded=True)
+    def __init__(self, scheme: Scheme, field: Field, isa: Isa, mr: int) -> None:
+        self.scheme, self.isa, self.mr = scheme, isa, mr
         self.dot = Dot.of(isa, scheme)
         self.x_block = XBlock.of(scheme, self.dot)
-        # In lines, a staged step has its quads, then a scale and a shift for each part.
+        # A staged step has a line for each K pack, then a scale and a shift for each group in it.
         self.step_lines = STRAND // K_PACK + self.x_block.parts * (1 + scheme.is_affine)
         self.codes, self.staged_bias = scheme.codes(field), self.dot.bias
         self._packed = functools.cache(self._packed_source)
@@ -71,7 +71,7 @@ class Int8Kernels:
             return decode(read_k_pack(weights, panel, first + step, k_pack))
 
         @inline
-        def terms(superblock: Cursor, step: int, part: int) -> tuple[Tile, Tile]:
+        def scales(superblock: Cursor, step: int, part: int) -> tuple[Tile, Tile]:
             weights, panel, first = superblock
             cursor = weights, panel, (first + step) * STRAND + part * group_size
             scale = filled(Line, scale_of(cursor))
@@ -82,7 +82,7 @@ class Int8Kernels:
             weights, panel, first = superblock
             look_ahead(weights, panel, first + step)
 
-        return _Source(levels, terms, ahead)
+        return _Source(levels, scales, ahead)
 
     def _staged(self) -> _Source:
         """The cursor is the stage's address."""
@@ -95,19 +95,19 @@ class Int8Kernels:
             return load(Bytes, stage + step * step_bytes + k_pack * line_bytes)
 
         @inline
-        def terms(stage: Address, step: int, part: int) -> tuple[Tile, Tile]:
+        def scales(stage: Address, step: int, part: int) -> tuple[Tile, Tile]:
             scale = stage + step * step_bytes + (STRAND // K_PACK + part) * line_bytes
             return load(Line, scale), load(Line, scale + parts * line_bytes * is_affine)
 
-        return _Source(levels, terms, inline(lambda stage, step: None))
+        return _Source(levels, scales, inline(lambda stage, step: None))
 
-    def _superblock_tile(self, source: _Source, height: int) -> Callable[..., Tile]:
-        levels, terms, look_ahead = source
+    def _superblock_tile(self, source: _Source, mr: int) -> Callable[..., Tile]:
+        levels, scales, look_ahead = source
         dot4, dot4_total = byte_dot(self.isa, self.dot.kind)
         _, x_scale, correction, x_total, stride = self.x_block
         parts, group_steps = self.x_block.parts, self.x_block.group_steps
         k_packs, is_affine = STRAND // K_PACK // parts, self.scheme.is_affine
-        Floats, Words = (Vec(kind, self.isa.nr, height) for kind in (float32, int32))
+        Floats, Words = (Vec(kind, self.isa.nr, mr) for kind in (float32, int32))
 
         @inline
         def superblock_tile(
@@ -126,7 +126,7 @@ class Int8Kernels:
                             k_pack = part * k_packs + within
                             x = splat(Words, x_blocks + step * step_bytes + K_PACK * k_pack, stride)
                             sums = dot4(sums, levels(superblock, step, k_pack), x)
-                    scale, shift = terms(superblock, first, part)
+                    scale, shift = scales(superblock, first, part)
                     total = fma(convert(dot4_total(sums), float32), scale, total)
                     if is_affine:
                         total = fma(splat(Floats, trailer + x_total, stride), shift, total)
@@ -134,9 +134,9 @@ class Int8Kernels:
 
         return superblock_tile
 
-    def fused(self, height: int) -> Callable[..., Tile]:
-        superblock_tile = self._superblock_tile(self._packed(self.dot.bias), height)
-        Floats = Vec(float32, self.isa.nr, height)
+    def fused(self, mr: int) -> Callable[..., Tile]:
+        superblock_tile = self._superblock_tile(self._packed(self.dot.bias), mr)
+        Floats = Vec(float32, self.isa.nr, mr)
 
         @inline
         def fused_tile(
@@ -157,7 +157,7 @@ class Int8Kernels:
         return fused_tile
 
     def stager(self) -> Callable[..., None]:
-        levels, terms, _ = self._packed(self.staged_bias)
+        levels, scales, _ = self._packed(self.staged_bias)
         line_bytes, parts = 4 * self.isa.nr, self.x_block.parts
         step_bytes, group_steps = self.step_lines * line_bytes, self.x_block.group_steps
         is_affine = self.scheme.is_affine
@@ -173,7 +173,7 @@ class Int8Kernels:
                     )
                 if step % group_steps == 0:
                     for part in unroll(parts):
-                        scale, shift = terms((weights, panel, first), step, part)
+                        scale, shift = scales((weights, panel, first), step, part)
                         target = stage + (STRAND // K_PACK + part) * line_bytes
                         store(scale, target)
                         if is_affine:
@@ -183,7 +183,5 @@ class Int8Kernels:
         return fill_stage
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """A stage is one group deep."""
-        return prefetching(
-            self._superblock_tile(self._staged(), self.mr_choices.staged), look_ahead
-        )
+        """A stage is one superblock deep."""
+        return prefetching(self._superblock_tile(self._staged(), self.mr), look_ahead)

@@ -1,8 +1,11 @@
-"""Packs the activations for the micro-kernels, rounding them to int8 if the plan says so.
+"""Packs `x` for the micro-kernels, and quantizes it to int8 if the plan says so.
 
-Rows are packed in strips of MR, the last one shorter. A strip of `height` rows is
-`[steps, height]` records, so a micro-kernel reads it in address order with constant offsets.
-A record holds one row's 32 columns, then a trailer.
+Rows are packed in panels of MR, the last one shorter. A panel of `height` rows is `[steps, height]`
+blocks, so a micro-kernel reads it in address order, with constant offsets. Like ggml's `block_q8`,
+a block holds one row's 32 columns, then a trailer:
+
+    float32  | 32 values | total  |
+    int8     | 32 bytes | scale | correction | total |
 """
 
 from collections.abc import Callable
@@ -40,12 +43,12 @@ _LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak w
 
 
 class XBlock(NamedTuple):
-    """The byte offsets in a record. A span's or a group's numbers are in its first record.
+    """The byte offsets in a block. A group's or a superblock's numbers are in its first block.
 
-    span        the columns that share a correction and a total. Two spans of 16 have one each.
-    scale       what one int8 unit of the group is worth, times the weights' unit
-    correction  what cancels the bias of the weights in an int8 sum
-    total       the span's sum, which multiplies the weights' shift
+    group_size  the columns that share a correction and a total. Two groups of 16 have one each.
+    scale       what one int8 unit of the superblock is worth, times the weights' unit
+    correction  what cancels the bias that was added to the weights to make them unsigned
+    total       the group's sum, which multiplies the weights' shift. Only affine schemes have it.
     """
 
     group_size: int
@@ -60,7 +63,7 @@ class XBlock(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """How many spans a step has a share in."""
+        """How many groups a block has a share in."""
         return max(1, STRAND // self.group_size)
 
     @property
@@ -77,16 +80,16 @@ class XBlock(NamedTuple):
 
 @inline
 def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
-    """A range of steps, which may be empty or pass `stop`: whole groups, so no scale changes."""
+    """A range of steps, perhaps empty or past `stop`: whole superblocks, so no scale changes."""
     superblocks = (stop - start + SUPERBLOCK_STEPS - 1) // SUPERBLOCK_STEPS
     first, limit = piece * superblocks // pieces, (piece + 1) * superblocks // pieces
     return start + first * SUPERBLOCK_STEPS, start + limit * SUPERBLOCK_STEPS
 
 
 def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Task:
-    """Each task packs some whole groups of one strip. With a `dot`, they are rounded to int8.
+    """Each task packs some superblocks of one panel of `x`. With a `dot`, they become int8.
 
-    Columns outside the segment's range become zeros.
+    Columns outside the M block's range of K become zeros.
     """
     x_block_bytes, Superblock = x_block.nbytes, Vec(float32, STRAND, SUPERBLOCK_STEPS)
     write_superblock = _quantizer(x_block, dot, unit) if dot else _copier(x_block)
@@ -103,11 +106,11 @@ def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Tas
             source = m_block.position + first + row
             if params.sources:
                 source = load(int64, params.sources + 8 * source)
-            line = params.x + 4 * (source * params.k - m_block.shift)
+            line = params.x + 4 * (source * params.k - m_block.x_shift)
             target = params.x_blocks + (first_x_block + row) * x_block_bytes
             for step in range(begin, end, SUPERBLOCK_STEPS):
                 steps, column = min(SUPERBLOCK_STEPS, stop - step), step * STRAND
-                low, high = max(m_block.low, column), min(m_block.high, column + SUPERBLOCK)
+                low, high = max(m_block.k_start, column), min(m_block.k_stop, column + SUPERBLOCK)
                 values = line + 4 * column
                 if high - low < steps * STRAND:
                     store(zeros(Superblock), edge, 4 * STRAND)
@@ -164,7 +167,9 @@ def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
                     values = load(Run, source + 4 * (step * STRAND + part * run))
                     levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
                     store(levels, target + step * step_bytes + part * run)
-                    if part == 0 and step:  # a short strip's tile reads these: subnormals are slow
+                    if (
+                        part == 0 and step
+                    ):  # read past a short panel, where a stray subnormal is slow
                         store(zeros(Trailer), target + step * step_bytes + STRAND)
                     sums += fold(convert(levels, int32), ByPosition)
                 trailer = target + first * step_bytes + 4 * part
@@ -179,7 +184,10 @@ def _sum_writer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
 
     @inline
     def write_sums(front: int, back: int, trailer: Address) -> None:
-        """Given the sums of each quad's first two levels, and of its last two."""
+        """Given the sums of each K pack's first two levels, and of its last two.
+
+        The "narrow" dot product keeps those as two int16 sums, so each has its own correction.
+        """
         if is_narrow:
             correction = (-bias * front & 0xFFFF) | (-bias * back << 16)
         else:

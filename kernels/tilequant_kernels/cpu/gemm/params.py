@@ -1,4 +1,4 @@
-"""The job that a product's kernels read: its arrays, and its list of segments."""
+"""The struct that the GEMM's tasks take."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,15 @@ from .m_blocks import MBlock
 class GemmParams(NamedTuple):
     """Rows of `x` are `k` float32 long, and rows of `out` are `n`. Both are contiguous.
 
-    `bias` may be null. So may `order` and `sources`, if rows keep their places.
+    n_blocks, task_panels  the tasks that share an M block, and the weight panels of each
+    bias_pitch             the floats from one matrix's bias to the next
+    m_blocks               a table of `MBlock`
+    order, sources         each sorted position's row of `out` and of `x`; null if rows stay put
+    panels_per_m_block     the most panels of `x` that an M block has
+    pieces_per_x_panel     the tasks that share the packing of one
+    x_blocks               scratch for the packed `x`
+
+    The last four fields change with every call. `bias` may be null.
     """
 
     weights: PackedWeights
@@ -21,16 +29,16 @@ class GemmParams(NamedTuple):
     k: int
     n_blocks: int
     task_panels: int
-    x: Address = 0
-    out: Address = 0
-    bias: Address = 0
     bias_pitch: int = 0
+    m_blocks: Address = 0
     order: Address = 0
     sources: Address = 0
-    m_blocks: Address = 0
-    x_blocks: Address = 0
     panels_per_m_block: int = 0
     pieces_per_x_panel: int = 0
+    x: Address = 0
+    bias: Address = 0
+    out: Address = 0
+    x_blocks: Address = 0
 
 
 NO_GEMM_PARAMS = GemmParams(NO_WEIGHTS, 0, 0, 0, 0)
@@ -44,4 +52,5 @@ def m_block_at(params: GemmParams, number: int) -> MBlock:
 
 @inline
 def steps_of(m_block: MBlock) -> tuple[int, int]:
-    return m_block.low // STRAND, (m_block.high + STRAND - 1) // STRAND
+    """The first step of 32 columns that the M block sums, and the limit."""
+    return m_block.k_start // STRAND, (m_block.k_stop + STRAND - 1) // STRAND

@@ -6,21 +6,20 @@ from typing import Literal, NamedTuple
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 
-SUPERBLOCK = (
-    256  # columns of `x` under one int8 scale: as in ggml's K types, an outlier stays local
-)
+# The columns of `x` under one int8 scale. As in ggml's K types, an outlier harms only these.
+SUPERBLOCK = 256
 
 
 DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
 
 
 class MrChoices(NamedTuple):
-    """MR: how many rows of `x` the register tiles take.
+    """MR: how many rows of `x` the micro-kernels take.
 
-    staged         of the tile that reads a decoded stage
+    staged         of the one that reads a decoded stage
     fused          of those that decode as they multiply, which cover all other rows
     fewest_staged  below this many rows, storing a stage costs more than decoding again
-    fewest_left    from this many rows, a short last strip is faster on the staged tile
+    fewest_left    from this many rows, a short last panel is faster on the staged micro-kernel
     """
 
     staged: int
@@ -34,10 +33,10 @@ class Isa:
     """An instruction set, and the register tiles that suit it.
 
     needs       LLVM's names for the features that it takes
-    panel_rows  NR: weight rows side by side, one to a 32-bit lane
+    nr          weight rows side by side, one to a 32-bit lane
     cheap_rows  `fewest_staged` for int8 where a shift and a mask are all the decoding there is
-    ahead       how many steps ahead the fused tiles prefetch weights
-    matrix      the int8 tiles where a matrix unit multiplies the stage
+    ahead       how many steps ahead the fused micro-kernels prefetch weights
+    matrix      the int8 choices where a matrix unit (AMX) multiplies the stage
     """
 
     name: str
@@ -52,11 +51,11 @@ class Isa:
     matrix: MrChoices | None = None
 
     def has_matrix_unit_for(self, scheme: Scheme) -> bool:
-        """Each span's sums leave the unit through memory, which a span of 16 cannot repay."""
+        """Each group's sums leave the unit through memory, which a group of 16 cannot repay."""
         return self.matrix is not None and scheme.group_size(STRAND) == STRAND
 
-    def mr_choices(self, scheme: Scheme, rounded: bool) -> MrChoices:
-        if not rounded:
+    def mr_choices(self, scheme: Scheme, is_int8: bool) -> MrChoices:
+        if not is_int8:
             return self.float32
         if self.matrix and self.has_matrix_unit_for(scheme):
             return self.matrix
@@ -93,7 +92,7 @@ _AVX2 = Isa(
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
     float32=MrChoices(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )
-# Spans of 16 never reach the matrix unit, and keep the Ice Lake's tiles.
+# Groups of 16 never reach the matrix unit, and keep the Ice Lake's tiles.
 _AMX = replace(
     _AVX512,
     name="amx",
@@ -128,11 +127,13 @@ ISAS = {isa.name: isa for isa in (_AMX, _AVX512, _AVX_VNNI, _AVX2, _NEON, _GENER
 
 
 class Dot(NamedTuple):
-    """A way to multiply four weight bytes by four activation bytes in each 32-bit lane.
+    """A way to multiply four weight bytes by four bytes of `x` in each 32-bit lane.
 
-    span  the columns that are summed as integers before a scale is applied
-    bias  x86 wants unsigned weights, so this is added to each level, and the activations carry
-          a correction that takes it out again
+    kind        "vnni" and "sdot" are single instructions. AVX2 has none: "narrow" sums its products
+                in int16, and "signed" widens them at once, for levels too large for that.
+    group_size  the columns that are summed as integers before a scale is applied
+    bias        x86 wants unsigned weights, so this is added to each level, and `x` carries a
+                correction that takes it out again
     """
 
     kind: DotKind
@@ -147,7 +148,7 @@ class Dot(NamedTuple):
         group_size = scheme.group_size(SUPERBLOCK)
         if isa.dot != "narrow":
             return Dot(isa.dot, group_size, bias * (isa.dot == "vnni"))
-        # Summing in int16 halves the work. Each sum gets half of a span's products.
+        # Summing in int16 halves the work. Each sum gets half of a group's products.
         fitting = [
             length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15
         ]

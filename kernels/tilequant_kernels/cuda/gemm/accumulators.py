@@ -1,7 +1,7 @@
-"""Finishing a tensor-core product: outer scales, bias, rounding, and the store.
+"""Takes the tensor cores' accumulators through the epilogue, and stores them.
 
-A lane's four sums are for two neighbouring tokens of one output, then of the next output.
-`output` counts along the weights' axis, and is always even.
+For one MMA a lane has four sums: two neighbouring tokens of one output, then the same two of the
+next output. `output` counts along the weights' N, and is always even.
 """
 
 from collections.abc import Callable
@@ -21,17 +21,17 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
     store_shared_four,
     store_word_if,
 )
-from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
-from tilequant_kernels.cuda.storage.layout import TILE_N, WARP
+from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, registers
+from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP
 from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.unroll import unroll
 
-from .addressing import Addressing, bias_of
+from .addressing import Addressing
 from .configs import Variant
+from .epilogue import finish, load_addend
 from .params import GemmParams, MBlock
 
 NO_SUMS = (np.float32(0),) * 4
-TILE_M = 8  # the tokens of one MMA
 
 
 @device
@@ -41,6 +41,7 @@ def added(a: Floats, b: Floats) -> Floats:
 
 @device
 def prescales_of(params: GemmParams, output: int) -> Floats:
+    """Of the weight rows `output` and `output + 1`."""
     factors = load_four(params.weights.factors + 8 * output)
     return factors[1], factors[3]
 
@@ -48,47 +49,43 @@ def prescales_of(params: GemmParams, output: int) -> Floats:
 class Writer(NamedTuple):
     """Device functions.
 
-    prepare(job, segment, token, output)     gives a lane's `place`
-    write(job, segment, place, octet, sums)
+    prepare(params, m_block, token, output)      loads what a lane's two outputs need, its `place`
+    write(params, m_block, place, m_tile, sums)  finishes and stores one MMA's four sums
     """
 
     prepare: Callable[..., Any]
     write: Callable[..., None]
 
 
-def sums_writer(
-    variant: Variant, rows: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
+def accumulator_writer(
+    variant: Variant, row_map: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
 ) -> Writer:
-    """Sums are `post_scale` times too small, and carry their normalisers if `is_prescaled`."""
-    pack, target_of, transposed, gain = (
-        half2.pack,
-        rows.target,
-        variant.transposed,
-        np.float32(post_scale),
-    )
-    from_bits, zero = BASIC_OPS.from_bits, np.float32(0)
+    """The true sums are these times `post_scale`, and over their prescales if `is_prescaled`."""
+    pack, target_of, transposed = half2.pack, row_map.target, variant.transposed
+    from_bits, zero, factor = BASIC_OPS.from_bits, np.float32(0), np.float32(post_scale)
 
     @device
-    def terms(params: GemmParams, m_block: MBlock, output: int) -> tuple[Floats, Floats]:
-        column = output - m_block.first
-        biases = bias_of(params, m_block, column), bias_of(params, m_block, column + 1)
+    def column_terms(params: GemmParams, m_block: MBlock, output: int) -> tuple[Floats, Floats]:
+        """The scales and the addends of two neighbouring outputs."""
+        column = output - m_block.n_start
+        addends = load_addend(params, m_block, column), load_addend(params, m_block, column + 1)
         if transposed:
-            scale = inverse(from_bits(params.prescale)) * gain
-            return (scale, scale), biases
+            scale = inverse(from_bits(params.prescale)) * factor
+            return (scale, scale), addends
         upper, upper_prescale, lower, lower_prescale = load_four(
             params.weights.factors + 8 * output
         )
         if is_prescaled:
             upper, lower = upper * inverse(upper_prescale), lower * inverse(lower_prescale)
-        return (upper, lower) if m_block.matrix >= 0 else (zero, zero), biases
+        return (upper, lower) if m_block.matrix >= 0 else (zero, zero), addends
 
     @device
-    def rounded(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> int:
-        (upper, lower), biases = terms
+    def finished_pair(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> int:
+        (upper, lower), addends = terms
         first, second = (sums[1], sums[3]) if token else (sums[0], sums[2])
         if not transposed:
-            first, second = first * gain, second * gain
-        return pack(fma(first, upper, biases[0]), fma(second, lower, biases[1]))
+            first, second = first * factor, second * factor
+        return pack(finish(first, upper, addends[0]), finish(second, lower, addends[1]))
 
     @device
     def prepare_dense(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
@@ -96,7 +93,7 @@ def sums_writer(
         return (
             target,
             i32(m_block.rows - token if output < params.n else 0),
-            terms(params, m_block, output),
+            column_terms(params, m_block, output),
         )
 
     @device
@@ -106,25 +103,26 @@ def sums_writer(
         first, room, terms = place
         for token in unroll(2):
             target = first + (TILE_M * m_tile + token) * (2 * params.out_pitch)
-            store_word_if(target, rounded(sums, token, terms), room > TILE_M * m_tile + token)
+            store_word_if(target, finished_pair(sums, token, terms), room > TILE_M * m_tile + token)
 
     @device
     def prepare_scattered(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
-        return token, output - m_block.first, terms(params, m_block, output)
+        return token, output - m_block.n_start, column_terms(params, m_block, output)
 
     @device
     def write_scattered(
         params: GemmParams, m_block: MBlock, place: tuple, m_tile: int, sums: Floats
     ) -> None:
+        """For rows that lie anywhere, and a matrix that may start at an odd output."""
         first, column, terms = place
-        # No branches: NVVM would copy the rest of an unrolled epilogue into each.
+        # Predicates, not branches: NVVM would copy the rest of the unrolled loop into each branch.
         has_left = (column >= 0) & (column < params.n)
         has_right = (column >= -1) & (column < params.n - 1)
         for token in unroll(2):
             row = target_of(params, m_block, first + TILE_M * m_tile + token)
             target, pair = (
                 params.out + 2 * (row * params.out_pitch + column),
-                rounded(sums, token, terms),
+                finished_pair(sums, token, terms),
             )
             is_whole = has_left & has_right & (target & 3 == 0)
             store_word_if(target, pair, (row >= 0) & is_whole)
@@ -136,10 +134,11 @@ def sums_writer(
     return Writer(prepare_scattered, write_scattered)
 
 
-def token_scaler(m_tiles: int) -> Callable[..., None]:
-    """Make `scale(params, position, sums)` for rounded rows of `x`, from a lane's first token.
+def x_scale_applier(m_tiles: int) -> Callable[..., None]:
+    """Make `scale(params, position, sums)`, which multiplies by the scales of a quantized `x`.
 
-    `params.rows` has a float32 for each row, padded to whole segments.
+    `position` is the lane's first token. `params.row_info` is the address of a float32 for each
+    row, padded to whole M blocks.
     """
     blank = (NO_SUMS[:2],) * m_tiles
 
@@ -147,7 +146,7 @@ def token_scaler(m_tiles: int) -> Callable[..., None]:
     def scale(params: GemmParams, position: int, sums: Any) -> None:
         scales = registers(blank)
         for m_tile in unroll(m_tiles):  # all at once, so that their latencies overlap
-            scales[m_tile] = load_two(params.rows + 4 * (position + TILE_M * m_tile))
+            scales[m_tile] = load_two(params.row_info + 4 * (position + TILE_M * m_tile))
         for m_tile in unroll(m_tiles):
             first, second = scales[m_tile]
             for at in unroll(4):
@@ -156,16 +155,17 @@ def token_scaler(m_tiles: int) -> Callable[..., None]:
     return scale
 
 
-def warps_finisher(writer: Writer, n_tiles: int, m_tiles: int) -> Callable[..., None]:
-    """Make `finish`, for warps that took turns along K.
+def warp_reducer(writer: Writer, n_tiles: int, m_tiles: int) -> Callable[..., None]:
+    """Make `reduce_and_write`, for warps that have split K between them.
 
-    Their totals meet in shared memory, which must be free, and are added in a fixed order.
+    Their sums meet in shared memory, which must be free. They are added in a fixed order, so that
+    results repeat.
     """
     prepare, write = writer
     warp_bytes = 16 * WARP * n_tiles * m_tiles
 
     @device
-    def finish(
+    def reduce_and_write(
         params: GemmParams,
         m_block: MBlock,
         totals: Any,
@@ -187,4 +187,4 @@ def warps_finisher(writer: Writer, n_tiles: int, m_tiles: int) -> Callable[..., 
             write(params, m_block, place, part % m_tiles, sums)
             part = i32(part + warps)
 
-    return finish
+    return reduce_and_write

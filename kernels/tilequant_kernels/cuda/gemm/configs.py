@@ -1,4 +1,8 @@
-"""The tile shapes of the GPU's kernels."""
+"""What the GPU's kernels are compiled for: their tile sizes, and the shared memory those take.
+
+A thread block computes `block_m` rows by `block_n` columns of the result. `occupancy` is how many
+blocks should fit on one multiprocessor (SM).
+"""
 
 from typing import Literal, NamedTuple
 
@@ -6,17 +10,21 @@ from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, WARP,
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.fields import Field
 
-XType = Literal["int8", "fp8"]
+XType = Literal["int8", "fp8"]  # what `x` may be quantized to
+# How thread blocks find their rows. See `addressing.py`, and `sm80/warp_sort.py`.
 Mode = Literal["dense", "grouped", "warp sorted", "conv"]
-X_PITCH = 2 * BLOCK_K + 16  # a row of staged `x`; the padding keeps ldmatrix free of bank conflicts
-CELL_PADDING = 16  # the same, for each pixel of a convolution's stage
-MAX_SPLIT_K = 6  # blocks of the wgmma kernel that share a job
-FACTOR_BYTES = 8 * BLOCK_K
-HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor; each resident block gives up 1 KiB
+
+# The bytes of a row of `x` in shared memory. The 16 spare ones keep ldmatrix free of bank
+# conflicts.
+X_PITCH = 2 * BLOCK_K + 16
+CELL_PADDING = 16  # likewise, after each pixel of a convolution's stage
+MAX_SPLIT_K = 6  # the most thread blocks in a cluster of the wgmma kernel
+FACTOR_BYTES = 8 * BLOCK_K  # the `factors` of the rows that one transposed stage sums over
+HOPPER_SHARED_BYTES = 228 * 1024  # of one SM; CUDA reserves 1 KiB of it for each thread block
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for, beside its scheme and its tiles."""
+    """What a kernel is compiled for, beside its scheme and its config."""
 
     field: Field
     dtype: str
@@ -34,17 +42,18 @@ class SimtConfig(NamedTuple):
 
 
 class SmallMConfig(NamedTuple):
-    """A block has `n_tiles` tiles of weights, and each of its warps has `depth` chunks in flight.
+    """All of a block's warps work on the same `n_tiles` weight tiles, and split K.
 
-    Scales multiply the float32 sums, or if `scales_fragments` the weights, as in the other kernels.
+    stages          the K blocks that each warp keeps in flight
+    scales_weights  whether group scales multiply the weights, and not each group's float32 sums
     """
 
     block_m: int
     n_tiles: int
     warps: int
-    depth: int
+    stages: int
     occupancy: int
-    scales_fragments: bool = False
+    scales_weights: bool = False
 
     @property
     def block_n(self) -> int:
@@ -52,11 +61,11 @@ class SmallMConfig(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.warps * self.block_m * max(4 * self.block_n, self.depth * X_PITCH)
+        return self.warps * self.block_m * max(4 * self.block_n, self.stages * X_PITCH)
 
 
 class LargeMConfig(NamedTuple):
-    """Each warp has `n_tiles` tiles of weights, and all share the block's rows of `x`."""
+    """Each warp has `n_tiles` weight tiles of its own, and all share the block's rows of `x`."""
 
     block_m: int
     n_tiles: int
@@ -69,12 +78,12 @@ class LargeMConfig(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Two stages, and the address of each row."""
+        """Two stages of `x`, and the address of each of its rows."""
         return self.block_m * (2 * X_PITCH + 8)
 
 
 class ConvConfig(NamedTuple):
-    """A convolution's block. Its warps and its shared memory are chosen at launch, up to these."""
+    """The warps and the shared memory of a block are chosen at launch, up to these limits."""
 
     block_m: int
     most_bytes: int
@@ -88,9 +97,11 @@ class ConvConfig(NamedTuple):
 
 
 class WgmmaConfig(NamedTuple):
-    """Each of a team's four warps has one tile. `wgmmas_in_flight` wgmma groups stay in flight.
+    """Each warp of each consumer warpgroup has one weight tile.
 
-    A stage is `k_tiles` deep: a chunk, or half of one where whole chunks would make too few stages.
+    wgmmas_in_flight  how many may still be running while the next fragment is decoded
+    k_tiles           in a stage: a K block, or half of one where that would make too few stages
+    x_type            for the 8-bit tensor cores
     """
 
     block_m: int
@@ -99,7 +110,7 @@ class WgmmaConfig(NamedTuple):
     occupancy: int = 1
     k_tiles: int = 2
     stages: int = 0  # the planner gives it as many as fit
-    has_factors: bool = False  # whether a stage holds its rows' outer scales
+    has_factors: bool = False  # whether a stage holds its rows' channel scales
     x_type: XType | None = None
 
     @property
@@ -108,44 +119,51 @@ class WgmmaConfig(NamedTuple):
 
     @property
     def borrows_registers(self) -> bool:
-        """Whether the teams need more than an even share. Only a whole team can give some up."""
+        """Whether the consumers need more than an even share, and take the producer's."""
         return self.block_m == 256
 
     @property
     def threads(self) -> int:
-        """The teams, and a warp to copy for them."""
+        """The consumers and a producer warp. Only a whole warpgroup can give registers up."""
         return (4 * self.warpgroups + (4 if self.borrows_registers else 1)) * WARP
 
     @property
-    def depth(self) -> int:
+    def stage_k(self) -> int:
         return self.k_tiles * TILE_K
 
     @property
     def boxes(self) -> int:
-        """The copies that bring a stage's `x`, each of 128 bytes from every row."""
+        """The TMA copies that bring a stage's `x`, each of 128 bytes from every row."""
         return 1 if self.x_type else self.k_tiles
 
     def shared_bytes(self, layout: TileLayout) -> int:
-        """The stages, two barriers for each and two for the inbox, and room to align them."""
+        """The stages with two mbarriers each, two more for split-K, and room to align them."""
         return self.stages * (StageLayout.of(layout, self).nbytes + 16) + 16 + 1024
 
 
-class Tiling(NamedTuple):
-    """What a kernel is compiled for, and then what is chosen at launch.
+Config = SimtConfig | SmallMConfig | LargeMConfig | WgmmaConfig | ConvConfig
 
-    splits  the blocks that share each tile along K; or for a convolution, the warps
-    patch   a convolution's, with the teams and the shared memory of its blocks
+
+class Tiling(NamedTuple):
+    """One of the planner's candidates: a config, and what is chosen at launch.
+
+    split_k                the thread blocks of a cluster; or for a convolution, the warps along K
+    out_tile               a convolution's extents of output pixels for each thread block
+    warps_n, shared_bytes  of a convolution's thread blocks
     """
 
-    config: SimtConfig | SmallMConfig | LargeMConfig | WgmmaConfig | ConvConfig
+    config: Config
     split_k: int = 1
     out_tile: tuple[int, ...] = ()
-    warpgroups: int = 1
+    warps_n: int = 1
     shared_bytes: int = 0
 
 
 class StageLayout(NamedTuple):
-    """A stage of the wgmma kernel: the boxes of `x`, codes, its chunk's headers, then factors."""
+    """The byte offsets in one stage of the wgmma kernel.
+
+    | x: `boxes` of `x_bytes` | codes: `k_tiles` of `k_tile_bytes` | scales | factors | padding |
+    """
 
     x_bytes: int
     codes_at: int

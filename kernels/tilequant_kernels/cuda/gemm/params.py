@@ -14,10 +14,11 @@ from tilequant_kernels.planning.problem import INVALID
 class GemmParams(NamedTuple):
     """`out = x @ weights + bias`. Pitches and strides are in elements, and `bias` may be null.
 
-    blocks_across  the blocks of threads that share a segment, side by side along N
-    normaliser     the bits of a power of two that brings every weight within one
-    rows           a `GroupTables` or a `Im2col`, if the mode has one; or the scales of a
-    rounded `x`
+    kind, bias_kind  the float types of `x` and `out`, and of the bias, from `KINDS`
+    n_blocks         the thread blocks that share an M block, side by side along N
+    prescale         for transposed products: the bits of a power of two that suits every row
+    row_info         `GroupTables`, `WarpRoutes` or `Im2col`, as the mode needs. For the 8-bit
+                     kernel it is the address of the scales of `x`.
 
     The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
     zeros, and dense rows of `out` in pieces of 4. The wgmma kernel gets a tensor map as `x`.
@@ -39,11 +40,15 @@ class GemmParams(NamedTuple):
     split_k: int
     prescale: int
     weights: PackedWeights
-    rows: Any
+    row_info: Any
 
 
 class GroupTables(NamedTuple):
-    """int64 arrays: the count of segments, the segments, and each position's two rows."""
+    """What `grouped/sort_rows.py` writes, all int64.
+
+    total           how many M blocks there are
+    order, sources  for each sorted position, its row of `out` and its row of `x`
+    """
 
     total: Address
     m_blocks: Address
@@ -52,31 +57,32 @@ class GroupTables(NamedTuple):
 
 
 class MBlock(NamedTuple):
-    """`rows` rows, from `position` in the product's order.
+    """Up to `block_m` rows of the result that share a matrix and a range of K.
 
-    matrix         which of the stack; `PADDING` or `INVALID` sum nothing, and fill their rows
-    first          where the result's first column lies on the weights' output axis
-    low, high      the range of the weights' other axis that is summed
-    shift          that axis's index, less the column of `x` that it meets
-    x_row, origin  the first row, and the shift, in the array that the copy engine reads
+    position, rows      where they start in the sorted order, and how many there are
+    matrix              which of the stack; `PADDING` or `INVALID` sum nothing, and fill their rows
+    n_start             where the result's first column lies on the weights' output axis
+    k_start, k_stop     the range of the weights' other axis that is summed
+    x_shift             an index on that axis, less the column of `x` that it meets
+    tma_row, tma_shift  the first row, and that shift, in the gathered `x` that the TMA reads
     """
 
     position: int
     rows: int
     matrix: int
-    first: int
-    low: int
-    high: int
-    shift: int
-    x_row: int
-    origin: int
+    n_start: int
+    k_start: int
+    k_stop: int
+    x_shift: int
+    tma_row: int
+    tma_shift: int
 
 
 M_BLOCK_BYTES = 8 * len(MBlock._fields)
 
 
-def example_with(rows: Any) -> GemmParams:
-    return GemmParams._make([*[0] * (len(GemmParams._fields) - 2), NO_WEIGHTS, rows])
+def example_with(row_info: Any) -> GemmParams:
+    return GemmParams._make([*[0] * (len(GemmParams._fields) - 2), NO_WEIGHTS, row_info])
 
 
 class IndexTable(NamedTuple):
@@ -89,17 +95,18 @@ class IndexTable(NamedTuple):
 
 
 class WarpRoutes(NamedTuple):
-    """Routes that the product reads itself. `sharing` of them in a row read one row of `x`."""
+    """Routes of shape (M, `slots`) that the GEMM reads itself. `slot_stride` is in bytes."""
 
     table: IndexTable
     slot_stride: int
     slots: int
-    sharing: int
+    routes_per_x_row: int
     experts: int
 
 
 @device
 def table_entry(table: IndexTable, offset: int) -> int:
+    """The integer `offset` bytes into the table. One too large for int64 is `INVALID`."""
     address, bits = table.address + offset, 8 * table.size
     if table.size == 8:
         value = load(np.int64, address)

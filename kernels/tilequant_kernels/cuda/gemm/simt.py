@@ -1,7 +1,7 @@
-"""The plain blocked matmul: float32 arithmetic on any card, and in the simulator.
+"""The "plain" kernel: a float32 GEMM without tensor cores, for any card and the simulator.
 
-A block decodes 64 by 64 weights into shared memory, beside the matching columns of its rows of
-`x`. Each thread then sums a few outputs.
+For each K tile, a thread block decodes 64 by 64 weights into shared memory, beside the matching
+columns of its rows of `x`. Each thread then sums `thread_m` by `THREAD_N` outputs.
 """
 
 from typing import Any
@@ -19,20 +19,22 @@ from tilequant_kernels.cuda.storage.readers import NO_VALUES, strand_decoder
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
-from .addressing import addressing, bias_of
+from .addressing import addressing
 from .configs import SimtConfig, Variant
+from .epilogue import finish, load_addend
 from .params import GemmParams
 
-SIDE_BY_SIDE = 4  # the outputs along N that one thread sums
+THREAD_N = 4  # the outputs along N that one thread sums
 
 
 def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
     block_m, threads, transposed = config.block_m, config.threads, variant.transposed
     example, m_blocks, m_block_at, _, target_of, element = addressing(variant.mode, block_m)
-    lines = TILE_K // SIDE_BY_SIDE  # threads along N
-    down = block_m * lines // threads
-    zeros = (np.float32(0),) * (down * SIDE_BY_SIDE)
-    # The odd pitch spreads a column over the banks.
+    threads_n = TILE_K // THREAD_N
+    thread_m = block_m * threads_n // threads
+    one = np.float32(1)  # the decoded weights already have their channel scales
+    zeros = (np.float32(0),) * (thread_m * THREAD_N)
+    # An odd pitch spreads a column over the banks of shared memory.
     w_shape, x_shape = (TILE_K, TILE_K + 1), (block_m, TILE_K + 1)
 
     decode = strand_decoder(gpu, scheme, variant.field)
@@ -52,38 +54,40 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
         if number >= m_blocks(params):
             return
         m_block, totals = m_block_at(params, number), registers(zeros)
-        (warp, lane), (group, line) = divmod(thread, WARP), divmod(thread, lines)
-        first = m_block.first // TILE_N * TILE_N + block * TILE_K
+        (warp, lane), (along_m, along_n) = divmod(thread, WARP), divmod(thread, threads_n)
+        first = m_block.n_start // TILE_N * TILE_N + block * TILE_K
 
-        for start in range(m_block.low // TILE_K * TILE_K, m_block.high, TILE_K):
+        for start in range(m_block.k_start // TILE_K * TILE_K, m_block.k_stop, TILE_K):
             left, top = (first, start) if transposed else (start, first)
             values, origin = registers(NO_VALUES), origin_of(lane, 0, warp)
             decode(params.weights, left // TILE_K, top // TILE_N + warp, lane, values)
-            put(w_stage, values, origin, m_block.low - start, m_block.high - start)
+            put(w_stage, values, origin, m_block.k_start - start, m_block.k_stop - start)
             for cell in range(thread, block_m * TILE_K, threads):
                 token, column = divmod(cell, TILE_K)
                 x_stage[token, column] = 0
-                if token < m_block.rows and m_block.low <= start + column < m_block.high:
+                if token < m_block.rows and m_block.k_start <= start + column < m_block.k_stop:
                     x_stage[token, column] = element(params, m_block, token, start + column)
             cuda.syncthreads()
             sums = registers(zeros)  # summing each stage apart keeps long rows accurate
             for column in range(TILE_K):
-                for at in unroll(down * SIDE_BY_SIDE):
-                    x = x_stage[group * down + at // SIDE_BY_SIDE, column]
-                    sums[at] = fma(x, w_stage[line + at % SIDE_BY_SIDE * lines, column], sums[at])
-            for at in unroll(down * SIDE_BY_SIDE):
+                for at in unroll(thread_m * THREAD_N):
+                    x = x_stage[along_m * thread_m + at // THREAD_N, column]
+                    sums[at] = fma(
+                        x, w_stage[along_n + at % THREAD_N * threads_n, column], sums[at]
+                    )
+            for at in unroll(thread_m * THREAD_N):
                 totals[at] += sums[at]
             cuda.syncthreads()
 
-        for at in unroll(down * SIDE_BY_SIDE):
-            token, offset = group * down + at // SIDE_BY_SIDE, line + at % SIDE_BY_SIDE * lines
+        for at in unroll(thread_m * THREAD_N):
+            token, offset = along_m * thread_m + at // THREAD_N, along_n + at % THREAD_N * threads_n
             x_stage[token, offset] = totals[at]
         cuda.syncthreads()
         for cell in range(thread, block_m * TILE_K, threads):
             token, offset = divmod(cell, TILE_K)
-            row, column = target_of(params, m_block, token), first + offset - m_block.first
+            row, column = target_of(params, m_block, token), first + offset - m_block.n_start
             if row >= 0 and 0 <= column < params.n:
-                total = x_stage[token, offset] + bias_of(params, m_block, column)
+                total = finish(x_stage[token, offset], one, load_addend(params, m_block, column))
                 store_float(total, params.out, row * params.out_pitch + column, params.kind)
 
     return Kernel(kernel, example, threads)

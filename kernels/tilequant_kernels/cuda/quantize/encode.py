@@ -43,7 +43,6 @@ from tilequant_kernels.cuda.intrinsics.portable import (
 )
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.runtime.views import View
 from tilequant_kernels.cuda.storage.dense_io import (
     NO_DENSE,
     WARPS,
@@ -69,6 +68,7 @@ from tilequant_kernels.jit.params import MAX_SCALE_TENSORS, WHOLE_ROW, Address
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
+from tilequant_kernels.storage.views import View
 
 _SIGN, _WORD = 1 << 31, (1 << 32) - 1
 # Only a peak above 2**100 can overflow. Not reporting the others spares the atomics.

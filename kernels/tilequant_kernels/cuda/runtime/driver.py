@@ -44,7 +44,10 @@ class Context:
     def __init__(self, device: str) -> None:
         handle = checked(cu.cuDeviceGet(int(device.removeprefix("cuda:"))))
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(handle))
-        self.number = int(self._handle)
+        self._number = int(self._handle)
+
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1]) == self._number
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._handle))

@@ -68,6 +68,17 @@ class Driver:
     def synchronize(self, stream: int = 0) -> None:
         checked(cu.cuStreamSynchronize(stream))
 
+    def wait_for(self, earlier: int, later: int) -> None:
+        # A graph cannot depend on work outside it. Its caller must have ordered that already.
+        if len({checked(cu.cuStreamIsCapturing(stream)) for stream in (earlier, later)}) > 1:
+            return
+        event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            checked(cu.cuEventRecord(event, earlier))
+            checked(cu.cuStreamWaitEvent(later, event, 0))
+        finally:
+            cu.cuEventDestroy(event)
+
     def new_array(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
     ) -> Any:

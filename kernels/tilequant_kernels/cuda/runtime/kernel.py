@@ -13,8 +13,8 @@ from tilequant_kernels.layout.target import Device
 class Kernel(NamedTuple):
     """`function(params)`, where `params` is a named tuple of integers shaped like `example`.
 
-    resident       the blocks that should fit on a multiprocessor at once
-    waits_itself   whether it waits for the previous kernel, and so may be launched beside it
+    occupancy  the thread blocks that should fit on a multiprocessor (SM) at once
+    uses_pdl   whether it waits for the previous kernel itself, and so may start before that ends
     """
 
     function: Callable[[Any], None]
@@ -28,8 +28,42 @@ class Kernel(NamedTuple):
 Maker = Callable[..., Kernel]  # takes the `Device` to compile for, then its own options
 
 
+class LaunchShape(NamedTuple):
+    """`blocks` in all, in clusters along the grid's y. Zeros leave the `Kernel`'s own figures."""
+
+    blocks: int
+    cluster: int = 1
+    threads: int = 0
+    shared_bytes: int = 0
+
+
+class TmaSource(NamedTuple):
+    """A matrix of 16-bit elements, of which the TMA copies `box_rows` rows at a time."""
+
+    rows: int
+    columns: int
+    pitch: int
+    box_rows: int
+
+
 class Launch(Protocol):
     def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None: ...
+
+    def prepare(
+        self, params: tuple, late: tuple[str, ...], shape: LaunchShape, tma: TmaSource | None = None
+    ) -> Callable[..., None]:
+        """Make `launch(stream, *numbers)`, which changes only the fields that `late` names.
+
+        With `tma`, the first field is the address of such a matrix, and becomes its tensor map.
+        """
+
+
+class GpuContext(Protocol):
+    """Entering it makes a GPU current."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def is_current(self) -> bool: ...
 
 
 class Allocation(Protocol):
@@ -44,8 +78,8 @@ class Runtime(Protocol):
     def owner(self, address: Address) -> str | None:
         """The name of the GPU that holds `address`."""
 
-    def using(self, device: str) -> AbstractContextManager:
-        """Makes a GPU current. Every call below needs one to be."""
+    def using(self, device: str) -> GpuContext:
+        """Every call below needs a GPU to be current."""
 
     def launcher(self, device: Device, make: Maker, *options: Any) -> Launch: ...
     def allocate(self, nbytes: int, unset: int = 0) -> Allocation:
@@ -58,6 +92,9 @@ class Runtime(Protocol):
     def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None: ...
     def download(self, address: Address, array: np.ndarray) -> None: ...
     def synchronize(self, stream: int = 0) -> None: ...
+    def wait_for(self, earlier: int, later: int) -> None:
+        """Make the stream `later` wait for the work so far on `earlier`, but not the host."""
+
     def new_array(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
     ) -> Any:

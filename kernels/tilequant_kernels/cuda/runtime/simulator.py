@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any
 
@@ -10,10 +10,10 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.cuda.intrinsics.simulated_ops import Memory, bytes_at
-from tilequant_kernels.jit.params import Address
+from tilequant_kernels.jit.params import Address, flatten, slots_of, unflatten
 from tilequant_kernels.layout.target import Device
 
-from .kernel import Launch, Maker
+from .kernel import Kernel, Launch, LaunchShape, Maker, TmaSource
 
 
 class SimulatedArray:
@@ -32,23 +32,42 @@ class SimulatedArray:
         return np.ndarray(self.shape, self.dtype, self._memory.bytes.copy(), 0, self.strides)
 
 
+class _Context(contextlib.nullcontext):
+    def is_current(self) -> bool:
+        return True
+
+
+class _Launcher:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None:
+        with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
+            warnings.simplefilter("ignore", RuntimeWarning)
+            if blocks:
+                cuda.jit(self._kernel.function)[blocks, self._kernel.threads](params)
+
+    def prepare(
+        self, params: tuple, late: tuple[str, ...], shape: LaunchShape, tma: TmaSource | None = None
+    ) -> Callable[..., None]:
+        def launch(stream: int, *values: int) -> None:
+            numbers = flatten(params)
+            for slot, value in zip(slots_of(params, late), values, strict=True):
+                numbers[slot] = value
+            self(unflatten(params, iter(numbers)), shape.blocks)
+
+        return launch
+
+
 class Simulator:
     def owner(self, address: Address) -> str | None:
         return "cuda:0"
 
-    def using(self, device: str) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext()
+    def using(self, device: str) -> _Context:
+        return _Context()
 
     def launcher(self, device: Device, make: Maker, *options: Any) -> Launch:
-        kernel = make(device, *options)
-
-        def launch(params: tuple, blocks: int, stream: int = 0) -> None:
-            with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
-                warnings.simplefilter("ignore", RuntimeWarning)
-                if blocks:
-                    cuda.jit(kernel.function)[blocks, kernel.threads](params)
-
-        return launch
+        return _Launcher(make(device, *options))
 
     def allocate(self, nbytes: int, unset: int = 0) -> Memory:
         memory = Memory(nbytes)
@@ -71,6 +90,9 @@ class Simulator:
 
     def synchronize(self, stream: int = 0) -> None:
         """Simulated kernels end before their launch returns."""
+
+    def wait_for(self, earlier: int, later: int) -> None:
+        """So no stream has anything to wait for."""
 
     def new_array(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0

@@ -10,11 +10,10 @@ from tilequant_kernels.jit.casts import i64
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
+from tilequant_kernels.storage.views import View
 
 from .current import runtime
 from .kernel import Kernel
-from .views import View, dense_strides
-from .workspace import Workspace
 
 RANK = 4
 THREADS = 64
@@ -89,12 +88,3 @@ def copy(
     runtime.launcher(device, copy_elements)(
         params, ceil_div(params.size, THREADS * PER_THREAD), stream
     )
-
-
-def dense(device: Device, view: View, dtype: np.dtype, space: Workspace) -> View:
-    """`view` as a dense array of `dtype`, copied to scratch if it is not one."""
-    if view.dtype == dtype and view.strides == dense_strides(view.shape, dtype.itemsize):
-        return view
-    twin = View.dense(space.take(view.size * dtype.itemsize), view.shape, dtype)
-    copy(device, view, twin, space.stream)
-    return twin

@@ -4,36 +4,54 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilequant_kernels.jit.params import Address
 
 
 class Workspace:
     """Scratch comes from the caller's library if it has a pool, which also suits its graphs.
 
-    `allocate(nbytes)` returns an owner and its address. Take scratch inside a `with` block.
+    `allocate(like, nbytes)` gives an owner of new memory beside the array `like`, and its address.
     """
 
+    __slots__ = ("allocate", "like", "stream")
+
     def __init__(
-        self, stream: int = 0, allocate: Callable[[int], tuple[Any, Address]] | None = None
+        self,
+        stream: int = 0,
+        allocate: Callable[[Any, int], tuple[Any, Address]] | None = None,
+        like: Any = None,
     ) -> None:
-        self.stream, self._allocate = stream, allocate
+        self.stream, self.allocate, self.like = stream, allocate, like
 
-    def sibling(self) -> "Workspace":
-        """For scratch that must outlast this one's."""
-        return Workspace(self.stream, self._allocate)
 
-    def __enter__(self) -> None:
+class Scratch:
+    """What is taken inside `with Scratch(space) as scratch:` is given back at its end."""
+
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
         self._owners: list[Any] = []
 
+    def __enter__(self) -> "Scratch":
+        return self
+
     def take(self, nbytes: int) -> Address:
-        if self._allocate is not None:
-            owner, address = self._allocate(nbytes)
+        space = self._space
+        if space.allocate is not None:
+            owner, address = space.allocate(space.like, nbytes)
         else:
-            from .current import runtime
+            from .current import runtime  # it needs the CUDA extra
 
             owner = contextlib.ExitStack()
-            address = owner.enter_context(runtime.borrow(nbytes, self.stream))
+            address = owner.enter_context(runtime.borrow(nbytes, space.stream))
         self._owners.append(owner)
+        return address
+
+    def upload(self, array: np.ndarray) -> Address:
+        from .current import runtime
+
+        runtime.upload(array, address := self.take(array.nbytes), self._space.stream)
         return address
 
     def __exit__(self, *exception: object) -> None:

@@ -10,12 +10,12 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.intrinsics.portable import KINDS
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Allocation
-from tilequant_kernels.cuda.runtime.views import View
 from tilequant_kernels.jit.params import per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.conv_windows import Convolution, Im2col, im2col_at, im2col_tables
 from tilequant_kernels.storage.base import Band, RangeFlags, Storage
+from tilequant_kernels.storage.views import View
 
 from . import pack
 from .dense_io import WARPS, Dense

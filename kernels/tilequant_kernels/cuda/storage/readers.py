@@ -81,7 +81,7 @@ def packed_scale_readers(
 
 
 def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
-    """Make `bound(packed_scales, row)`: how large a K block's weights can be, before channel scales.
+    """Make `bound(packed_scales, row)`: a bound on a K block's weights, before channel scales.
 
     It is a float32's bits, which compare as the floats do, with NaN the greatest.
     """

@@ -16,7 +16,7 @@ from tilequant_kernels.codec.decoders.forms import (
 )
 from tilequant_kernels.codec.decoders.ops import PtxOps, Words
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import vector_reader
+from tilequant_kernels.codec.strands import Strand, vector_reader
 from tilequant_kernels.cuda.intrinsics.device_ops import INLINE_PTX, ops_for
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Half2,
@@ -43,7 +43,7 @@ def fragment_decoder(gpu: Device, scheme: Scheme, field: Field, half2: Half2) ->
         number=half2.number,
         lane_bits=layout.strand.lane_bits,
         inline=INLINE_PTX,
-        read_vector=vector_reader(layout.strand, word_of, device),
+        vector_reader=lambda bits: vector_reader(Strand(field.bits, bits), word_of, device),
         and_xor=and_xor,
         bit_select=bit_select,
         permute_bytes=permute_bytes,

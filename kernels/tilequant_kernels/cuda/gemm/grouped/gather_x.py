@@ -1,4 +1,7 @@
-"""Packs a listed product's rows of `x` for the copy engine, with zeros outside their range."""
+"""Copies a grouped GEMM's rows of `x` into their sorted order, where the TMA can read them.
+
+The wgmma kernel sums whole K blocks, so columns outside a row's range of K become zeros.
+"""
 
 from typing import NamedTuple
 
@@ -16,12 +19,12 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.target import Device
 
 WARPS = 8  # each takes one row
-PIECE = 8
+PIECE = 8  # the halves in one 16-byte copy
 
 
 class GatherParams(NamedTuple):
-    product: GemmParams
-    packed: Address
+    gemm: GemmParams
+    gathered: Address
     pitch: int
 
 
@@ -30,7 +33,7 @@ def gather_x_kernel(gpu: Device, block_m: int) -> Kernel:
     pdl_wait = pdl_waiter(gpu)
 
     def kernel(gather: GatherParams) -> None:
-        params, lane = gather.product, cuda.threadIdx.x % WARP
+        params, lane = gather.gemm, cuda.threadIdx.x % WARP
         number, token = divmod(
             u32(cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP), u32(block_m)
         )
@@ -40,15 +43,19 @@ def gather_x_kernel(gpu: Device, block_m: int) -> Kernel:
         m_block = m_block_at(params, number)
         if token >= m_block.rows:
             return
-        source = params.x + 2 * (source_of(params, m_block, token) * params.x_pitch - m_block.shift)
-        target = gather.packed + 2 * ((m_block.x_row + token) * gather.pitch - m_block.origin)
-        start, stop = m_block.low & -BLOCK_K, m_block.high + BLOCK_K - 1 & -BLOCK_K
+        source = params.x + 2 * (
+            source_of(params, m_block, token) * params.x_pitch - m_block.x_shift
+        )
+        target = gather.gathered + 2 * (
+            (m_block.tma_row + token) * gather.pitch - m_block.tma_shift
+        )
+        start, stop = m_block.k_start & -BLOCK_K, m_block.k_stop + BLOCK_K - 1 & -BLOCK_K
         for column in range(start + PIECE * lane, stop, PIECE * WARP):
-            if m_block.low <= column <= m_block.high - PIECE and m_block.shift % PIECE == 0:
+            if m_block.k_start <= column <= m_block.k_stop - PIECE and m_block.x_shift % PIECE == 0:
                 copy_sixteen_bytes(target + 2 * column, source + 2 * column)
                 continue
             for at in range(column, column + PIECE):
-                is_inside = m_block.low <= at < m_block.high
+                is_inside = m_block.k_start <= at < m_block.k_stop
                 store(
                     np.uint16(load(np.uint16, source + 2 * at) if is_inside else 0), target + 2 * at
                 )

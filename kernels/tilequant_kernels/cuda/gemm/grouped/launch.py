@@ -1,10 +1,15 @@
-"""The launches of products whose rows choose their matrices: batches, routes and groups."""
+"""Prepares the launches of grouped GEMMs. The host never reads the routes, so it never waits."""
 
 from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.cuda.gemm.launch import DeviceProduct, uploaded
+from tilequant_kernels.cuda.gemm.launch import (
+    DeviceLaunch,
+    KernelOperands,
+    gemm_params,
+    prepare_gemm,
+)
 from tilequant_kernels.cuda.gemm.params import (
     M_BLOCK_BYTES,
     GemmParams,
@@ -12,84 +17,133 @@ from tilequant_kernels.cuda.gemm.params import (
     IndexTable,
     WarpRoutes,
 )
+from tilequant_kernels.cuda.gemm.plan import CudaPlan
 from tilequant_kernels.cuda.runtime.current import runtime
-from tilequant_kernels.cuda.runtime.views import View
-from tilequant_kernels.cuda.runtime.workspace import Workspace
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, PackedWeights
+from tilequant_kernels.cuda.runtime.kernel import LaunchShape
+from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
+from tilequant_kernels.cuda.storage.layout import BLOCK_K
+from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.axes import M
 from tilequant_kernels.layout.counting import round_up
-from tilequant_kernels.planning.plan import Plan
-from tilequant_kernels.planning.problem import Problem
+from tilequant_kernels.planning.plan import tile_size
+from tilequant_kernels.storage.views import View
 
 from . import sort_rows
 
-
-class FewRoutesProduct(DeviceProduct):
-    def _most_m_blocks(self, problem: Problem) -> int:
-        return problem.m
-
-    def _run(self, params: GemmParams, space: Workspace, table: Any) -> None:
-        view = uploaded(table, space) if isinstance(table, np.ndarray) else table
-        rows, slots = self._problem.grouping, view.shape[1]
-        assert rows is not None
-        sharing = 1 if rows.x_strides[1] else slots
-        routes = WarpRoutes(_table(view), view.strides[1], slots, sharing, self._problem.matrices)
-        self._launch(params._replace(rows=routes), self._blocks, space.stream)
+_NO_TABLES = GroupTables(0, 0, 0, 0)
 
 
-def _table(view: View) -> IndexTable:
-    return IndexTable(view.address, view.dtype.itemsize, view.dtype.kind == "i", view.strides[0])
+def _index_table(view: View | None) -> IndexTable:
+    if view is None:
+        return IndexTable()
+    return IndexTable(0, view.dtype.itemsize, view.dtype.kind == "i", view.strides[0])
 
 
-class ListedProduct(DeviceProduct):
-    """Sorts the rows, gathers them if the copy engine is to read them, and multiplies."""
+def _on_device(table: Any, scratch: Scratch) -> Address:
+    return scratch.upload(table) if isinstance(table, np.ndarray) else table or 0
 
-    def __init__(self, k_tiles: PackedWeights, prescale: int, plan: Plan) -> None:
-        super().__init__(k_tiles, prescale, plan)
-        problem, block_m = plan.problem, plan.tuning.config.block_m
-        if problem.m >= 1 << 31:
-            raise ValueError(
-                f"A GPU lists under 2**31 rows at once, but got {problem.m}. Split them."
-            )
-        threads = 64 if problem.m <= 128 and problem.matrices <= 62 else 1024
-        with self._context:
-            self._sort = runtime.launcher(plan.device, sort_rows.sort_rows_kernel, block_m, threads)
-            if self._is_mapped:
-                from .gather_x import gather_x_kernel
 
-                self._gather = runtime.launcher(plan.device, gather_x_kernel, block_m)
+def warp_sorted_launch(
+    matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands
+) -> DeviceLaunch:
+    """One kernel, whose warps sort the routes for themselves."""
+    grouping, view = plan.problem.grouping, operands.table
+    assert grouping is not None and view is not None
+    routes = WarpRoutes(
+        _index_table(view),
+        slot_stride=view.strides[1],
+        slots=view.shape[1],
+        routes_per_x_row=1 if grouping.x_strides[1] else view.shape[1],
+        experts=plan.problem.matrices,
+    )
+    params = gemm_params(matrix, plan, operands, routes)
+    gemm = prepare_gemm(plan, params, ("row_info.table.address",))
 
-    def _most_m_blocks(self, problem: Problem) -> int:
-        """Each matrix that has rows, and each of the two kinds of none, may end a segment early."""
-        used = min(problem.m, problem.matrices + 2)
-        return used + (problem.m - used) // self._tiling.config.block_m
+    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+        with Scratch(space) as scratch:
+            gemm(space.stream, x, bias, out, _on_device(table, scratch))
 
-    def _run(self, params: GemmParams, space: Workspace, table: Any) -> None:
-        sizes = [8, self._m_blocks * M_BLOCK_BYTES, 8 * params.m, 8 * params.m]
-        start = space.take(sum(sizes))
-        tables = GroupTables._make(start + sum(sizes[:at]) for at in range(len(sizes)))
-        table = uploaded(table, space) if isinstance(table, np.ndarray) else table
-        self._sort(self._sort_params(tables, table), 1, space.stream)
-        params = params._replace(rows=tables)
-        if not self._is_mapped:
-            self._launch(params, self._blocks, space.stream)
-            return
-        from .gather_x import WARPS, GatherParams
+    return launch
 
-        groups = self._problem.matrices if self._problem.is_k_grouped else 1
-        rows, pitch = params.m // groups, round_up(params.k, BLOCK_K) + BLOCK_K * groups
-        packed = space.take(2 * rows * pitch)
-        blocks = self._m_blocks * self._tiling.config.block_m // WARPS
-        self._gather(GatherParams(params, packed, pitch), blocks, space.stream)
-        self._run_mapped(params, packed, (rows, pitch), pitch, space.stream)
 
-    def _sort_params(self, tables: GroupTables, view: View | None) -> sort_rows.SortParams:
-        m, n, k, _, transposed, matrices, rows, _ = self._problem
-        assert rows is not None
-        table, w_strides = IndexTable(), rows.w_strides
-        if view is not None:
-            table = _table(view)
-            w_strides = view.strides if rows.kind == "routes" else w_strides
-        unused = (0,) * (sort_rows.RANK - len(rows.shape))
-        axes = [(*values[::-1], *unused) for values in (rows.shape, rows.x_strides, w_strides)]
-        sizes = sort_rows.KINDS[rows.kind], m, n, k, matrices, int(transposed), len(rows.shape)
-        return sort_rows.SortParams._make([table, tables, *sizes, *axes])
+def grouped_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands) -> DeviceLaunch:
+    """A kernel that sorts the rows by their matrix, then the GEMM."""
+    m, block_m = plan.problem.m, tile_size(plan, "block", M)
+    if m >= 1 << 31:
+        raise ValueError(f"A GPU lists under 2**31 rows at once, but got {m}. Split them.")
+    sizes = 8, plan.grid.m_blocks * M_BLOCK_BYTES, 8 * m, 8 * m  # of each of the `GroupTables`
+    *offsets, nbytes = (sum(sizes[:count]) for count in range(len(sizes) + 1))
+
+    threads = 64 if m <= 128 and plan.problem.matrices <= 62 else 1024
+    sort = runtime.launcher(plan.device, sort_rows.sort_rows_kernel, block_m, threads).prepare(
+        _sort_params(plan, operands.table), ("table.address", "tables"), LaunchShape(1)
+    )
+    params = gemm_params(matrix, plan, operands, _NO_TABLES)
+    if plan.kernel == "wgmma":
+        multiply = _gathering_gemm(plan, params)
+    else:
+        gemm = prepare_gemm(plan, params, ("row_info",))
+
+        def multiply(stream: int, _: Scratch, *addresses: Address) -> None:
+            gemm(stream, *addresses)
+
+    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+        with Scratch(space) as scratch:
+            start = scratch.take(nbytes)
+            tables = [start + offset for offset in offsets]
+            sort(space.stream, _on_device(table, scratch), *tables)
+            multiply(space.stream, scratch, x, bias, out, *tables)
+
+    return launch
+
+
+def _gathering_gemm(plan: CudaPlan, params: GemmParams) -> Any:
+    """The TMA reads consecutive rows, so a kernel first copies `x` into the sorted order."""
+    from .gather_x import WARPS, GatherParams, gather_x_kernel
+
+    groups, block_m = (
+        plan.problem.matrices if plan.problem.is_k_grouped else 1,
+        tile_size(plan, "block", M),
+    )
+    # Each group of K starts one K block further along, so that no two share one.
+    rows, pitch = params.m // groups, round_up(params.k, BLOCK_K) + BLOCK_K * groups
+    gather = runtime.launcher(plan.device, gather_x_kernel, block_m).prepare(
+        GatherParams(params, gathered=0, pitch=pitch),
+        ("gemm.x", "gathered", "gemm.row_info"),
+        LaunchShape(plan.grid.m_blocks * block_m // WARPS),
+    )
+    gemm = prepare_gemm(plan, params, ("row_info",), (rows, pitch, pitch))
+
+    def multiply(
+        stream: int, scratch: Scratch, x: Address, bias: Address, out: Address, *tables: Address
+    ) -> None:
+        gathered = scratch.take(2 * rows * pitch)
+        gather(stream, x, gathered, *tables)
+        gemm(stream, gathered, bias, out, *tables)
+
+    return multiply
+
+
+def _sort_params(plan: CudaPlan, table: View | None) -> sort_rows.SortParams:
+    problem, grouping = plan.problem, plan.problem.grouping
+    assert grouping is not None
+
+    def innermost_first(values: tuple[int, ...]) -> tuple[int, ...]:
+        return (*values[::-1], *[0] * (sort_rows.RANK - len(values)))
+
+    is_routed = table is not None and grouping.kind == "routes"
+    return sort_rows.SortParams(
+        _index_table(table),
+        _NO_TABLES,
+        kind=sort_rows.KINDS[grouping.kind],
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        matrices=problem.matrices,
+        is_transposed=int(problem.transposed),
+        rank=len(grouping.shape),
+        shape=innermost_first(grouping.shape),
+        x_strides=innermost_first(grouping.x_strides),
+        w_strides=innermost_first(table.strides if table and is_routed else grouping.w_strides),
+    )

@@ -1,7 +1,7 @@
-"""Sorts a listed product's rows by their matrix, on the GPU, so that the host never waits.
+"""Sorts a grouped GEMM's rows by their matrix, on the GPU, and cuts them into M blocks.
 
-It is one block's counting sort. The order of rows inside a matrix may vary from run to run, but
-no result depends on it. A route or an end that is out of range fills its rows with NaN.
+It is a counting sort in one thread block. The order of rows inside a matrix may vary from run to
+run, but no result depends on it. A route or an end that is out of range fills its rows with NaN.
 """
 
 from typing import NamedTuple
@@ -83,11 +83,11 @@ def _m_block_of(params: SortParams, matrix: int, position: int, rows: int) -> MB
     if matrix < 0:
         return MBlock(position, rows, matrix, 0, 0, 0, 0, 0, 0)
     if params.kind == K_ENDS:
-        # Neighbouring groups may share a chunk, so each is packed one chunk further along.
+        # Neighbouring groups may share a K block, so each is gathered one block further along.
         low = _end(params, matrix - 1)
         high = _end(params, matrix)
-        x_row = position - matrix * params.shape[0]
-        return MBlock(position, rows, matrix, 0, low, high, 0, x_row, -BLOCK_K * matrix)
+        tma_row = position - matrix * params.shape[0]
+        return MBlock(position, rows, matrix, 0, low, high, 0, tma_row, -BLOCK_K * matrix)
     if params.is_transposed:
         low = matrix * params.k
         return MBlock(position, rows, matrix, 0, low, low + params.k, low, position, low & -BLOCK_K)
@@ -95,7 +95,10 @@ def _m_block_of(params: SortParams, matrix: int, position: int, rows: int) -> MB
 
 
 def sort_rows_kernel(gpu: Device, block_m: int, threads: int) -> Kernel:
-    """Each round sorts the rows of `threads` matrices, the two that mean "none" coming first."""
+    """Each round counts, lists and places the rows of `threads` matrices, one to a thread.
+
+    `INVALID` and `PADDING` count as matrices, and come first.
+    """
     pdl_wait, fields = pdl_waiter(gpu), len(MBlock._fields)
 
     def kernel(params: SortParams) -> None:

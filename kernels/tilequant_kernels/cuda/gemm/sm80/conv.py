@@ -1,9 +1,9 @@
-"""The `mma.sync` kernel for convolutions: a patch of output pixels times a few tiles of filters.
+"""The `mma.sync` kernel for convolutions, as an implicit GEMM: output pixels times filters.
 
-The block copies the patch's input into a compacted stage in shared memory, once. Each lane then
-hands ldmatrix the address of its own pixel's cell, so a tap is only an offset. Weights stream to
-registers as they do for few rows, and a team's warps take turns along K. Teams share the stage,
-and each has its own filters.
+A thread block copies the input of its output tile into a stage in shared memory, once. Each lane
+then gives ldmatrix the address of its own pixel's cell, so a filter tap is only an offset. Weights
+go straight to registers, as in the small-M kernel. The warps form a `warps_n` by `warps_k` grid:
+they share the stage, have their own filters along N, and take alternate K blocks.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,9 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
-    TILE_M,
+    accumulator_writer,
     prescales_of,
-    sums_writer,
-    warps_finisher,
+    warp_reducer,
 )
 from tilequant_kernels.cuda.gemm.addressing import (
     addressing,
@@ -35,7 +34,7 @@ from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
 from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import TILE_N, WARP, TileLayout
+from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
@@ -48,7 +47,7 @@ class _Tables(NamedTuple):
 
     outputs: int  # int64 for each token: its row of `out`
     inputs: int  # int64 for each cell: its row of `x`
-    offsets: int  # int32 for each part of K: where it lies from a token's first cell
+    offsets: int  # int32 for each 32 columns of K: their bytes from a token's first cell
     stage: int
 
 
@@ -58,8 +57,8 @@ def _table_filler(block_m: int) -> Callable[..., _Tables]:
         params: GemmParams, out_tile: int, shared: int, per_tap: int, cell_bytes: int
     ) -> _Tables:
         im2col, corner, parts = (
-            params.rows,
-            corner_of(params.rows, out_tile),
+            params.row_info,
+            corner_of(params.row_info, out_tile),
             i32(params.k // STRAND),
         )
         inputs = u32(shared + 8 * block_m)
@@ -81,13 +80,13 @@ def _table_filler(block_m: int) -> Callable[..., _Tables]:
 
 @device
 def _fill_stage(params: GemmParams, tables: _Tables, cell_bytes: int) -> None:
-    """Four lanes to a cell."""
+    """Four lanes copy each cell, with zeros for padding pixels and channels."""
     cell, row_bytes = i32(cuda.threadIdx.x >> 2), i32(cell_bytes - CELL_PADDING)
-    while cell < i32(params.rows.cells):
+    while cell < i32(params.row_info.cells):
         pixel = load_shared(np.int64, tables.inputs + 8 * cell)
         at = i32(16 * (cuda.threadIdx.x & 3))
         source = params.x + 2 * pixel * params.x_pitch
-        exist = i32(2 * params.rows.channels if pixel >= 0 else 0)
+        exist = i32(2 * params.row_info.channels if pixel >= 0 else 0)
         while at < row_bytes:
             op.copy_async_if(tables.stage + cell * cell_bytes + at, source + at, at < exist, True)
             at = i32(at + 64)
@@ -95,7 +94,7 @@ def _fill_stage(params: GemmParams, tables: _Tables, cell_bytes: int) -> None:
     op.commit_copies()
 
 
-# The segment's position is the address of the table of outputs.
+# This kernel's `MBlock.position` is the address of `_Tables.outputs`.
 _output_of = device(
     lambda params, m_block, token: load_shared(np.int64, m_block.position + 8 * token)
 )
@@ -103,26 +102,26 @@ _output_of = device(
 
 def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
     half2, n_tiles, m_tiles = op.half2_of(variant.dtype), config.n_tiles, config.block_m // TILE_M
-    rows = addressing("conv", config.block_m)._replace(target=_output_of)
+    row_map = addressing("conv", config.block_m)._replace(target=_output_of)
     pdl_wait = pdl_waiter(gpu)
     wait_for_x = op.copies_waiter(0)
     multiply, (_, post_scale, is_prescaled) = part_multiplier(
         gpu, scheme, variant.field, half2, n_tiles, m_tiles
     )
-    finish = warps_finisher(
-        sums_writer(variant, rows, half2, post_scale, is_prescaled), n_tiles, m_tiles
+    reduce_and_write = warp_reducer(
+        accumulator_writer(variant, row_map, half2, post_scale, is_prescaled), n_tiles, m_tiles
     )
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, "global.nc")
     no_queue = (no_entry,) * (2 * n_tiles)
     no_totals = (NO_SUMS,) * (n_tiles * m_tiles)
-    m_block_at = rows.m_block
+    m_block_at = row_map.m_block
     no_cells, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
     sum_bytes = 4 * config.block_m * config.block_n
     fill_tables = _table_filler(config.block_m)
-    ahead = config.occupancy == 1  # only then are there registers for the next chunk
+    double_buffers = config.occupancy == 1  # only then are there registers to spare
 
     def kernel(params: GemmParams) -> None:
-        weights, im2col, lane = params.weights, params.rows, cuda.threadIdx.x & 31
+        weights, im2col, lane = params.weights, params.row_info, cuda.threadIdx.x & 31
         warps_k = i32(params.split_k)
         warp_n, warp = divmod(op.warp_uniform(cuda.threadIdx.x >> 5), u32(warps_k))
         warp_n, warp, warps_n = (
@@ -156,20 +155,20 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
 
         k_block = warp
         while PARTS * k_block < parts:
-            if ahead:
+            if double_buffers:
                 fetch_weights(queue, 1, weights, i32(k_block + warps_k), first_n_tile, lane)
             for within in unroll(PARTS):
                 if PARTS * k_block + within < parts:
                     offset = load_shared(np.int32, tables.offsets + 4 * (PARTS * k_block + within))
                     multiply(totals, queue, prescales, cells, within, offset)
             k_block = i32(k_block + warps_k)
-            if ahead:
+            if double_buffers:
                 for n_tile in unroll(n_tiles):
                     queue[n_tile] = queue[n_tiles + n_tile]
             else:
                 fetch_weights(queue, 0, weights, k_block, first_n_tile, lane)
         cuda.syncthreads()
-        finish(
+        reduce_and_write(
             params,
             m_block_at(params, tables.outputs),
             totals,
@@ -180,4 +179,4 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
         )
 
     threads, overlaps = WARP * config.most_warps, gpu.capability >= 90
-    return Kernel(kernel, rows.example, threads, config.most_bytes, config.occupancy, overlaps)
+    return Kernel(kernel, row_map.example, threads, config.most_bytes, config.occupancy, overlaps)

@@ -1,7 +1,7 @@
 """The `mma.sync` kernel for many rows of `x`, on cards from sm_80 that have no `wgmma`.
 
-Each warp streams tiles of its own to registers, a slab ahead, so a block decodes every weight
-once. The warps share the block's rows of `x`, which fill one stage while the other is read.
+Each warp loads weight tiles of its own to registers, one K tile ahead, so a thread block decodes
+every weight once. The warps share the block's rows of `x`, double-buffered in shared memory.
 """
 
 import functools
@@ -12,27 +12,35 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, prescales_of, sums_writer
+from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, accumulator_writer, prescales_of
 from tilequant_kernels.cuda.gemm.addressing import addressing, rasterize
 from tilequant_kernels.cuda.gemm.configs import X_PITCH, LargeMConfig, Variant
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, PackedWeights, TileLayout
+from tilequant_kernels.cuda.storage.layout import (
+    BLOCK_K,
+    TILE_M,
+    TILE_N,
+    WARP,
+    PackedWeights,
+    TileLayout,
+)
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
 from .weight_loads import PARTS, matrix_row, part_multiplier, weight_fetcher
 
-PIECES = BLOCK_K // 8  # the 16-byte copies in a chunk of one row
-# Hides where an address came from, or each offset from it would hold a register through the loop.
-_fresh = op.pinner("r")
+PIECES = BLOCK_K // 8  # the 16-byte copies in one row of a K block
+# Hides from the compiler where an address came from. It would otherwise compute every offset from
+# it before the loop, and keep each in a register.
+_opaque = op.pinner("r")
 
 
 def _x_fetcher(config: LargeMConfig) -> Callable[..., None]:
-    """Addresses come from a table in shared memory: there are no registers to spare for them."""
+    """The rows' addresses come from a table in shared memory, since no registers are spare."""
     rows_at_once = config.warps * WARP // PIECES
     turns = config.block_m // rows_at_once
 
@@ -40,7 +48,7 @@ def _x_fetcher(config: LargeMConfig) -> Callable[..., None]:
     def fetch(stage: int, sources: int, columns: int, k_block: int) -> None:
         first, piece = i32(cuda.threadIdx.x >> 4), i32(cuda.threadIdx.x & PIECES - 1)
         column = i64(i32(k_block * BLOCK_K + 8 * piece))
-        target, entry = _fresh(stage + first * X_PITCH + 16 * piece), _fresh(sources + 8 * first)
+        target, entry = _opaque(stage + first * X_PITCH + 16 * piece), _opaque(sources + 8 * first)
         for turn in unroll(turns):
             source = op.load_shared_long(entry + 8 * turn * rows_at_once) + 2 * column
             op.copy_past_l1_if(
@@ -52,7 +60,7 @@ def _x_fetcher(config: LargeMConfig) -> Callable[..., None]:
 
 
 def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
-    """Loads are only a slab ahead, too little for memory, so each lane asks for one line sooner."""
+    """One K tile ahead is too near to hide global memory, so each lane also prefetches to L2."""
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
 
     @device
@@ -68,14 +76,16 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
 
 def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
-    rows, m_tiles, stage_bytes = (
+    row_map, m_tiles, stage_bytes = (
         addressing(variant.mode, block_m),
         block_m // TILE_M,
         block_m * X_PITCH,
     )
     multiply, weights = part_multiplier(gpu, scheme, variant.field, half2, n_tiles, m_tiles)
-    prepare, write = sums_writer(variant, rows, half2, weights.post_scale, weights.is_prescaled)
-    # ptxas would delay `.nc` loads until just before their use, to save registers.
+    prepare, write = accumulator_writer(
+        variant, row_map, half2, weights.post_scale, weights.is_prescaled
+    )
+    # Not `.nc` loads: to save registers, ptxas would delay those until just before their use.
     fetcher = functools.partial(
         weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate"
     )
@@ -84,11 +94,11 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
     prefetch = _weight_prefetcher(TileLayout.of(scheme), n_tiles)
     no_queue, no_totals = (no_entry,) * (2 * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
     no_lines, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
-    _, m_blocks, m_block_at, source_of, _, _ = rows
+    _, m_blocks, m_block_at, source_of, _, _ = row_map
 
     @device
-    def summed(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
-        lane, k_blocks = cuda.threadIdx.x & 31, i32((m_block.high + BLOCK_K - 1) // BLOCK_K)
+    def mainloop(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
+        lane, k_blocks = cuda.threadIdx.x & 31, i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         queue = registers(no_queue)
         lines = registers(no_lines)
@@ -100,7 +110,8 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
         token_in_line, into_step = matrix_row(lane)
         fetch_first(queue, 1, params.weights, 0, first_n_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
-        if token < block_m:  # a short segment repeats all its rows: copies of one would queue at L2
+        # A short M block is filled by repeating all its rows. Loads of just one would queue at L2.
+        if token < block_m:
             row = source_of(params, m_block, i64(u32(token) % u32(m_block.rows)))
             op.store_shared_long(sources + 8 * token, params.x + 2 * row * params.x_pitch)
         cuda.syncthreads()
@@ -111,13 +122,13 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
             fetch_second(queue, 0, params.weights, i32(k_block), first_n_tile, lane)
             wait_for_x()
             cuda.syncthreads()
-            line = _fresh(
+            line = _opaque(
                 shared + (k_block & 1) * stage_bytes + token_in_line * X_PITCH + into_step
             )
             for at in unroll(m_tiles // 2):
                 lines[at] = line + at * 2 * TILE_M * X_PITCH
             for part in unroll(PARTS):
-                if part == 1:  # the tensor cores have work to hide it
+                if part == 1:  # by now the tensor cores have work that hides these instructions
                     fetch_x(
                         shared + (k_block + 1 & 1) * stage_bytes, sources, params.k, k_block + 1
                     )
@@ -131,13 +142,13 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
 
     def kernel(params: GemmParams) -> None:
         lane, warp = cuda.threadIdx.x & 31, i32(op.warp_uniform(cuda.threadIdx.x >> 5))
-        count, transposed = m_blocks(params), u32(params.n_blocks)
-        if cuda.blockIdx.x >= count * transposed:
+        count, n_blocks = m_blocks(params), u32(params.n_blocks)
+        if cuda.blockIdx.x >= count * n_blocks:
             return
-        number, block = rasterize(u32(cuda.blockIdx.x), count, transposed)
+        number, block = rasterize(u32(cuda.blockIdx.x), count, n_blocks)
         m_block, totals = m_block_at(params, number), registers(no_totals)
-        first_n_tile = m_block.first // TILE_N + (i64(block) * warps + warp) * n_tiles
-        summed(params, m_block, first_n_tile, totals)
+        first_n_tile = m_block.n_start // TILE_N + (i64(block) * warps + warp) * n_tiles
+        mainloop(params, m_block, first_n_tile, totals)
         for n_tile in unroll(n_tiles):
             place = prepare(
                 params, m_block, 2 * (lane & 3), (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
@@ -145,5 +156,5 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
             for m_tile in unroll(m_tiles):
                 write(params, m_block, place, m_tile, totals[n_tile * m_tiles + m_tile])
 
-    # No dependent launch: blocks that start early crowd onto whichever processors are idle.
-    return Kernel(kernel, rows.example, WARP * warps, config.shared_bytes, occupancy)
+    # No dependent launch: blocks that started early would crowd onto the first SMs to fall idle.
+    return Kernel(kernel, row_map.example, WARP * warps, config.shared_bytes, occupancy)

@@ -1,8 +1,9 @@
-"""The `mma.sync` kernel, for up to 16 rows of `x` at a time, from sm_80.
+"""The `mma.sync` kernel for up to 16 rows of `x` at a time, from sm_80.
 
-Each weight is used once, so the aim is to keep memory busy. Weights are the 16-row A operand,
-and go from memory straight to registers; `x` goes through a ring that is private to each warp.
-A block owns a few tiles, and its warps take turns along K.
+Each weight is used once, so the aim is to keep memory busy. Weights go from global memory straight
+to registers, in `queue`. A thread block owns a few weight tiles, and its warps split K, taking
+alternate K blocks. So no two warps need the same part of `x`, and each has stages of its own in
+shared memory, with no barrier in the mainloop.
 """
 
 from collections.abc import Callable
@@ -14,10 +15,9 @@ from numba import cuda
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
-    TILE_M,
+    accumulator_writer,
     prescales_of,
-    sums_writer,
-    warps_finisher,
+    warp_reducer,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
 from tilequant_kernels.cuda.gemm.configs import X_PITCH, SmallMConfig, Variant
@@ -33,7 +33,7 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_N, WARP, TileLayout
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_M, TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
@@ -44,19 +44,21 @@ from .weight_loads import weight_fetcher
 
 
 def _x_fetcher(block_m: int) -> Callable[..., None]:
-    """Make `fetch(stage, params, sources, room, k_block, lane)`. A lane copies from every
-    other row."""
+    """Make `fetch(stage, params, sources, rows_left, k_block, lane)`, which starts the copies.
+
+    Half a warp copies one row, so a lane has 16 bytes of every other row.
+    """
 
     @device
     def fetch(
-        stage: int, params: GemmParams, sources: Any, room: int, k_block: int, lane: int
+        stage: int, params: GemmParams, sources: Any, rows_left: int, k_block: int, lane: int
     ) -> None:
         column = (lane & 15) * 8
         exists = i32(params.k - column - k_block * BLOCK_K) > 0
         for pair in unroll(block_m // 2):
             target = stage + ((lane >> 4) + 2 * pair) * X_PITCH + 2 * column
             copy_async_if(
-                target, sources[pair] + 2 * BLOCK_K * i64(k_block), exists, room > 2 * pair
+                target, sources[pair] + 2 * BLOCK_K * i64(k_block), exists, rows_left > 2 * pair
             )
         commit_copies()
 
@@ -64,18 +66,18 @@ def _x_fetcher(block_m: int) -> Callable[..., None]:
 
 
 def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallMConfig) -> Kernel:
-    half2, (block_m, n_tiles, warps, depth, occupancy, _) = half2_of(variant.dtype), config
+    half2, (block_m, n_tiles, warps, stages, occupancy, _) = half2_of(variant.dtype), config
     multiply, post_scale, is_prescaled = small_m_mainloop(gpu, scheme, variant.field, half2, config)
-    rows = (
+    row_map = (
         warp_sorted(block_m) if variant.mode == "warp sorted" else addressing(variant.mode, block_m)
     )
     m_tiles, stage_bytes = block_m // TILE_M, block_m * X_PITCH
-    example, m_blocks, m_block_at, source_of, _, _ = rows
-    writer = sums_writer(variant, rows, half2, post_scale, is_prescaled)
+    example, m_blocks, m_block_at, source_of, _, _ = row_map
+    writer = accumulator_writer(variant, row_map, half2, post_scale, is_prescaled)
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
-    fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(depth - 1), copies_waiter(0)
-    no_queue, no_totals = (no_entry,) * (depth * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
-    finish, pdl_wait = warps_finisher(writer, n_tiles, m_tiles), pdl_waiter(gpu)
+    fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(stages - 1), copies_waiter(0)
+    no_queue, no_totals = (no_entry,) * (stages * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
+    reduce_and_write, pdl_wait = warp_reducer(writer, n_tiles, m_tiles), pdl_waiter(gpu)
     no_prescales = (NO_SUMS[:2],) * n_tiles
     is_grouped, no_sources = variant.mode != "dense", (0,) * (block_m // 2)
 
@@ -85,58 +87,63 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         number, block = u32(0), u32(cuda.blockIdx.x)
         if block >= params.n_blocks:  # a division would delay the first load
             number, block = divmod(block, u32(params.n_blocks))
-        if is_grouped:
+        if is_grouped:  # the previous kernel may be writing the routes
             pdl_wait()
             if number >= m_blocks(params):
                 return
         m_block = m_block_at(params, number)
         if is_grouped and not m_block.rows:
             return
-        first_n_tile = m_block.first // TILE_N + i64(block) * n_tiles
+        first_n_tile = m_block.n_start // TILE_N + i64(block) * n_tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         first_stage, k_blocks = (
-            shared + warp * depth * stage_bytes,
-            i32((m_block.high + BLOCK_K - 1) // BLOCK_K),
+            shared + warp * stages * stage_bytes,
+            i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K),
         )
 
         queue, totals, sources = registers(no_queue), registers(no_totals), registers(no_sources)
-        for slot in unroll(depth):
+        for slot in unroll(stages):
             fetch_weights(queue, slot, weights, warp + slot * warps, first_n_tile, lane)
         prescales = registers(no_prescales)
         for n_tile in unroll(n_tiles):
             prescales[n_tile] = prescales_of(
                 params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
             )
-        # The finish reads the rows' factors, and must not wait for memory.
+        # The epilogue reads these rows' factors. Fetch them now, so that it need not wait.
         prefetch_to_l1_if(weights.factors + 8 * TILE_N * (first_n_tile + lane), lane < n_tiles)
-        room = i32(m_block.rows - (lane >> 4))
+        rows_left = i32(m_block.rows - (lane >> 4))
         for pair in unroll(block_m // 2):
             token = (lane >> 4) + 2 * pair
             row = source_of(params, m_block, min(token, m_block.rows - 1) if is_grouped else token)
             sources[pair] = params.x + 2 * row * params.x_pitch + 16 * (lane & 15)
-        if not is_grouped:  # the kernel before may still be writing `x`, but never the weights
+        if not is_grouped:  # only now: the previous kernel may be writing `x`, but never weights
             pdl_wait()
-        for slot in unroll(depth):
+        for slot in unroll(stages):
             fetch_x(
-                first_stage + slot * stage_bytes, params, sources, room, warp + slot * warps, lane
+                first_stage + slot * stage_bytes,
+                params,
+                sources,
+                rows_left,
+                warp + slot * warps,
+                lane,
             )
 
         k_block = warp
         while k_block < k_blocks:
-            for slot in unroll(depth):
+            for slot in unroll(stages):
                 stage = first_stage + slot * stage_bytes
                 wait_for_x()
                 multiply(totals, queue, slot, stage, lane, prescales)
-                later = i32(k_block + depth * warps)
+                later = i32(k_block + stages * warps)
                 fetch_weights(queue, slot, weights, later, first_n_tile, lane)
                 cuda.syncwarp()
-                fetch_x(stage, params, sources, room, later, lane)
+                fetch_x(stage, params, sources, rows_left, later, lane)
                 k_block = i32(k_block + warps)
                 if k_block >= k_blocks:
                     break
         drain_x()
         cuda.syncthreads()
-        finish(params, m_block, totals, first_n_tile, shared, warp, warps)
+        reduce_and_write(params, m_block, totals, first_n_tile, shared, warp, warps)
 
     return Kernel(
         kernel, example, WARP * warps, config.shared_bytes, occupancy, gpu.capability >= 90

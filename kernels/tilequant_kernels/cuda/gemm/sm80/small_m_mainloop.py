@@ -1,4 +1,7 @@
-"""How a warp of the few-rows kernel adds a chunk to its totals: where the scales go."""
+"""The body of the small-M kernel's mainloop: how a warp adds one K block to its totals.
+
+The two forms differ in where the group scales go. The planner picks the cheaper.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,12 +10,12 @@ import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, Floats
+from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, Floats
 from tilequant_kernels.cuda.gemm.configs import X_PITCH, SmallMConfig
 from tilequant_kernels.cuda.gemm.dequant.fragments import lifted_decoder
 from tilequant_kernels.cuda.intrinsics.instructions import Half2, load_matrices
 from tilequant_kernels.cuda.intrinsics.portable import device, fma, ops_for, registers
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, MMA_K, TILE_K
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, MMA_K, TILE_K, TILE_M
 from tilequant_kernels.cuda.storage.readers import packed_scale_readers
 from tilequant_kernels.jit.casts import u32
 from tilequant_kernels.jit.unroll import unroll
@@ -25,9 +28,9 @@ STEPS = BLOCK_K // MMA_K
 
 
 class Mainloop(NamedTuple):
-    """`multiply(totals, queue, slot, stage of x, lane, each n_tile's prescales)`.
+    """`multiply(totals, queue, slot in it, stage of x, lane, each tile's prescales)`.
 
-    The totals are `post_scale` times too small, and carry their normalisers if `is_prescaled`.
+    The true sums are the totals times `post_scale`, and over their prescales if `is_prescaled`.
     """
 
     multiply: Callable[..., None]
@@ -38,14 +41,15 @@ class Mainloop(NamedTuple):
 def small_m_mainloop(
     gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
-    make = _scaling_fragments if config.scales_fragments else _scaling_sums
+    make = _scaling_weights if config.scales_weights else _scaling_sums
     return make(gpu, scheme, field, half2, config)
 
 
-def _scaling_fragments(
+def _scaling_weights(
     gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
-    assert (config.block_m, config.depth) == (2 * TILE_M, 1)
+    """Scale each fragment, as the kernels for many rows do."""
+    assert (config.block_m, config.stages) == (2 * TILE_M, 1)
     multiply_part, weights = part_multiplier(gpu, scheme, field, half2, config.n_tiles, 2)
 
     @device
@@ -61,6 +65,7 @@ def _scaling_fragments(
 def _scaling_sums(
     gpu: Device, scheme: Scheme, field: Field, half2: Half2, config: SmallMConfig
 ) -> Mainloop:
+    """Sum each group's bare levels on the tensor cores, and scale those sums in float32."""
     decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
     scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu))
     n_tiles, m_tiles, mma = config.n_tiles, config.block_m // TILE_M, half2.mma
@@ -98,7 +103,9 @@ def _scaling_sums(
                 fragment = decode(strand, step % (TILE_K // MMA_K))
                 for m_tile in unroll(m_tiles):
                     sums[m_tile] = mma(fragment, x[m_tile * STEPS + step], sums[m_tile])
-                    if is_affine:  # the same for every tile, so the compiler does it once
+                    if (
+                        is_affine
+                    ):  # sums of `x`, for the shift; the compiler shares them among tiles
                         x_sums[m_tile] = mma(ones, x[m_tile * STEPS + step], x_sums[m_tile])
             upper, lower = (
                 (packed_scales, part * group_size, 0),

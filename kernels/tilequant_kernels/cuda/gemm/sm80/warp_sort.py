@@ -1,7 +1,8 @@
-"""Addressing for up to 32 routes, which one warp sorts with a vote. It spares a whole launch.
+"""The small-M kernel's `Addressing` for up to 32 routes. It saves the launch of a sorting kernel.
 
-Segment `r` belongs to route `r`. It has rows only if that route begins a group of `block_m`
-routes to one expert. Its `position` is a mask of the routes from there on that share the expert.
+Each lane reads one route, and `match.any` gives it the mask of all lanes with the same expert.
+There is an M block for each route. It has rows only if that route is the first of a run of
+`block_m` to its expert, and its `position` is the mask of that expert's routes from there on.
 """
 
 from numba import cuda
@@ -26,16 +27,17 @@ _count_bits = ptx("popc.b32 $0, $1;", "r", "r", pure=True)
 
 @device
 def _route_of(m_block: MBlock, token: int) -> int:
+    """The index of the `token`-th set bit of the mask."""
     mask = u32(m_block.position)
     for _ in range(token):
-        mask = u32(mask & mask - 1)
+        mask = u32(mask & mask - 1)  # clears the lowest set bit
     return i64(_count_bits(~mask & mask - 1))
 
 
 def warp_sorted(block_m: int) -> Addressing:
     @device
     def m_block(params: GemmParams, number: int) -> MBlock:
-        routes, lane, expert = params.rows, cuda.threadIdx.x & 31, INVALID - 1
+        routes, lane, expert = params.row_info, cuda.threadIdx.x & 31, INVALID - 1
         if lane < params.m:
             token, slot = divmod(u32(lane), u32(routes.slots))
             offset = i64(token) * routes.table.stride + i64(slot) * routes.slot_stride
@@ -51,7 +53,7 @@ def warp_sorted(block_m: int) -> Addressing:
 
     @device
     def source(params: GemmParams, m_block: MBlock, token: int) -> int:
-        return i64(u32(_route_of(m_block, token)) // u32(params.rows.sharing))
+        return i64(u32(_route_of(m_block, token)) // u32(params.row_info.routes_per_x_row))
 
     @device
     def target(params: GemmParams, m_block: MBlock, token: int) -> int:

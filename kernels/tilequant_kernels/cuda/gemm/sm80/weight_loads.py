@@ -1,4 +1,4 @@
-"""What the `mma.sync` kernels share: weights that go from memory straight to registers."""
+"""What the `mma.sync` kernels share: weights that go from global memory straight to registers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.target import Device
 
-PARTS = BLOCK_K // STRAND  # 32 columns never straddle a filter's taps
+PARTS = BLOCK_K // STRAND  # a part is 32 columns, which never straddle two taps of a filter
 
 
 def weight_fetcher(
@@ -34,8 +34,9 @@ def weight_fetcher(
 ) -> tuple[Callable[..., None], tuple]:
     """Make `fetch(queue, slot, weights, k_block, n_tile, lane)`, and a blank entry for the queue.
 
-    An entry is a tile's two strands and its header, which comes with the first. Only the strands
-    of `k_tiles` are replaced.
+    The queue is an array of registers with `n_tiles` entries in each slot. An entry holds one K
+    block: a strand for each of its two tiles, and its packed scales. Only the tiles that `k_tiles`
+    lists are loaded, and the scales come with the first.
     """
     load_strand = words_loader(space, layout.strand.words, WARP)
     load_scales = words_loader(space, layout.scale_words, ROW_PAIRS)
@@ -46,19 +47,24 @@ def weight_fetcher(
     def fetch(
         queue: Any, slot: int, weights: PackedWeights, k_block: int, first: int, lane: int
     ) -> None:
-        left, passed = i32(weights.k_tiles - 2 * k_block), u32(k_block * weights.n_tiles)
-        codes = weights.codes + i64(u32(2 * passed + first)) * code_bytes
-        scales = weights.scales + i64(u32(passed + first)) * scale_bytes
-        # A last chunk of one slab reads it twice, arescalet zeros from `x`.
-        second = codes + i64(u32(weights.n_tiles if left > 1 else 0)) * code_bytes
+        tiles_left, tiles_before = (
+            i32(weights.k_tiles - 2 * k_block),
+            u32(k_block * weights.n_tiles),
+        )
+        codes = weights.codes + i64(u32(2 * tiles_before + first)) * code_bytes
+        scales = weights.scales + i64(u32(tiles_before + first)) * scale_bytes
+        # If the last K block has only one tile, read that twice. The copy meets zeros in `x`.
+        second = codes + i64(u32(weights.n_tiles if tiles_left > 1 else 0)) * code_bytes
         for n_tile in unroll(n_tiles):
             near, far, packed_scales = queue[slot * n_tiles + n_tile]
             if has_first:
-                near = load_strand(codes + n_tile * code_bytes, lane, left > 0)
+                near = load_strand(codes + n_tile * code_bytes, lane, tiles_left > 0)
             if has_second:
-                far = load_strand(second + n_tile * code_bytes, lane, left > 0)
+                far = load_strand(second + n_tile * code_bytes, lane, tiles_left > 0)
             if has_first:
-                packed_scales = load_scales(scales + n_tile * scale_bytes, lane >> 2, left > 0)
+                packed_scales = load_scales(
+                    scales + n_tile * scale_bytes, lane >> 2, tiles_left > 0
+                )
             queue[slot * n_tiles + n_tile] = near, far, packed_scales
 
     strand, packed_scales = (
@@ -69,14 +75,14 @@ def weight_fetcher(
 
 @device
 def matrix_row(lane: int) -> tuple[int, int]:
-    """Which of 16 tokens a lane points ldmatrix at, and the bytes into a step."""
+    """For ldmatrix.x4 over 16 tokens by 16 columns: this lane's token, and its byte offset."""
     return lane & 7 | lane >> 1 & 8, 2 * (lane & 8)
 
 
 def part_multiplier(
     gpu: Device, scheme: Scheme, field: Field, half2: Half2, n_tiles: int, m_tiles: int
 ) -> tuple[Callable[..., None], ScaledWeights]:
-    """Make `multiply`, for one part of the queue's first chunk.
+    """Make `multiply`, which adds one part of the queue's first K block to the totals.
 
     `lines` has, for each 16 tokens, the address in shared memory of this lane's `matrix_row`.
     """

@@ -1,4 +1,4 @@
-"""How a team of the wgmma kernel turns a job's stages into sums."""
+"""The wgmma kernel's consumers: how a warpgroup turns the stages of one work tile into sums."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from tilequant_kernels.codec.decoders.forms import Fragment
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, TILE_M, Floats, prescales_of
+from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, Floats, prescales_of
 from tilequant_kernels.cuda.gemm.configs import StageLayout, Variant, WgmmaConfig
 from tilequant_kernels.cuda.gemm.dequant.to_8bit import ByteWeights, byte_weights
 from tilequant_kernels.cuda.gemm.dequant.to_half import scaled_weights, transposed_weights
@@ -20,6 +20,7 @@ from tilequant_kernels.cuda.storage.layout import (
     MMA_K,
     ROW_PAIRS,
     TILE_K,
+    TILE_M,
     TILE_N,
     WARP,
     TileLayout,
@@ -30,16 +31,16 @@ from tilequant_kernels.layout.target import Device
 
 from .producer import PipelineState, pipeline_walker
 
-SWIZZLED = 1 << 62 | 64 << 32  # describes rows of 128 swizzled bytes, less the address
-FIRST_TURN = 2  # of the block's numbered barriers; the second team's follows
-PASS_ROWS = 128  # of one 8-bit wgmma, whose sums wait in registers beside the totals
+SWIZZLED = 1 << 62 | 64 << 32  # a matrix descriptor for the 128-byte swizzle, with no address
+FIRST_TURN = 2  # the named barrier at which warpgroup 0 awaits its turn. Warpgroup 1 has the next.
+PASS_ROWS = 128  # of `x` in one 8-bit wgmma: its sums and the totals must both fit in registers
 
 
 class Consumer(NamedTuple):
-    """Its sums are `post_scale` times too small, and carry their normalisers if `is_prescaled`.
+    """The true sums are its own times `post_scale`, and over their prescales if `is_prescaled`.
 
-    normalisers(job, output)                         once for each job
-    consume(ring, chunks, normalisers, warp, lane)   gives the next place in the ring, and the sums
+    prescales(params, output)                        once for each work tile
+    consume(state, k_blocks, prescales, warp, lane)  gives the next pipeline state, and the sums
     """
 
     prescales: Callable[..., Any]
@@ -57,24 +58,24 @@ def consumer(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig)
         return Consumer(
             device(lambda params, output: 0), consume, narrow.post_scale, is_prescaled=False
         )
-    weights_of, feeder_of = (
-        (transposed_weights, _transposed_feeder)
+    weights_of, source_of = (
+        (transposed_weights, _transposed_source)
         if variant.transposed
-        else (scaled_weights, _feeder)
+        else (scaled_weights, _direct_source)
     )
     fragment, post_scale, is_prescaled = weights_of(gpu, scheme, variant.field, half2)
-    feeder = feeder_of(layout, stage, fragment)
+    source = source_of(layout, stage, fragment)
     return Consumer(
-        feeder.prescales, _half_consumer(stage, feeder, half2, config), post_scale, is_prescaled
+        source.prescales, _half_consumer(stage, source, half2, config), post_scale, is_prescaled
     )
 
 
-class _Feeder(NamedTuple):
+class _FragmentSource(NamedTuple):
     """How a warp turns a stage into wgmma's A operands.
 
-    normalisers(job, output)                    once for each job
-    load(stage, warp, lane)                     once for each stage
-    fragment(loaded, step, normalisers)
+    prescales(params, output)          once for each work tile
+    load(stage, warp, lane)            once for each stage
+    fragment(loaded, step, prescales)  once for each wgmma
     """
 
     prescales: Callable[..., Any]
@@ -83,7 +84,7 @@ class _Feeder(NamedTuple):
 
 
 def _strand_loader(layout: TileLayout, stage: StageLayout) -> Callable[..., tuple]:
-    """Each warp takes one tile, and reads its own strands and its header."""
+    """Each warp has 16 weight rows, and reads their strands and packed scales into registers."""
     load_strand = op.words_loader("shared", layout.strand.words, WARP)
     load_scales = op.words_loader("shared", layout.scale_words, ROW_PAIRS)
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
@@ -104,18 +105,22 @@ def _strand_loader(layout: TileLayout, stage: StageLayout) -> Callable[..., tupl
     return load
 
 
-def _feeder(layout: TileLayout, stage: StageLayout, fragment_of: Callable) -> _Feeder:
+def _direct_source(
+    layout: TileLayout, stage: StageLayout, fragment_of: Callable
+) -> _FragmentSource:
     @device
     def fragment(loaded: tuple, step: int, prescales: Floats) -> Fragment:
         first, second, packed_scales = loaded
         strand = registers(first if step < TILE_K // MMA_K else second)
         return fragment_of(strand, registers(packed_scales), step, prescales)
 
-    return _Feeder(prescales_of, _strand_loader(layout, stage), fragment)
+    return _FragmentSource(prescales_of, _strand_loader(layout, stage), fragment)
 
 
-def _transposed_feeder(layout: TileLayout, stage: StageLayout, fragment_of: Callable) -> _Feeder:
-    """Each warp takes 16 columns, and each step is one tile."""
+def _transposed_source(
+    layout: TileLayout, stage: StageLayout, fragment_of: Callable
+) -> _FragmentSource:
+    """Each warp has 16 stored columns, and each step sums over one tile's 16 stored rows."""
     code_bytes = layout.code_bytes
     scale_bytes = layout.scale_bytes
     from_bits = BASIC_OPS.from_bits
@@ -133,31 +138,33 @@ def _transposed_feeder(layout: TileLayout, stage: StageLayout, fragment_of: Call
         return fragment_of(n_tile, MMA_K * (warp & 7), lane, prescale)
 
     prescale = device(lambda params, output: from_bits(params.prescale))
-    return _Feeder(prescale, device(lambda stage, warp, lane: (stage, warp, lane)), fragment)
+    return _FragmentSource(
+        prescale, device(lambda stage, warp, lane: (stage, warp, lane)), fragment
+    )
 
 
 @device
 def _descriptor(stage: int, offset: int) -> int:
-    """Tells wgmma where `x` is, in units of 16 bytes. Shifted apart, the offset is a constant."""
+    """Where `x` is, in units of 16 bytes. Shifting the two apart keeps the offset a constant."""
     return SWIZZLED | u32((stage >> 4) + (offset >> 4))
 
 
 def _half_consumer(
-    stage: StageLayout, feeder: _Feeder, half2: Half2, config: WgmmaConfig
+    stage: StageLayout, source: _FragmentSource, half2: Half2, config: WgmmaConfig
 ) -> Callable[..., Any]:
-    """Scales are in the fragments, so the sums stay with the tensor cores until the job ends."""
+    """Scales are in the fragments, so the sums stay with the tensor cores until the tile ends."""
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage.nbytes)
     (_, load, fragment_of), x_bytes, wgmmas_in_flight = (
-        feeder,
+        source,
         stage.x_bytes,
         config.wgmmas_in_flight,
     )
     multiply = op.wgmma(half2, config.block_m)
-    keep_going = op.wgmma_waiter(wgmmas_in_flight)
+    commit_and_wait = op.wgmma_waiter(wgmmas_in_flight)
     drain = op.wgmma_waiter(0)
     pin_fragment, pin_sums = op.pinner("rrrr"), op.pinner("f" * (config.block_m // 2))
     no_sums = NO_SUMS * (config.block_m // TILE_M)
-    steps, parts = config.depth // MMA_K, BLOCK_K // config.depth
+    steps, parts = config.stage_k // MMA_K, BLOCK_K // config.stage_k
 
     @device
     def consume(
@@ -169,14 +176,14 @@ def _half_consumer(
                 stage = stage_of(state)
                 op.barrier_wait(full(state), state.phase)
                 loaded = load(stage, warp, lane)
-                # Each step is a group of its own: longer groups ran up to 2.2 times slower.
+                # Each wgmma is committed alone: longer commit groups ran up to 2.2 times slower.
                 for step in unroll(steps):
                     fragment = pin_fragment(fragment_of(loaded, part * steps + step, prescales))
                     box, column = step * MMA_K // TILE_K, step * MMA_K % TILE_K
                     x = _descriptor(stage, box * x_bytes + 2 * column)
                     op.wgmma_fence()
                     sums = multiply(sums, fragment, x)
-                    keep_going()
+                    commit_and_wait()
                     if step == wgmmas_in_flight - 1:  # nothing reads the previous stage any more
                         op.barrier_arrive_if(previous, k_block > 0 or part > 0)
                 previous, state = empty(state), advanced(state)
@@ -189,13 +196,17 @@ def _half_consumer(
 
 @device
 def begin_turns(warp: int) -> None:
-    """Once for all of a block's jobs. Between two of them, a turn could be given twice over."""
+    """Give warpgroup 0 the first turn, once for the whole kernel.
+
+    Done for each work tile, a warpgroup that was ahead could arrive at a barrier twice.
+    """
     if warp >> 2:
         op.give_turn(FIRST_TURN)
 
 
 @device
 def end_turns(warp: int) -> None:
+    """Take the last turn that warpgroup 1 gave, so that no arrival is left pending."""
     if not warp >> 2:
         op.take_turn(FIRST_TURN)
 
@@ -203,10 +214,11 @@ def end_turns(warp: int) -> None:
 def _byte_consumer(
     stage: StageLayout, load: Callable[..., tuple], weights: ByteWeights, config: WgmmaConfig
 ) -> Callable[..., Any]:
-    """Each chunk's sums are scaled into float32 totals, while the other team has the cores.
+    """The 8-bit mainloop, as a ping-pong: one warpgroup multiplies while the other scales.
 
-    The teams take strict turns: left alone, they fall into step and scale at the same time.
-    FP8 sums must leave the cores that often anyway, since those keep only some 14 bits.
+    Each K block's sums are scaled into float32 totals. FP8 sums must leave the tensor cores that
+    often anyway, since those keep only some 14 bits. Barriers enforce the turns: left alone, the
+    warpgroups fall into step, and the tensor cores idle while both scale.
     """
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage.nbytes)
     block_m, (prepare, rows_of, _, name) = min(config.block_m, PASS_ROWS), weights

@@ -1,12 +1,13 @@
-"""The `wgmma` kernel, for many rows of `x` on Hopper.
+"""The `wgmma` kernel, for many rows of `x` on Hopper. It is warp-specialised and persistent.
 
-One thread keeps the copy engine filling a ring of stages, each with `x`, codes and
-headers. Teams of four warps decode weights into registers, where they are wgmma's A operand.
-Blocks stay resident and take jobs in turn. When jobs are too few to fill the card, the blocks of
-a cluster split one job along K, and send their sums to each other's shared memory.
+One producer thread (`producer.py`) has the TMA fill a pipeline of stages in shared memory, each
+with `x`, codes and scales. Consumer warpgroups (`consumer.py`) decode the weights into registers,
+where they are wgmma's A operand. Thread blocks take work tiles in turn. When there are too few
+tiles to fill the card, the blocks of a cluster split one along K, and add up their sums through
+distributed shared memory.
 
-Nothing here may divide floats or 64-bit integers, as `range` with a variable step does. Those are
-calls, and a call anywhere makes ptxas run the wgmmas one at a time.
+Nothing here may divide floats or 64-bit integers, as `range` with a variable step does. Those
+divisions are calls, and a call anywhere makes ptxas run the wgmmas one at a time.
 """
 
 from collections.abc import Callable
@@ -18,11 +19,10 @@ from numba import cuda
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
-    TILE_M,
     Floats,
+    accumulator_writer,
     added,
-    sums_writer,
-    token_scaler,
+    x_scale_applier,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
 from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, StageLayout, Variant, WgmmaConfig
@@ -30,7 +30,7 @@ from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import TILE_N, WARP, TileLayout
+from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
@@ -41,11 +41,13 @@ from .producer import PipelineState, pipeline_walker, producer, tile_scheduler
 WARPGROUP = 4 * WARP
 
 
-def _finisher(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., None]:
-    """Make `finish(params, m_block, place, sums, inbox)` for one lane.
+def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., None]:
+    """Make `reduce_and_write(params, m_block, place, sums, mailbox)` for one lane.
 
-    The blocks that split a job take turns to own its octets, and send the others to their owners.
-    `inbox` is the address of the lane's first slot, and of the barrier that counts what arrives.
+    With split-K, M tile `i` is owned by block `i % split_k` of the cluster. Every block sends each
+    of its M tiles to the owner, which adds them in a fixed order and runs the epilogue. `mailbox`
+    has the address of the lane's first slot, in the idle stages, and of the mbarrier that counts
+    arrivals.
     """
     m_tiles, slot_bytes = config.block_m // TILE_M, 16 * WARPGROUP * config.warpgroups
 
@@ -55,7 +57,7 @@ def _finisher(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., 
 
     @device
     def exchange(sums: Any, rank: int, split_k: int, slots: int, barrier: int) -> None:
-        op.sync_cluster()  # every ring is free now, since this was each block's only job
+        op.sync_cluster()  # every block's stages are free now: a cluster has only one work tile
         owner, owned = i32(0), i32(0)
         for m_tile in unroll(m_tiles):
             slot = slots + (m_tile - owner + rank) * slot_bytes
@@ -67,15 +69,15 @@ def _finisher(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., 
         op.wait_for_neighbours(barrier)
 
     @device
-    def finish(
-        params: GemmParams, m_block: MBlock, place: Any, sums: Any, inbox: tuple[int, int]
+    def reduce_and_write(
+        params: GemmParams, m_block: MBlock, place: Any, sums: Any, mailbox: tuple[int, int]
     ) -> None:
         split_k = i32(params.split_k)
         if split_k == 1:
             for m_tile in unroll(m_tiles):
                 write(params, m_block, place, m_tile, four(sums, m_tile))
             return
-        (slot, barrier), mine = inbox, i32(cuda.blockIdx.y)
+        (slot, barrier), mine = mailbox, i32(cuda.blockIdx.y)
         exchange(sums, mine, split_k, slot, barrier)
         while mine < m_tiles:
             total: Floats = NO_SUMS
@@ -85,18 +87,21 @@ def _finisher(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., 
             write(params, m_block, place, mine, total)
             mine, slot = i32(mine + split_k), u32(slot + split_k * slot_bytes)
 
-    return finish
+    return reduce_and_write
 
 
 def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
-    layout, rows = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
+    layout, row_map = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
     prescales_for, consume, post_scale, is_prescaled = consumer(gpu, scheme, variant, config)
-    prepare, write = sums_writer(
-        variant, rows, op.half2_of(variant.dtype), post_scale, is_prescaled
+    prepare, write = accumulator_writer(
+        variant, row_map, op.half2_of(variant.dtype), post_scale, is_prescaled
     )
-    finish, scale_tokens = _finisher(write, config), token_scaler(config.block_m // TILE_M)
-    produce = producer(layout, rows, config, variant.transposed)
-    (count, locate), is_8bit = tile_scheduler(rows, config), bool(config.x_type)
+    reduce_and_write, apply_x_scales = (
+        _split_k_reducer(write, config),
+        x_scale_applier(config.block_m // TILE_M),
+    )
+    produce = producer(layout, row_map, config, variant.transposed)
+    (count, locate), is_8bit = tile_scheduler(row_map, config), bool(config.x_type)
     give_registers, take_registers = op.register_setter("dec", 40), op.register_setter("inc", 232)
     stage, borrows = StageLayout.of(layout, config), config.borrows_registers
     stages, consumers, is_grouped = (
@@ -110,12 +115,10 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
         thread = cuda.threadIdx.x
         lane, warp = thread & 31, i32(op.warp_uniform(thread >> 5))
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        state = PipelineState(
-            u32(shared + 1023 & -1024), u32(0), u32(0)
-        )  # swizzling repeats every 1024
+        state = PipelineState(u32(shared + 1023 & -1024), u32(0), u32(0))  # aligned for the swizzle
         after_stages = PipelineState(state.base, u32(stages), u32(0))
-        inbox = state.base + 16 * thread, full(after_stages)
-        slot = lane * warps + warp  # a warp's lanes would set up barriers one after another
+        mailbox = state.base + 16 * thread, full(after_stages)
+        slot = lane * warps + warp  # one barrier pair to a warp, where lanes would run in turn
         if slot <= stages:
             op.barrier_init(full(PipelineState(state.base, u32(slot), u32(0))), 1)
             op.barrier_init(empty(PipelineState(state.base, u32(slot), u32(0))), consumers)
@@ -124,7 +127,7 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             op.prefetch_tensor_map(op.tensor_map())
         cuda.syncthreads()
         op.let_next_kernel_start()
-        if is_grouped:
+        if is_grouped:  # the previous kernel writes the M blocks
             op.wait_for_previous_kernel()
 
         if warp >= consumers // WARP:
@@ -135,7 +138,7 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             return
         if borrows:
             take_registers()
-        # What lane zero has is known to be uniform, which loops around a wgmma must be.
+        # ptxas must know that the bounds of every loop around a wgmma are uniform.
         number, work_tiles = u32(cuda.blockIdx.x), op.warp_uniform(count(params))
         if is_8bit:
             begin_turns(warp)
@@ -145,18 +148,18 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             output = first_output + warp * TILE_N + 2 * (lane >> 2)
             split_k, prescales = u32(params.split_k), prescales_for(params, output)
             k_blocks = op.warp_uniform(u32(limit - first + split_k - 1) // split_k)
-            if params.bias:
+            if params.bias:  # the previous kernel may be writing it
                 op.wait_for_previous_kernel()
             place = prepare(params, m_block, 2 * (lane & 3), output)  # while `x` is on its way
             state, sums = consume(state, k_blocks, prescales, warp, lane)
-            op.wait_for_previous_kernel()
+            op.wait_for_previous_kernel()  # it may be reading `out`
             totals = registers(sums)
             if is_8bit:
-                scale_tokens(params, m_block.position + 2 * (lane & 3), totals)
-            finish(params, m_block, place, totals, inbox)
+                apply_x_scales(params, m_block.position + 2 * (lane & 3), totals)
+            reduce_and_write(params, m_block, place, totals, mailbox)
         if is_8bit:
             end_turns(warp)
 
     return Kernel(
-        kernel, rows.example, config.threads, config.shared_bytes(layout), config.occupancy, True
+        kernel, row_map.example, config.threads, config.shared_bytes(layout), config.occupancy, True
     )

@@ -1,4 +1,4 @@
-"""The wgmma kernel's jobs, its ring of stages in shared memory, and the thread that fills it."""
+"""The wgmma kernel's producer: its tile scheduler, its pipeline of stages, and the TMA copies."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,74 +16,81 @@ from tilequant_kernels.jit.unroll import unroll
 
 
 class PipelineState(NamedTuple):
-    """A place in the ring. Barriers flip `phase` each time round."""
+    """A stage of the circular pipeline that starts at `base`.
+
+    `phase` flips each time round, as the phases of the stage's mbarriers do.
+    """
 
     base: int
-    slot: int
+    stage: int
     phase: int
 
 
 def pipeline_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], ...]:
-    """Make `stage(state)`, its barriers `full(state)` and `empty(state)`, and `advanced(state)`."""
+    """Make `stage(state)`, its mbarriers `full(state)` and `empty(state)`, and `advanced(state)`.
+
+    The producer waits for a stage to be empty, and the consumers wait for it to be full.
+    """
     barriers = stages * stage_bytes
 
     @device
     def advanced(state: PipelineState) -> PipelineState:
-        is_last = state.slot == stages - 1
+        is_last = state.stage == stages - 1
         return PipelineState(
-            state.base, u32(0 if is_last else state.slot + 1), u32(state.phase ^ is_last)
+            state.base, u32(0 if is_last else state.stage + 1), u32(state.phase ^ is_last)
         )
 
     return (
-        device(lambda state: u32(state.base + state.slot * stage_bytes)),
-        device(lambda state: u32(state.base + barriers + 16 * state.slot)),
-        device(lambda state: u32(state.base + barriers + 16 * state.slot + 8)),
+        device(lambda state: u32(state.base + state.stage * stage_bytes)),
+        device(lambda state: u32(state.base + barriers + 16 * state.stage)),
+        device(lambda state: u32(state.base + barriers + 16 * state.stage + 8)),
         advanced,
     )
 
 
 def tile_scheduler(
-    rows: Addressing, config: WgmmaConfig
+    row_map: Addressing, config: WgmmaConfig
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `count(params)`, and `locate(params, number)`: (segment, output, chunk, chunk limit).
+    """Make `count(params)`, and `locate(params, number)`: a work tile's M block, first output,
+    first K block and limit of K blocks.
 
-    A cluster's blocks lie along the grid's y, and take a job's chunks in turn. That needs no
-    division, which would delay the first copy.
+    A cluster's blocks lie along the grid's y, and take alternate K blocks. Contiguous shares would
+    need a division, which would delay the first copy.
     """
-    m_blocks, m_block_at, outputs = rows.m_blocks, rows.m_block, config.block_n
+    m_blocks, m_block_at, outputs = row_map.m_blocks, row_map.m_block, config.block_n
 
     @device
     def locate(params: GemmParams, number: int) -> tuple[MBlock, int, int, int]:
         row, column = rasterize(u32(number), m_blocks(params), u32(params.n_blocks))
         m_block = m_block_at(params, row)
-        first = u32(m_block.low // BLOCK_K + cuda.blockIdx.y)
-        output = (m_block.first & -TILE_N) + i64(column) * outputs
-        return m_block, output, first, u32((m_block.high + BLOCK_K - 1) // BLOCK_K)
+        first = u32(m_block.k_start // BLOCK_K + cuda.blockIdx.y)
+        output = (m_block.n_start & -TILE_N) + i64(column) * outputs
+        return m_block, output, first, u32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
 
     return device(lambda params: u32(m_blocks(params) * params.n_blocks)), locate
 
 
 def producer(
-    layout: TileLayout, rows: Addressing, config: WgmmaConfig, transposed: bool
+    layout: TileLayout, row_map: Addressing, config: WgmmaConfig, transposed: bool
 ) -> Callable[..., None]:
-    """A stage holds slabs of the block's tiles, whichever way the product sums over them."""
+    """Make `produce(params, state)`. A stage holds whole weight tiles, even if it is transposed."""
     x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = StageLayout.of(
         layout, config
     )
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
     (count, locate), has_factors, boxes = (
-        tile_scheduler(rows, config),
+        tile_scheduler(row_map, config),
         config.has_factors,
         config.boxes,
     )
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
-    k_tiles, depth, parts = config.k_tiles, config.depth, BLOCK_K // config.depth
+    k_tiles, stage_k, parts = config.k_tiles, config.stage_k, BLOCK_K // config.stage_k
 
     @device
     def copy_weights(params: GemmParams, stage: int, barrier: int, part: int, n_tile: int) -> None:
         weights, k_block = params.weights, part // parts
         for half in unroll(k_tiles):
-            # A last chunk of one slab reads it twice, and the second copy counts for nothing.
+            # If the last K block has only one tile, read that twice. The copy meets zeros in `x`.
             k_tile = min(k_tiles * part + half, weights.k_tiles - 1)
             codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
             op.tma_copy_bytes(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
@@ -102,12 +109,14 @@ def producer(
         stage, barrier = stage_of(state), full(state)
         op.barrier_wait(empty(state), state.phase ^ 1)
         op.barrier_expect(barrier, used)
-        left, top = (output, step * depth) if transposed else (step * depth, output)
-        copy_weights(params, stage, barrier, left // depth, top // TILE_N)
-        op.wait_for_previous_kernel()  # it may be writing `x`, but never the weights
+        left, top = (output, step * stage_k) if transposed else (step * stage_k, output)
+        copy_weights(params, stage, barrier, left // stage_k, top // TILE_N)
+        op.wait_for_previous_kernel()  # only now: it may be writing `x`, but never weights
         for half in unroll(boxes):
-            column = (step * boxes + half) * TILE_K - m_block.origin  # counted in 16 bits
-            op.tma_copy_box(stage + half * x_bytes, op.tensor_map(), column, m_block.x_row, barrier)
+            column = (step * boxes + half) * TILE_K - m_block.tma_shift  # in halves
+            op.tma_copy_box(
+                stage + half * x_bytes, op.tensor_map(), column, m_block.tma_row, barrier
+            )
 
     @device
     def produce(params: GemmParams, state: PipelineState) -> None:

@@ -1,4 +1,4 @@
-"""Rounds `x` for the 8-bit tensor cores, with one scale for each row."""
+"""Quantizes `x` for the 8-bit tensor cores, with one scale for each row."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,23 +26,28 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
 THREADS = 256
-HELD = 4  # steps that a thread keeps in registers; a row of over 16384 is partly read twice
+# A row is read once for its peak and again for its codes. Each thread keeps this many runs of 16
+# in registers between the two, so only columns past 16384 come from memory twice.
+HELD = 4
 _LEAST_PEAK = np.float32(2.0**-110)  # so that its inverse times 448 is finite
 
 
 class QuantizeParams(NamedTuple):
-    """`x` is as the tensor-core kernels need it. Rows of `rounded` are whole chunks long."""
+    """`x` is aligned as the tensor-core kernels need. Rows of `quantized` are whole K blocks."""
 
     x: Address
     x_pitch: int
     k: int
-    rounded: Address
+    quantized: Address
     pitch: int
     scales: Address
 
 
-def _quad_rounder(dtype: str, x_type: XType) -> Callable[[int, int, np.float32], int]:
-    """Make `round_quad(near, far, factor)`, for the pairs at columns c and c + 8 of a step."""
+def _four_quantizer(dtype: str, x_type: XType) -> Callable[[int, int, np.float32], int]:
+    """Make `quantize_four(near, far, factor)`, for the pairs at columns c and c + 8 of a run of 16.
+
+    The four bytes come in the order that `dequant/to_8bit.py` gives the weights.
+    """
     widen, to_bits = op.half2_of(dtype).unpack, BASIC_OPS.to_bits
 
     @device
@@ -65,8 +70,8 @@ def _quad_rounder(dtype: str, x_type: XType) -> Callable[[int, int, np.float32],
 
 
 def quantize_rows(gpu: Device, dtype: str, x_type: XType) -> Kernel:
-    """A block takes a row, and a thread a step at a time."""
-    round_quad, pdl_wait = _quad_rounder(dtype, x_type), pdl_waiter(gpu)
+    """A thread block takes a row, and a thread 16 columns at a time."""
+    quantize_four, pdl_wait = _four_quantizer(dtype, x_type), pdl_waiter(gpu)
     widen, top = op.half2_of(dtype).unpack, np.float32(127 if x_type == "int8" else 448)
     no_steps = ((u32(0),) * 8,) * HELD
 
@@ -86,13 +91,13 @@ def quantize_rows(gpu: Device, dtype: str, x_type: XType) -> Kernel:
     def write(
         params: QuantizeParams, row: Address, column: int, w: tuple, factor: np.float32
     ) -> None:
-        left = round_quad(w[0], w[4], factor), round_quad(w[1], w[5], factor)
-        right = round_quad(w[2], w[6], factor), round_quad(w[3], w[7], factor)
+        left = quantize_four(w[0], w[4], factor), quantize_four(w[1], w[5], factor)
+        right = quantize_four(w[2], w[6], factor), quantize_four(w[3], w[7], factor)
         op.store_words_if(row + i64(column), left, right, column < params.pitch)
 
     def kernel(params: QuantizeParams) -> None:
         thread, row = i32(cuda.threadIdx.x), i64(cuda.blockIdx.x)
-        source, target = params.x + 2 * row * params.x_pitch, params.rounded + row * params.pitch
+        source, target = params.x + 2 * row * params.x_pitch, params.quantized + row * params.pitch
         shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
         held, peaks, beyond = registers(no_steps), u32(0), MMA_K * (HELD * THREADS + thread)
         pdl_wait()

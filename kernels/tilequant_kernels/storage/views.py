@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory, as the launchers see them, whichever library owns them."""
+"""Arrays as the launchers see them: an address and a layout, whichever library owns them."""
 
 from math import prod
 from typing import NamedTuple
@@ -24,6 +24,13 @@ class View(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
+    def is_dense(self, dtype: np.dtype) -> bool:
+        """Whether it is a contiguous array of `dtype`."""
+        steps = zip(
+            self.shape, self.strides, dense_strides(self.shape, dtype.itemsize), strict=True
+        )
+        return self.dtype == dtype and all(size < 2 or step == dense for size, step, dense in steps)
+
     def row_pitch(self, width: int) -> int | None:
         """The bytes between rows of `width` elements, if rows are dense and evenly spaced."""
         axes = [
@@ -38,19 +45,16 @@ class View(NamedTuple):
             expected *= size
         return pitch if pitch >= width * self.dtype.itemsize else None
 
-    def overlaps(self, other: "View") -> bool:
-        """Whether the ranges of addresses meet."""
-        (start, stop), (other_start, other_stop) = self._bounds(), other._bounds()
-        return start < other_stop and other_start < stop
+    def at(self, address: int) -> "View":
+        """Another array that is laid out alike."""
+        return View(address, self.shape, self.strides, self.dtype, self.device)
 
-    def _bounds(self) -> tuple[int, int]:
-        start, stop = self.address, self.address + self.dtype.itemsize
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                start += (size - 1) * stride
-            else:
-                stop += (size - 1) * stride
-        return start, stop
+    def reach(self) -> tuple[int, int]:
+        """The range of bytes that the elements lie in, counted from `address`."""
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(span, 0) for span in spans), sum(
+            max(span, 0) for span in spans
+        ) + self.dtype.itemsize
 
     def over_rows(self, shape: tuple[int, ...]) -> "View":
         """Repeated to `shape` along new axes, which go before the last."""
@@ -77,3 +81,21 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= size
     return tuple(strides[::-1])
+
+
+class Operands(NamedTuple):
+    """How a product's arrays are laid out. Later calls bring other arrays, laid out alike.
+
+    x, out      rows of the GEMM. Their last axes are K and N, unless the weights are a vector.
+    bias        (N,) or (matrices, N), for the epilogue
+    addend      a bias that runs along M, repeated to the shape of `out`. It excludes `bias`.
+    table       a grouped product's routes or ends
+    may_alias   whether `out` is the caller's, and so may overlap the inputs
+    """
+
+    x: View
+    out: View
+    bias: View | None = None
+    addend: View | None = None
+    table: View | None = None
+    may_alias: bool = False

@@ -1,0 +1,81 @@
+"""The epilogue: what turns finished sums into values of the result. Every loop nest uses it.
+
+It works on lines of NR sums, one for each row of `x`. To add a step, put its arrays in
+`GemmParams`, its compile-time choices among the arguments of `epilogue`, and its code in `finish`.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from numba.types import float32, int64
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.cpu.intrinsics.njit import inline
+from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
+from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, filled, load, scratch, store
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.axes import Axis
+
+from .m_blocks import MBlock
+from .params import GemmParams
+
+Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
+_NO_ADDEND = np.float32(-0.0)  # it changes no value, not even a zero's sign
+
+
+def epilogue(scheme: Scheme, contracted: Axis, nr: int) -> Callable[..., None]:
+    """Make `finish(params, m_block, order, lines, rows, panel)`, for a sum over `contracted`.
+
+    `lines` holds the sums for these `rows` of the M block, and is overwritten. `order` lists each
+    position's row of the result, with -1 for none. If it is null, the rows follow one another.
+    """
+    return _epilogue(bool(scheme.scale_loads(contracted).epilogue), nr)
+
+
+@functools.cache  # so that formats share its compilation
+def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
+    Line = Vec(float32, nr)
+
+    @inline
+    def load_bias(params: GemmParams, matrix: int, column: int, start: int, stop: int) -> Tile:
+        """Only the lanes from `start` to `stop` are columns of the result, and may be read."""
+        bias = params.bias + 4 * (matrix * params.bias_pitch + column)
+        if not params.bias:
+            return filled(Line, _NO_ADDEND)
+        if stop - start == nr:
+            return load(Line, bias)
+        edge = scratch(Line)
+        store(filled(Line, _NO_ADDEND), edge)
+        copy_bytes(edge + 4 * start, bias + 4 * start, 4 * (stop - start))
+        return load(Line, edge)
+
+    @inline
+    def finish(
+        params: GemmParams,
+        m_block: MBlock,
+        order: Address,
+        lines: Address,
+        rows: Extent,
+        panel: int,
+    ) -> None:
+        first_row, height = rows
+        column, position = panel * nr - m_block.n_start, m_block.position + first_row
+        start, stop = max(-column, 0), min(params.n - column, nr)
+        bias = load_bias(params, m_block.matrix, column, start, stop)
+        for index in range(min(height, m_block.rows - first_row)):
+            line = lines + 4 * nr * index
+            sums = load(Line, line)
+            if has_channel_scales:
+                sums *= load(Line, params.weights.channel_scales + 4 * panel * nr)
+            sums += bias
+
+            row = load(int64, order + 8 * (position + index)) if order else position + index
+            target = params.out + 4 * (row * params.n + column)
+            if row >= 0 and stop - start == nr:
+                store(sums, target)
+            elif row >= 0:
+                store(sums, line)
+                copy_bytes(target + 4 * start, line + 4 * start, 4 * (stop - start))
+
+    return finish

@@ -1,0 +1,34 @@
+"""The epilogue: what turns a finished sum into a value of the result. Every GEMM kernel uses it.
+
+It has two halves, so that a kernel can start the loads long before its sums are ready:
+
+    load_addend  reads what one column of the result needs from memory
+    finish       does the arithmetic, in float32
+
+`simt.py` calls them for each value, and `accumulators.py` for each of a lane's fragments. To add
+a step, put its arrays in `GemmParams`, its compile-time choices in `Variant`, and its code here.
+"""
+
+import numpy as np
+
+from tilequant_kernels.cuda.intrinsics.portable import device, fma, load_float
+from tilequant_kernels.planning.problem import PADDING
+
+from .params import GemmParams, MBlock
+
+
+@device
+def load_addend(params: GemmParams, m_block: MBlock, column: int) -> np.float32:
+    """The column's bias. Rows that have no matrix sum nothing, and get their zero or NaN here."""
+    if m_block.matrix < 0:
+        return np.float32(0 if m_block.matrix == PADDING else np.nan)
+    if params.bias and 0 <= column < params.n:
+        index = m_block.matrix * params.bias_pitch + column * params.bias_stride
+        return load_float(params.bias, index, params.bias_kind)
+    return np.float32(-0.0)  # which changes no value, not even a zero's sign
+
+
+@device
+def finish(total: np.float32, scale: np.float32, addend: np.float32) -> np.float32:
+    """`scale` is whatever the mainloop left out: the channel scales, over any prescale."""
+    return fma(total, scale, addend)

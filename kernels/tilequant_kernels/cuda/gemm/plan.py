@@ -1,0 +1,53 @@
+"""A plan for a GPU: what its kernel is compiled for, and the grid that runs it."""
+
+from dataclasses import dataclass
+
+from tilequant_kernels.cuda.runtime.kernel import LaunchShape
+from tilequant_kernels.cuda.storage.layout import TILE_N, WARP
+from tilequant_kernels.layout.axes import K, N
+from tilequant_kernels.planning.plan import Grid, Plan, tile_count
+
+from .configs import Config, ConvConfig, Mode, Variant, WgmmaConfig
+
+
+@dataclass(frozen=True, repr=False)
+class CudaPlan(Plan):
+    """The partitioning's outermost cut is "block": the work of one thread block.
+
+    config        the tile sizes that the kernel is compiled for, from which the cuts were made
+    mode          how thread blocks find their rows
+    out_tile      for a convolution: the extents of the output pixels in an M block
+    shared_bytes  for a convolution on tensor cores, whose stage's size depends on its shape
+    """
+
+    config: Config
+    mode: Mode
+    out_tile: tuple[int, ...] = ()
+    shared_bytes: int = 0
+
+    @property
+    def variant(self) -> Variant:
+        dtype = "any" if self.kernel == "plain" else self.problem.dtype  # it is told at launch
+        return Variant(self.field, dtype, self.mode, self.problem.transposed)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.of(self, interleaved_rows=TILE_N)
+
+    @property
+    def split_k(self) -> int:
+        """How many take turns at the K blocks: a cluster's blocks, or a convolution's warps."""
+        is_conv = isinstance(self.config, ConvConfig)
+        return tile_count(self, "warp", K) if is_conv else self.grid.split_k
+
+    @property
+    def launch_shape(self) -> LaunchShape:
+        m_blocks, n_blocks, cluster = self.grid
+        blocks = m_blocks * n_blocks * cluster
+        if isinstance(self.config, ConvConfig):
+            warps = tile_count(self, "warp", N) * tile_count(self, "warp", K)
+            return LaunchShape(blocks, threads=WARP * warps, shared_bytes=self.shared_bytes)
+        if isinstance(self.config, WgmmaConfig) and cluster == 1:
+            # A persistent kernel: as many blocks as fit at once, which take work tiles in turn.
+            blocks = min(blocks, self.device.processors * self.config.occupancy)
+        return LaunchShape(blocks, cluster)

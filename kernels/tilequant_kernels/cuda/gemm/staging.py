@@ -1,0 +1,130 @@
+"""Copies a product's arrays through scratch memory, where the kernels cannot use them in place.
+
+That is so if an array's rows are not dense, evenly spaced and aligned; if it has another dtype; if
+`out` overlaps an input; or if the weights' columns are permuted. All but the overlap depend only
+on the layouts, and are decided once.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.cuda.runtime.current import runtime
+from tilequant_kernels.cuda.runtime.strided_copy import copy
+from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
+from tilequant_kernels.cuda.storage.column_permutation import DeviceOrder
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.storage.views import Operands, View, dense_strides
+
+from .launch import DeviceLaunch, KernelOperands
+from .plan import CudaPlan
+
+
+class _Rows(NamedTuple):
+    """An array of rows, as the caller has it and as its copy in scratch would be.
+
+    `pitch` is the elements from one of the caller's rows to the next, or None if it needs the copy.
+    """
+
+    given: View
+    pitch: int | None
+    copy: View
+    copy_pitch: int
+    copy_bytes: int
+
+    @staticmethod
+    def of(view: View, width: int, dtype: np.dtype, alignment: int, must_copy: bool) -> "_Rows":
+        size, copy_pitch = dtype.itemsize, round_up(width, 8)
+        leading = view.shape[:-1] if view.shape[-1:] == (width,) else view.shape
+        strides = dense_strides((*leading, copy_pitch), size)[: len(view.shape)]
+        row_bytes = view.row_pitch(width) if view.dtype == dtype and not must_copy else None
+        if row_bytes is None or (view.address | row_bytes | width * size) % alignment:
+            pitch = None if width else 0
+        else:
+            pitch = row_bytes // size
+        copy = View(0, view.shape, strides, dtype)
+        return _Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
+
+
+class StagedLaunch:
+    """Its `run` is a `DeviceLaunch` for any arrays that are laid out as `operands` are."""
+
+    def __init__(
+        self,
+        plan: CudaPlan,
+        operands: Operands,
+        order: DeviceOrder | None,
+        prepare: Callable[[KernelOperands], DeviceLaunch],
+    ) -> None:
+        problem, dtype = plan.problem, np.dtype(plan.problem.dtype)
+        self._gpu, self._operands = plan.device, operands
+        self._context, self._order = runtime.using(plan.device.name), order
+        # The tables of `copy`, which permute the last axis of `x`, or else of the bias and `out`.
+        self._x_picks = order.columns_at if order and not problem.transposed else 0
+        self._bias_picks = order.columns_at if order and problem.transposed else 0
+        self._out_picks = order.places_at if order and problem.transposed else 0
+
+        # Tensor-core kernels load `x` 16 bytes at a time, and store dense outputs in pairs.
+        is_plain = plan.kernel == "plain"
+        x_alignment, out_alignment = (1, 1) if is_plain else (16, 4 if plan.mode == "dense" else 1)
+        self._x_width = problem.convolution.channels if problem.convolution else problem.k
+        self._x = _Rows.of(operands.x, self._x_width, dtype, x_alignment, bool(self._x_picks))
+        copies_out = bool(self._out_picks or operands.addend)
+        self._out = _Rows.of(operands.out, problem.n, dtype, out_alignment, copies_out)
+        self._bias = operands.bias
+        if operands.bias and self._bias_picks:
+            self._bias = View.dense(0, operands.bias.shape, operands.bias.dtype)
+
+        def launch_for(out_pitch: int) -> DeviceLaunch:
+            x_pitch = self._x.copy_pitch if self._x.pitch is None else self._x.pitch
+            return prepare(KernelOperands(x_pitch, out_pitch, self._bias, operands.table))
+
+        self._into_out = None if self._out.pitch is None else launch_for(self._out.pitch)
+        if operands.may_alias or not self._into_out:
+            self._into_copy = launch_for(self._out.copy_pitch)
+        self._in_place = None if self._x.pitch is None else self._into_out
+        self._reaches = [
+            view and view.reach() for view in (operands.x, operands.bias, operands.out)
+        ]
+
+    def run(self, x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+        if not self._context.is_current():
+            with self._context:
+                return self.run(x, bias, out, table, space)
+        is_aliased = self._operands.may_alias and self._overlaps(x, bias, out)
+        if self._in_place and not is_aliased:
+            return self._in_place(x, bias, out, table, space)
+
+        given, stream = self._operands, space.stream
+        with Scratch(space) as scratch:
+            if self._x.pitch is None:
+                x = self._copy_x(x, scratch, stream)
+            if self._into_out and not is_aliased:
+                return self._into_out(x, bias, out, table, space)
+            addend = given.addend and given.addend.at(bias)
+            if given.bias and self._bias and self._bias_picks:
+                permuted = self._bias.at(scratch.take(self._bias.size * self._bias.dtype.itemsize))
+                copy(self._gpu, given.bias.at(bias), permuted, stream, picks=self._bias_picks)
+                bias = permuted.address
+            result = self._out.copy.at(scratch.take(self._out.copy_bytes))
+            self._into_copy(x, 0 if addend else bias, result.address, table, space)
+            copy(self._gpu, result, given.out.at(out), stream, addend, self._out_picks)
+
+    def _copy_x(self, x: Address, scratch: Scratch, stream: int) -> Address:
+        rows = self._x
+        target = rows.copy.at(scratch.take(rows.copy_bytes))
+        if rows.copy_pitch > self._x_width:  # the kernels read the padding
+            runtime.clear(target.address, rows.copy_bytes, stream)
+        copy(self._gpu, rows.given.at(x), target, stream, picks=self._x_picks)
+        return target.address
+
+    def _overlaps(self, x: Address, bias: Address, out: Address) -> bool:
+        x_reach, bias_reach, out_reach = self._reaches
+        assert x_reach and out_reach
+        start, stop = out + out_reach[0], out + out_reach[1]
+        if x + x_reach[0] < stop and start < x + x_reach[1]:
+            return True
+        return bool(bias_reach and bias + bias_reach[0] < stop and start < bias + bias_reach[1])

@@ -1,0 +1,180 @@
+"""Prepared calls: a plan and its launch, and how the caller's arrays reach that and come back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilequant.core import hardware
+from tilequant.interop import host_arrays
+from tilequant.interop.gpu_arrays import Allocator, Library
+from tilequant.interop.operand import Operand
+from tilequant_kernels.planning.plan import Plan
+from tilequant_kernels.storage.base import Storage
+from tilequant_kernels.storage.column_permutation import ColumnOrder
+from tilequant_kernels.storage.views import Operands, View
+
+from .shapes import GemmDescription
+
+Weights = tuple[Storage, ColumnOrder | None]
+
+
+class CheckedArrays(NamedTuple):
+    """The layouts of a call's arrays, as the caller has them, and the result's dtype."""
+
+    dtype: np.dtype
+    x: View
+    bias: View | None
+    out: View | None
+    table: View | None
+
+    def as_operands(self, gemm: GemmDescription) -> Operands:
+        """As rows of the GEMM."""
+        out = self.out or View.dense(0, gemm.result, self.dtype)
+        bias, addend = self.bias, None
+        if bias and not gemm.fuses_bias:
+            addend = gemm.out_rows(bias.over_rows(out.shape))
+            bias = None
+        may_alias = self.out is not None
+        return Operands(
+            gemm.x_rows(self.x), gemm.out_rows(out), bias, addend, self.table, may_alias
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedCall:
+    """`launch` comes from the plan's back end, and takes only what changes from call to call."""
+
+    plan: Plan
+    gemm: GemmDescription
+    launch: Callable[..., None]
+
+    def run(
+        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+    ) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class HostCall(PreparedCall):
+    """For arrays in host memory, wherever the weights are.
+
+    The launch takes contiguous arrays of `kernel_dtype`, and a float32 bias. The flags say which
+    of the caller's arrays are not such, and so go through a copy.
+    """
+
+    dtype: np.dtype
+    kernel_dtype: np.dtype
+    copies_x: bool
+    copies_bias: bool
+    copies_out: bool
+    in_kind: Callable[[np.ndarray], Any] | None  # makes the result the kind of array that `x` is
+
+    @staticmethod
+    def prepare(
+        plan: Plan, gemm: GemmDescription, weights: Weights, arrays: CheckedArrays, x: Operand
+    ) -> "HostCall":
+        given, kernel_dtype = arrays.as_operands(gemm), np.dtype(plan.problem.dtype)
+        dense = given._replace(
+            x=View.dense(0, given.x.shape, kernel_dtype),
+            out=View.dense(0, given.out.shape, kernel_dtype),
+            bias=given.bias and View.dense(0, given.bias.shape, host_arrays.FLOAT32),
+            addend=None,
+        )
+        return HostCall(
+            plan,
+            gemm,
+            hardware.backend(plan).host_launch(*weights, plan, dense),
+            arrays.dtype,
+            kernel_dtype,
+            copies_x=gemm.swaps_x or not given.x.is_dense(kernel_dtype),
+            copies_bias=bool(arrays.bias and not arrays.bias.is_dense(host_arrays.FLOAT32)),
+            copies_out=bool(given.addend) or not given.out.is_dense(kernel_dtype),
+            in_kind=host_arrays.converter_to_kind(x.given, gemm.result, arrays.dtype),
+        )
+
+    def run(
+        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+    ) -> Any:
+        rows: np.ndarray = x.data
+        addend: Any = bias and bias.data
+        if self.copies_x:
+            rows = host_arrays.as_contiguous(self.gemm.x_rows(rows), self.kernel_dtype)
+        if self.copies_bias:
+            addend = host_arrays.as_float32(addend)
+        result = out.data if out else np.empty(self.gemm.result, self.dtype)
+        if self.copies_out:
+            self._through_copy(rows, addend, result, table and table.data)
+        else:
+            self.launch(rows, addend, self.gemm.out_rows(result), table and table.data)
+        if out:
+            return out.given
+        return self.in_kind(result) if self.in_kind else result
+
+    def _through_copy(self, x: np.ndarray, bias: Any, result: np.ndarray, table: Any) -> None:
+        gemm = self.gemm
+        sums = np.empty(gemm.out_rows(result).shape, self.kernel_dtype)
+        self.launch(x, bias if gemm.fuses_bias else None, sums, table)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if bias is None or gemm.fuses_bias:
+                result[...] = gemm.out_rows(sums)
+            else:
+                result[...] = gemm.out_rows(sums) + (bias[:, None] if bias.ndim == 2 else bias)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceCall(PreparedCall):
+    """For arrays on the weights' GPU. It runs on the stream of `x`, and never waits for it."""
+
+    library: Library
+    allocate: Allocator
+    has_other_streams: bool  # whether `bias`, `out` or the table may be ordered on another stream
+
+    @staticmethod
+    def prepare(
+        plan: Plan,
+        gemm: GemmDescription,
+        weights: Weights,
+        arrays: CheckedArrays,
+        x: Operand,
+        others: tuple[Operand | None, ...],
+    ) -> "DeviceCall":
+        library = x.library
+        assert library is not None
+        libraries = {other.library for other in others if other and other.library}
+        return DeviceCall(
+            plan,
+            gemm,
+            hardware.backend(plan).device_launch(*weights, plan, arrays.as_operands(gemm)),
+            library,
+            library.allocator(x.given, plan.device.name, gemm.result, arrays.dtype),
+            has_other_streams=any(
+                one is not library or not one.has_current_stream for one in libraries
+            ),
+        )
+
+    def run(
+        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+    ) -> Any:
+        result, address = (out.given, out.data) if out else self.allocate(x.given)
+        space = self.library.workspace(x.given)
+        arguments = x.data, bias.data if bias else 0, address, table and table.data, space
+        if self.has_other_streams:
+            self._between_streams(arguments, space.stream, (bias, out, table))
+        else:
+            self.launch(*arguments)
+        return result
+
+    def _between_streams(self, arguments: tuple, ours: int, others: tuple) -> None:
+        """Start after the work on the other arrays' streams, and make those wait for ours."""
+        from tilequant_kernels.cuda.runtime.current import runtime
+
+        streams = {one.library.stream(one.given) for one in others if one and one.library}
+        theirs = [stream for stream in streams if stream not in (None, ours)]
+        with runtime.using(self.plan.device.name):
+            for stream in theirs:
+                runtime.wait_for(stream, ours)
+            self.launch(*arguments)
+            for stream in theirs:
+                runtime.wait_for(ours, stream)
