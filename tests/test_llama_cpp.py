@@ -15,7 +15,7 @@ from tilequant.files.llama_cpp import FILE_TYPES, SCALED_ARCHITECTURES
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp")
 
-FORMATS = [*(name for name in FILE_TYPES if name not in ("q1_0", "q2_0")), "mxfp4", "nvfp4"]
+FORMATS = [*sorted(FILE_TYPES.keys() - {"q2_0"}), "mxfp4", "nvfp4"]  # build 9222 has no q2_0
 MODELS = {
     "llama": tiny_models.dense,
     "qwen2": lambda: tiny_models.dense("qwen2"),  # whose scales are read, and may be ignored

@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -79,6 +80,23 @@ def test_a_scale_goes_along_with_other_formats(convert):
         assert (tq.load(path)["blk.0.ffn_down_exps.scale"].tolist(), warned) == ([4, 0.5, 8, 2], "")
 
 
+def test_types_without_an_encoder_are_requantized_or_passed_through(convert, capsys):
+    blocks = np.random.default_rng(0).integers(0, 48, (2, 66), np.uint8)
+    iq = tq.frombuffer(blocks.tobytes(), "iq2_xxs", (2, 256))
+    fp8 = gaussian(2, 64).astype(ml_dtypes.float8_e4m3fn)
+    tensors = {"kept.weight": iq, "iq.weight": iq, "fp8.weight": fp8, "pair.weight": fp8}
+    tensors["pair.scale"] = np.float32([0.25])
+    options = "--exclude", "kept.*"
+    path, report, _ = convert(tensors, {"general.architecture": "mine"}, "q8_0", options=options)
+    model = tq.load(path)
+    assert (report["left"], model["kept.weight"].tobytes()) == (["kept.weight"], iq.tobytes())
+    floats = fp8.astype(np.float32)
+    for name, values in ("iq", iq.dequantize()), ("fp8", floats), ("pair", floats / 4):
+        assert model[f"{name}.weight"].tobytes() == tq.quantize(values, "q8_0").tobytes()
+    assert main(["quantize", str(path), str(path), "--format", "iq2_xxs"]) == 1
+    assert "no encoder" in capsys.readouterr().err
+
+
 def test_a_gguf_without_an_architecture_gets_a_warning(convert):
     tensors = {"model.layers.0.mlp.up_proj.weight": weights(4, 64)}
     *_, warned = convert(tensors)
@@ -89,6 +107,7 @@ def test_a_gguf_without_an_architecture_gets_a_warning(convert):
 def test_every_matrix_that_is_left_is_named(convert, tmp_path, capsys):
     left = {f"{at}.router.weight": weights(4, 64) for at in range(20)}
     left |= {dtype: np.ones((2, 64), dtype) for dtype in ("int8", "uint8", "int32", "bool")}
+    left["fp8"] = np.ones((2, 64), ml_dtypes.float8_e4m3fn)
     left |= {"empty": np.ones((0, 64)), "excluded": weights(4, 64), "odd": weights(4, 40)}
     tensors = left | {"taken": weights(4, 64), "vector": weights(64)}
     _, report, _ = convert(tensors, to=".safetensors", options=["--exclude", "excluded"])

@@ -29,10 +29,14 @@ NOT_WEIGHTS = (
 
 
 class Weight(NamedTuple):
-    """A tensor of a checkpoint. One that `is_transposed` is stored as (..., K, N)."""
+    """A tensor of a checkpoint. One that `is_transposed` is stored as (..., K, N).
+
+    FP8 that `is_for_ggml` holds values, since the converter omits only a scale of 1.
+    """
 
     entry: Entry
     is_transposed: bool
+    is_for_ggml: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +55,8 @@ class Weight(NamedTuple):
         """Why it cannot be quantized, whatever its name."""
         if isinstance(entry := self.entry, Opaque):
             return f"left as {entry.type}, which tilequant does not read"
-        if isinstance(entry, np.ndarray) and entry.dtype.name not in host_arrays.FLOAT_NAMES:
+        floats = host_arrays.FLOAT_NAMES | ({"float8_e4m3fn"} if self.is_for_ggml else set())
+        if isinstance(entry, np.ndarray) and entry.dtype.name not in floats:
             return f"left as {entry.dtype.name}, which may be codes that lack their scales"
         return "left, since it is empty" if 0 in entry.shape else None
 
@@ -68,11 +73,11 @@ def matrices_of(model: Checkpoint, skips_damaged: bool = False) -> Iterator[tupl
                     raise ValueError(f"{model.path}: tensor {quoted(name)}: {fault}") from None
 
     # A program that runs a GGUF reads its shapes as they are stored, so they must not change.
-    is_for_ggml = "general.architecture" in model.metadata or rules_for(model, model.metadata)
+    is_for_ggml = "general.architecture" in model.metadata or bool(rules_for(model, model.metadata))
     transposed = set() if is_for_ggml else transposed_layers(entries(), model.config)
     for name, entry in entries():
         if len(entry.shape) > 1 or isinstance(entry, Opaque):
-            yield name, Weight(entry, name in transposed)
+            yield name, Weight(entry, name in transposed, is_for_ggml)
 
 
 class Choice(NamedTuple):
