@@ -187,7 +187,7 @@ for _ in range(3):
     green.spawn(work)
 while len(results) < 9:
     green.sleep(0.01)
-print(all(results), decode(), in_a_child(product))
+print(all(results), decode(), in_a_child(product), tq.devices()[0].name)
 """
 
 
@@ -202,4 +202,4 @@ def test_green_threads(library, when):
         "after a product": [PRELUDE, "product()", PATCHES[library]],
     }
     code = "\n".join([*steps[when], GREENLETS])
-    assert run_python(code) == "True -1.5 True"
+    assert run_python(code) == "True -1.5 True cpu"

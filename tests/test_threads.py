@@ -227,13 +227,15 @@ def controls():
 random = np.random.default_rng(0)
 values, x = random.standard_normal((2, 512, 512), "f")
 tiny_values, tiny_x = values * np.float32(1e-38), x * np.float32(1e-37)
+doubles = x[:8].astype(float) * 1e-37
 struct.pack_into("I", environment, 28, mode := controls() | {bits})
 libc.fesetenv(environment)
 w, results = tq.quantize(values / 64, "q4_0"), set()
 for threads in 3, 1, 2, 3:
     tq.set_num_threads(threads)
     arrays = [tq.matmul(tiny_x[:m], w.T, activations=a) for m in (1, 40) for a in (None, "int8")]
-    arrays.append(tq.quantize(tiny_values, "mxfp4").dequantize())
+    arrays.append(doubles @ w.T)
+    arrays += [tq.quantize(tiny_values, name)[:].dequantize() for name in ("mxfp4", "fp8_e4m3")]
     results.add(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
 print(*results, controls() == mode)
 """

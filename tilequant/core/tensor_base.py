@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilequant.interop import host_arrays
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.storage.base import Band, Storage, bands
 from tilequant_kernels.storage.conv_weights import StorageHandle
 
@@ -126,6 +127,7 @@ def require_quantized(op: str, name: str, w: object, advice: str = "Quantize it.
         raise TypeError(f"{op}: {name} must be a QuantizedTensor, but got {given}. {advice}")
 
 
+@in_default_mode
 def packed(
     fact: BlockQuantFact,
     device: str,

@@ -16,6 +16,7 @@ from tilequant_kernels.codec.encode import recipes
 from tilequant_kernels.codec.encode.recipes import MX_RULES, THOROUGH, Recipe, Rule
 from tilequant_kernels.codec.encode.request import Encoding, Report
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.jit.float_mode import in_default_mode
 
 from .host_source import HostSource
 
@@ -49,6 +50,7 @@ def quantize_source(source: HostSource, format: Format, method: str | None) -> Q
     return _encoded(source, format, recipe_for(format, method), None)
 
 
+@in_default_mode
 def _encoded(
     source: HostSource, format: Format, recipe: Recipe, importance: Any
 ) -> QuantizedTensor:

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.layout.numbers import F32, as_dtype
 
 FLOAT32 = F32.dtype
 FLOAT_NAMES = {"float64", "float32", "float16", "bfloat16"}
+_converted = in_default_mode(np.ascontiguousarray)
 
 
 def is_torch(x: Any) -> bool:
@@ -108,7 +110,7 @@ def as_contiguous(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype:
         return np.ascontiguousarray(array, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.ascontiguousarray(array, dtype)
+        return _converted(array, dtype)
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:

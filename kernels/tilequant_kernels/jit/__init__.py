@@ -1,1 +1,1 @@
-"""What compiled code needs on any device: the cache, loop unrolling, casts and parameters."""
+"""What compiling needs on any device: its thread, the cache, and Numba's private names."""

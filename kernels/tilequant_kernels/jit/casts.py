@@ -1,4 +1,4 @@
-"""Integer casts for kernel code. Numba widens arithmetic to 64 bits, which costs a GPU double."""
+"""Integer casts for kernel code. Numba widens integers to 64 bits, which is slow on a GPU."""
 
 from collections.abc import Callable
 from typing import Any, cast

@@ -1,15 +1,13 @@
 """Runs the slow work of a first call, importing and compiling, on a thread of its own.
 
-The caller waits, so nothing is asynchronous. The thread is there because of what it escapes:
+The caller waits, so nothing is asynchronous. The reasons for the thread and its lock are these:
 
-- Ctrl-C interrupts only the wait. It would leave Numba half imported, or its locks held, for good.
+- Ctrl-C interrupts only the wait. Otherwise it could leave Numba half imported, for good.
 - LLVM needs more stack than the caller's thread may have.
-- The caller's flush-to-zero or rounding mode would change constants that are then cached.
 - A fork waits until the work is done, so a child inherits no half-imported module or held lock.
 """
 
 import atexit
-import ctypes
 import functools
 import importlib
 import logging  # noqa: F401 (see the fork hook below)
@@ -19,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from . import native_threads
+from .float_mode import in_default_mode
 
 _Result = TypeVar("_Result")
 
@@ -42,15 +41,13 @@ def _finish() -> None:
         pass
 
 
-def _reset_float_mode() -> None:
-    """C's `fesetenv(FE_DFL_ENV)`. On Windows, a new thread does not inherit the mode."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).fesetenv(ctypes.c_void_p(-1))
-    elif sys.platform == "darwin":
-        system = ctypes.CDLL(None)
-        system.fesetenv(ctypes.byref(ctypes.c_char.in_dll(system, "_FE_DFL_ENV")))
+def _is_under_gevent() -> bool:
+    """NVIDIA's libraries start subprocesses as they load, which gevent allows only one thread."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and monkey.is_module_patched("subprocess")
 
 
+@in_default_mode  # or the caller's flush-to-zero would change constants that are then cached
 def _exclusively(function: Callable[..., _Result], arguments: tuple) -> _Result:
     with _working:
         try:
@@ -61,17 +58,16 @@ def _exclusively(function: Callable[..., _Result], arguments: tuple) -> _Result:
 
 
 def call(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """`function(*arguments)`, one such call at a time. It must be safe to finish unheeded."""
+    """`function(*arguments)`, one such call at a time. After Ctrl-C it still runs to its end."""
     is_nested = native_threads.get_ident() in _workers
     if is_nested or sys.is_finalizing() or any(holds() for holds in lock_checks):
-        return function(*arguments)
+        return in_default_mode(function)(*arguments)
     results: list[_Result] = []
     errors: list[BaseException] = []
     unfinished = native_threads.Lock()
 
     def work() -> None:
         try:
-            _reset_float_mode()
             results.append(_exclusively(function, arguments))
         except BaseException as error:
             errors.append(error)
@@ -79,7 +75,7 @@ def call(function: Callable[..., _Result], *arguments: Any) -> _Result:
             unfinished.release()
 
     unfinished.acquire()
-    if not native_threads.start(work):
+    if _is_under_gevent() or not native_threads.start(work):
         return _exclusively(function, arguments)
     unfinished.acquire()
     if errors:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.jit.native_threads import ForkSafeLock
 from tilequant_kernels.layout.counting import round_up
 
@@ -81,7 +82,7 @@ class ConvWeights(Storage):
 class StorageHandle:
     """The one copy of a tensor's weights, which its views share, in the layout last used."""
 
-    _refolding = ForkSafeLock()  # a fork in mid-fold is harmless: the result is stored last
+    _refolding = ForkSafeLock()  # a child may start again, since the result is stored last
 
     def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
         self.storage, self.order = storage, order
@@ -95,6 +96,7 @@ class StorageHandle:
                 held = self.storage = self._refolded(self.storage, taps)
         return held
 
+    @in_default_mode
     def _refolded(self, held: Storage, taps: int) -> Storage:
         if held.device != "cpu" and held.prepared_calls:
             self._retired[_taps_of(held)] = held  # a captured graph may still read it

@@ -63,7 +63,8 @@ def _may_use_tile_registers() -> bool:
 
 def _machine() -> Any:
     triple, processor, features = _target()
-    # LLVM's models of Zen hoist broadcasts until the tiles spill, and can double the compile time.
+    # Tuned for AMD's Zen, LLVM hoists so many broadcasts out of loops that the accumulators spill
+    # to the stack, and it can take twice as long to compile.
     processor = "x86-64" if processor.startswith("znver") else processor
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -81,7 +82,7 @@ def _engine() -> Any:
 
 
 def address_of(array: Any) -> Address:
-    """`array.ctypes.data`, five times faster: NumPy's C API puts it first after the header."""
+    """`array.ctypes.data`, five times faster. In NumPy's C API it follows the object header."""
     return _word_at(id(array) + _HEADER_BYTES).value
 
 

@@ -51,7 +51,7 @@ def to_ptx(kernel: Kernel, capability: int) -> str:
         kernel.function, kernel.example, architectures.target_of(capability), bounds
     )
     text = text.replace(re.findall(r"\.entry (\w+)", text)[0], ENTRY)
-    if TENSOR_MAP in text:
+    if TENSOR_MAP in text:  # Numba cannot pass a struct by value, so widen the first parameter
         first = f"{ENTRY}_param_0"
         widened = f".param .align 64 .b8 {first}[{TENSOR_MAP_BYTES}],"
         text = text.replace(f".param .u64 {first},", widened).replace(TENSOR_MAP, first)
