@@ -63,6 +63,15 @@ def test_tiny_product(benchmark, record, options):
     record("a tiny product", f"tilequant q4_0 {options}".strip(), benchmark.stats["median"])
 
 
+@pytest.mark.parametrize("rows", [(64,), (1 << 22,), (1 << 11, 1 << 11)], ids=str)
+def test_one_row(benchmark, record, rows):
+    """The time should not grow with the tensor."""
+    w, key = tq.frombuffer(bytes(18 * np.prod(rows)), "q4_0", (*rows, 32)), (5,) * len(rows)
+    assert w[key].shape == (32,)
+    benchmark(lambda: w[key])
+    record("indexing one row", f"tilequant q4_0 of {w.shape}", benchmark.stats["median"])
+
+
 def test_import(benchmark, record):
     times = []
     benchmark.pedantic(lambda: times.append(seconds_printed_by(IMPORT)), rounds=5)
