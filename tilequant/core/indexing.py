@@ -62,16 +62,22 @@ def _row_numbers(tensor: TensorBase, key: tuple, result: tuple[int, ...]) -> np.
     from its axis, so the cost follows the size of the result, and not of the tensor.
     """
     parts, places = _by_axis(key, tensor.ndim)
-    numbers, shape = np.zeros(result, np.int64), _hollow(tensor, 1).shape
+    numbers, shape = np.zeros(result, np.int64), [*tensor.shape]
+    shape[tensor._blocked_axis] = 1
     for axis, (place, stored) in enumerate(zip(places, tensor._axes, strict=True)):
-        if isinstance(part := parts[place], slice):
+        part, stride = parts[place], prod(tensor.fact.shape[stored + 1 : -1])
+        if shape[axis] <= 1:
+            continue
+        if isinstance(part, int):
+            numbers += part % shape[axis] * stride
+            continue
+        if isinstance(part, slice):
             picked, local = np.arange(*part.indices(shape[axis])), slice(None)
         else:
-            picked = np.ravel(part).astype(np.int64)
-            picked[picked < 0] += shape[axis]
+            picked = np.ravel(part).astype(np.int64) % shape[axis]
             local = np.arange(len(picked)).reshape(np.shape(part))  # type: ignore[assignment]
         before, after = shape[:axis], shape[axis + 1 :]
-        term = (picked * prod(tensor.fact.shape[stored + 1 : -1])).reshape(-1, *[1] * len(after))
+        term = (picked * stride).reshape(-1, *[1] * len(after))
         source = np.broadcast_to(term, (*before, len(picked), *after))
         numbers += source[(*parts[:place], local, *parts[place + 1 :])]
     return numbers
