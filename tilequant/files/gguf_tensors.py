@@ -10,6 +10,7 @@ from tilequant.convert.block_bytes import block_reader, blocks_of
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Format
 from tilequant.core.presets import FORMATS
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.storage.base import Band
 
@@ -50,9 +51,8 @@ def type_of(number: int) -> Type:
         return Type(TYPES[number], 1, as_dtype(TYPES[number]).itemsize)
     if number in TYPES and (layout := FORMATS[TYPES[number]].layout):
         return Type(TYPES[number], layout.values, layout.nbytes)
-    from gguf import GGML_QUANT_SIZES
-
-    known = (Type(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items() if kind == number)
+    every = imported("gguf").GGML_QUANT_SIZES
+    known = (Type(kind.name, *sizes) for kind, sizes in every.items() if kind == number)
     return next(known, Type(f"GGML type {number}", 1, 0))
 
 
@@ -120,10 +120,8 @@ class Stored(NamedTuple):
 
 def stored_as(name: str, entry: Entry) -> list[Stored]:
     if isinstance(entry, Opaque):
-        from gguf import GGMLQuantizationType
-
-        raw = entry.bytes_for(CONTAINER)
-        return [Stored(name, GGMLQuantizationType[entry.type], entry.shape, raw.size, chunks(raw))]
+        raw, number = entry.bytes_for(CONTAINER), imported("gguf").GGMLQuantizationType[entry.type]
+        return [Stored(name, number, entry.shape, raw.size, chunks(raw))]
     kind = type_name(entry)
     if isinstance(entry, np.ndarray) and kind in _IDS:
         return [Stored(name, _IDS[kind], entry.shape, entry.nbytes, chunks(entry))]
