@@ -85,7 +85,6 @@ def test_only_the_compat_modules_use_private_names():
         if path.name not in COMPAT
         for use in private_uses(path.read_text())
     }
-    found -= {use for use in found if re.match(r"(gpu_arrays|shortcuts)\.py: .*torch\._C", use)}
     assert not found
 
 
