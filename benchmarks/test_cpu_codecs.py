@@ -93,3 +93,16 @@ def test_encoding_memory(benchmark, values, name, dtype):
     extra = benchmark.extra_info["extra_memory"] = (peak - w.nbytes) / (x.nbytes + w.nbytes)
     print(f" {name} from {x.dtype}: {extra:.1%} extra memory")
     assert extra < 0.1
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_memory_of_a_few_rows(benchmark, values, rows):
+    """What 16 million values in so few rows keep, as a multiple of `nbytes`."""
+    x = np.resize(values, (rows, (1 << 24) // rows))
+    tq.quantize(x[:, :32], "q4_0")
+    tracemalloc.start()
+    w = benchmark.pedantic(tq.quantize, (x, "q4_0"))
+    kept = benchmark.extra_info["kept_memory"] = tracemalloc.get_traced_memory()[0] / w.nbytes
+    tracemalloc.stop()
+    print(f" {rows} rows keep {kept:.3f} times nbytes")
+    assert kept < 1.05

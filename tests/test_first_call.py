@@ -71,6 +71,7 @@ sys.meta_path.insert(0, Watcher())
 w = tq.quantize([[1.0] * 32] * 4, "q4_0")
 product(), tq.devices(), w[1].dequantize("bfloat16"), pickle.loads(pickle.dumps(w))
 tq.conv(np.ones((1, 3, 3, 32)), tq.quantize(np.ones((4, 3, 3, 32)), "q4_0"))
+tq.resample(np.ones((1, 3, 3, 2)), (4, 4))
 print(*seen)
 """
 
@@ -203,3 +204,19 @@ def test_green_threads(library, when):
     }
     code = "\n".join([*steps[when], GREENLETS])
     assert run_python(code) == "True -1.5 True cpu"
+
+
+PRODUCTS_ON_A_SMALL_STACK = """
+def work():
+    filters = tq.quantize(np.ones((40, 3, 3, 32)), "q4_0")
+    image = tq.conv(np.ones((1, 20, 20, 32), "f"), filters)
+    gradient = np.ones((300, 64), "f") @ tq.quantize(np.ones((64, 512)), "q4_0")
+    print(product(), (image == 288).all(), (gradient == 64).all())
+threading.stack_size(128 << 10)
+thread = threading.Thread(target=work)
+thread.start(), thread.join()
+"""
+
+
+def test_products_on_a_small_stack():
+    assert run(PRODUCTS_ON_A_SMALL_STACK) == "True True True"

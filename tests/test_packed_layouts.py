@@ -5,7 +5,7 @@ import pytest
 
 import tilequant as tq
 from decoder_cases import packed
-from support import assert_same, gaussian, quantized
+from support import assert_close, assert_same, gaussian, quantized, reference_product
 from tilequant.layout import NVIDIA, RDNA4, Device, K, Matrix, N, TargetProperties
 from tilequant_kernels.cpu.storage.layout import strand_of
 from tilequant_kernels.cuda.storage.layout import TileLayout, fragment_order
@@ -23,13 +23,21 @@ def test_packing_gives_the_words_of_a_panel(name):
     w, codes = with_codes(name, 64, 96)
     matrix = w._storage
     words = packed(strand_of(w.format.scheme.field.bits), codes.reshape(-1, matrix.isa.nr, 3, 32))
-    streams = words.transpose(3, 0, 2, 1).reshape(
-        words.shape[-1], -1
-    )  # [panels, steps, NR] in each
+    streams = words.transpose(3, 0, 2, 1).reshape(words.shape[-1], -1)
     assert_same(matrix.buffers["codes"][:, : streams.shape[1]], streams)
     assert {name: one.nbytes for name, one in matrix.buffers.items()} == {
         name: one.nbytes for name, one in matrix.fact.buffers.items()
     }
+
+
+@pytest.mark.parametrize("name", ["q4_0", "nvfp4", "u4-offset"])
+@pytest.mark.parametrize("rows", [1, 3, 15])
+def test_a_few_rows_are_not_padded_to_a_panel(name, rows):
+    w = quantized(name, rows, 1 << 16)
+    assert sum(one.nbytes for one in w._storage.buffers.values()) < 1.05 * w.nbytes
+    x = gaussian(30, 1 << 16)
+    for got in (x @ w.T, np.stack([row @ w.T for row in x])):  # staged, then fused
+        assert_close(got, reference_product(x, w))
 
 
 @pytest.mark.portable

@@ -112,10 +112,8 @@ def _listed_scales(format: Format, scales: Any, zeros: Any, tensor_scale: Any) -
 def _checked_scales(fact: BlockQuantFact, position: int, given: Any) -> np.ndarray:
     """The grid's codes, as [grid rows, width]."""
     name = _scales_name(fact.format, position)
-    scales, array = (
-        fact.format.scheme.scale_tensors[position],
-        host_arrays.as_numpy("from_parts", name, given),
-    )
+    scales = fact.format.scheme.scale_tensors[position]
+    array = host_arrays.as_numpy("from_parts", name, given)
     shape = fact.format._scales_shape(fact.shape, position)
     if name == "tensor_scale":
         shape = (1,) if array.size == 1 else (*fact.shape[:-1], 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.cuda.runtime.workspace import Workspace
+from tilequant_kernels.cuda.runtime.workspace import Workspace, current_runtime
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.storage.views import View, dense_strides
@@ -46,15 +46,13 @@ class Library:
         return view
 
     def _unchecked_view(self, x: Any) -> View:
-        from tilequant_kernels.cuda.runtime.current import runtime
-
         interface = x.__cuda_array_interface__
         # The interface has no name for bfloat16, so ask the array first.
         named = getattr(x, "dtype", None)
         dtype = named if isinstance(named, np.dtype) else np.dtype(interface["typestr"])
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
         strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
-        return View(address, shape, strides, dtype, runtime.owner(address), not read_only)
+        return View(address, shape, strides, dtype, current_runtime().owner(address), not read_only)
 
     def stream(self, x: Any) -> int | None:
         """The stream that work on `x` is ordered on. None means that none is pending."""
@@ -65,7 +63,7 @@ class Library:
 
     def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:
         """For dense arrays, beside others that are like `example`."""
-        from tilequant_kernels.cuda.runtime.current import runtime
+        runtime = current_runtime()
 
         def allocate(like: Any) -> tuple[Any, Address]:
             with runtime.using(device):

@@ -10,6 +10,7 @@ from tilequant.core import hardware
 from tilequant.interop import host_arrays
 from tilequant.interop.gpu_arrays import Allocator, Library
 from tilequant.interop.operand import Operand
+from tilequant_kernels.cuda.runtime.workspace import current_runtime
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.storage.base import Storage
 from tilequant_kernels.storage.column_permutation import ColumnOrder
@@ -168,8 +169,7 @@ class DeviceCall(PreparedCall):
 
     def _between_streams(self, arguments: tuple, ours: int, others: tuple) -> None:
         """Start after the work on the other arrays' streams, and make those wait for ours."""
-        from tilequant_kernels.cuda.runtime.current import runtime
-
+        runtime = current_runtime()
         streams = {one.library.stream(one.given) for one in others if one and one.library}
         theirs = [stream for stream in streams if stream not in (None, ours)]
         with runtime.using(self.plan.device.name):

@@ -9,6 +9,7 @@ import numpy as np
 from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import host_arrays
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.planning.resample import SPATIAL, Resizing
 from tilequant_kernels.storage.views import View
 
@@ -44,8 +45,7 @@ def resample(x: Any, size: int | Sequence[int], *, mode: str = "nearest") -> Any
     dtype = host_arrays.result_dtype(view.dtype)
 
     if source and (library := source.library):
-        from tilequant_kernels.cuda.resample import resample as on_gpu
-
+        on_gpu = imported("tilequant_kernels.cuda.resample").resample
         gpu = hardware.present("resample", view.device or "cuda")
         made, address = library.allocator(source.given, gpu.name, shape, dtype)(source.given)
         out = View.dense(address, shape, dtype)
@@ -59,17 +59,13 @@ def resample(x: Any, size: int | Sequence[int], *, mode: str = "nearest") -> Any
 
 def _on_host(resizing: Resizing, x: Any, out: np.ndarray) -> None:
     """Decodes or converts `x` a stage at a time: some images, or some lines of one."""
-    from tilequant_kernels.cpu.resample import resample as run
-
+    run = imported("tilequant_kernels.cpu.resample").resample
     (_, *other_sizes), (count, *other_counts), _ = resizing
     image_values = max(prod(x.shape[1:]), prod(out.shape[1:]))
     images = max(1, _STAGE_VALUES // image_values)
     lines = max(1, count * _STAGE_VALUES // image_values)
-    if (
-        isinstance(x, np.ndarray)
-        and x.dtype == out.dtype == host_arrays.FLOAT32
-        and x.flags.c_contiguous
-    ):
+    is_dense = isinstance(x, np.ndarray) and x.flags.c_contiguous
+    if is_dense and x.dtype == out.dtype == host_arrays.FLOAT32:
         images, lines = len(x), count
     for image in range(0, len(x), images):
         for first in range(0, count, lines):

@@ -185,7 +185,7 @@ class Partitioning:
 
     @property
     def workers(self) -> int:
-        """The tiles of the outermost cut: tasks on a CPU, thread blocks' jobs on a GPU."""
+        """The tiles of the outermost cut: tasks on a CPU, work tiles on a GPU."""
         return prod(self.count(0, axis) for axis in self.space)
 
     def __str__(self) -> str:

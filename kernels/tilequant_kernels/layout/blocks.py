@@ -102,7 +102,7 @@ class Trits:
         blocks[:, self.at :][:, : self.run] = (fraction * 256 + 242) // 243
 
 
-Place = tuple[Bits | WordBits | Trits, ...]  # all the bits of the codes, or of one grid
+Place = tuple[Bits | WordBits | Trits, ...]  # all the bits of the codes, or of one scale tensor
 
 
 def half(at: int) -> Place:
@@ -114,7 +114,7 @@ def half(at: int) -> Place:
 class BlockLayout:
     """A block of `values` values in `nbytes` bytes.
 
-    `places` locates the codes and then each of the scheme's grids; `counts` says how many
+    `places` locates the codes and then each of the scale tensors; `counts` says how many
     numbers each has in a block.
     """
 
@@ -148,7 +148,7 @@ class BlockLayout:
             raise ValueError(f"has only codes 0 to 2, but got {largest}.")
 
     def split(self, rows: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
-        """uint8 [rows, blocks * nbytes] to the codes and the grids, each [rows, its width]."""
+        """uint8 [rows, blocks * nbytes] to the codes and scale tensors, each [rows, width]."""
         blocks, across = rows.reshape(-1, self.nbytes), rows.shape[1] // self.nbytes
         arrays = []
         for place, count, dtype in zip(self._checked_places, self.counts, dtypes, strict=True):

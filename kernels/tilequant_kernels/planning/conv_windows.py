@@ -154,11 +154,9 @@ def im2col_tables(conv: Convolution, out_tile: Extents) -> np.ndarray:
 
 def im2col_at(conv: Convolution, out_tile: Extents, tables: int) -> Im2col:
     """Given the address of `im2col_tables`."""
-    cells, pixels, counts = (
-        conv.cells(out_tile),
-        prod(out_tile),
-        tuple(map(ceil_div, conv.output, out_tile)),
-    )
+    cells = conv.cells(out_tile)
+    pixels = prod(out_tile)
+    counts = tuple(map(ceil_div, conv.output, out_tile))
     sizes = 4 * RANK * cells, 4 * (RANK + 1) * pixels
     first, second, third = itertools.accumulate(sizes, initial=tables)
     return Im2col(

@@ -82,7 +82,7 @@ class ConvWeights(Storage):
 class StorageHandle:
     """The one copy of a tensor's weights, which its views share, in the layout last used."""
 
-    _refolding = ForkSafeLock()  # a child may start again, since the result is stored last
+    _repacking = ForkSafeLock()  # a child may start again, since the result is stored last
 
     def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
         self.storage, self.order = storage, order
@@ -92,7 +92,7 @@ class StorageHandle:
         """The storage, repacked if need be so that its matrix has each `taps` rows end to end."""
         held = self.storage
         if _taps_of(held) != taps:
-            with self._refolding.current:
+            with self._repacking.current:
                 held = self.storage = self._refolded(self.storage, taps)
         return held
 

@@ -52,9 +52,8 @@ class View(NamedTuple):
     def reach(self) -> tuple[int, int]:
         """The range of bytes that the elements lie in, counted from `address`."""
         spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(min(span, 0) for span in spans), sum(
-            max(span, 0) for span in spans
-        ) + self.dtype.itemsize
+        below, above = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+        return below, above + self.dtype.itemsize
 
     def over_rows(self, shape: tuple[int, ...]) -> "View":
         """Repeated to `shape` along new axes, which go before the last."""

@@ -16,7 +16,7 @@ Rule = Literal[
 Ties = Literal["even", "up", "away", "inward", "sign"]
 
 MX_RULES = ("floor", "even", "ceil")
-QUICK, THOROUGH = 1, 3  # search efforts: the candidates tried grow in proportion
+QUICK, THOROUGH = 1, 3  # search budgets: the candidates tried grow in proportion
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Recipe:
     ties      where a value halfway between two levels goes. Under "up" and "away", values are
               rounded against the scale before it is stored, as ggml and tract do. "sign" is
               for one bit, and gives both zeros the upper level.
-    efforts   the searches that then improve on the rule's scales, in order
+    budgets   one for each search that then improves on the rule's scales, in order
     """
 
     rule: Rule = "up"
@@ -36,7 +36,7 @@ class Recipe:
 
 
 class Reach(NamedTuple):
-    """The lowest and the highest level that an encoder may choose, from the scheme's centre."""
+    """The lowest and the highest level that an encoder may choose, less any implicit zero."""
 
     bottom: float
     top: float
@@ -66,7 +66,7 @@ def is_nested(scheme: Scheme) -> bool:
 
 
 def has_tensor_scale(scheme: Scheme) -> bool:
-    """If so, it is the last grid."""
+    """If so, it is the last scale tensor."""
     return len(scheme.with_role("scale")) > 1 and not is_nested(scheme)
 
 

@@ -8,7 +8,7 @@ from tilequant_kernels.codec.scheme import Scheme
 
 from .recipes import Recipe
 
-RUN = 16  # the values that are handled together; every block is a whole number of runs
+RUN = 16  # values in a run, an encoder's vector; every block is a whole number of runs
 
 
 class Encoding(NamedTuple):

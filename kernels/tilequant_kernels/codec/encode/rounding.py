@@ -1,4 +1,4 @@
-"""Portable rounding of float32 to codes: the inverses of `decoders.py`, in the same manner."""
+"""Rounds float32 to codes, on any target: the inverses of the portable decoders."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Portable rules that choose a block's scale from its range, in one pass.
 
 A rule is `rule(block, low, high, tensor_scale) -> (held, factor, origin)`. It stores the block's
-grid codes. `held` says whether the format can hold the block, and the rest is for
+scale codes. `held` says whether the format can hold the block, and the rest is for
 `owner_rounder`. All arithmetic is float32, in the order that each format's owner uses.
 """
 
@@ -31,7 +31,7 @@ class BlockAccess(NamedTuple):
     """What a back end lends the rules.
 
     value(block, index)         one of the block's values
-    put(position)(block, code)  stores the block's code in one of the scheme's grids
+    put(position)(block, code)  stores the block's code in one of the scale tensors
     """
 
     value: Callable[[Cursor, int], Float]

@@ -1,4 +1,4 @@
-"""Finds a block's numbers in the grids of the band that is being encoded, on any device."""
+"""Reads and writes one block's scales, zero point and offset while it is encoded, on any device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from .recipes import superblock_length
 
 
 class Block(NamedTuple):
-    """`length` values from `column` of `row`. `number` counts the band's outer blocks.
+    """`length` values from `column` of `row`. `number` counts the band's superblocks.
 
     `params` has the addresses of the `scale_tensors`, and the `tensor_scale_bits`.
     """
@@ -27,8 +27,8 @@ class Block(NamedTuple):
     number: Any
 
 
-class Cells:
-    """The makers of the readers and writers, given a target's `load` and `store`."""
+class ScaleAccess:
+    """Makes the readers and writers of each scale tensor, from a target's `load` and `store`."""
 
     def __init__(self, scheme: Scheme, ops: Ops, load: Callable, store: Callable) -> None:
         self.scheme, self.ops, self._load, self._store = scheme, ops, load, store
@@ -40,8 +40,8 @@ class Cells:
 
         @self.ops.jit
         def locate(block: Block) -> int:
-            cell = block.number * per_block + block.column // length % per_block
-            return block.params.scale_tensors[position] + size * cell
+            index = block.number * per_block + block.column // length % per_block
+            return block.params.scale_tensors[position] + size * index
 
         return locate
 
@@ -57,14 +57,12 @@ class Cells:
         return self.scheme.scale_tensors[position].dtype.type
 
     def line(self) -> Callable[[Block], tuple[np.float32, np.float32, np.float32]]:
-        """Make `line(block)`: (step, zero, offset), for `(level - zero) * step + offset`."""
+        """Make `line(block)`: (step, zero, offset). A value is `(level - zero) * step + offset`."""
         scheme, ops = self.scheme, self.ops
         scale, zero, offset, _ = scale_readers(
             scheme, lambda slot: self.get(scheme.group_scales[slot]), ops
         )
-        if (
-            0 in scheme.channel_scales
-        ):  # products leave a row's scale to the end, but it is the block's own
+        if 0 in scheme.channel_scales:  # products leave it to the epilogue, but encoders need it
             code, decode = self.get(0), decoder(scheme.scale_tensors[0].field, ops)
             scale = ops.jit(lambda block: decode(code(block)))
         from_bits, unit = ops.from_bits, np.float32(scheme.unit)

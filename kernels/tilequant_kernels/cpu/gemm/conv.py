@@ -7,7 +7,7 @@ table of addresses, so the MR pixels of a panel need not lie on one line of the 
 
 from typing import NamedTuple
 
-from numba.types import float32, int64, uint8
+from numba.types import float32, int64
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND, Cursor
@@ -20,7 +20,6 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     load,
     opaque,
     prefetch,
-    scratch,
     store,
     zeros,
 )
@@ -35,12 +34,18 @@ from .epilogue import epilogue
 from .m_blocks import MBlock
 from .microkernel_f32 import FloatKernels
 from .params import NO_GEMM_PARAMS, GemmParams
-from .planning import MC, NC
+from .partial_sums import SUMS_BYTES, accumulator
+from .planning import MC
 
 CELL_BYTES = 4 * STRAND
 _CELL_AND_PIXEL = CELL_BYTES + 64  # memory for an int64, rounded up so that stages stay aligned
 _AHEAD = 6  # how many pixels ahead the input is prefetched
 STAGE_TAPS = 9  # so that a 3 by 3 filter is decoded in one go
+
+# The offsets of these in a task's scratch.
+_ROWS = SUMS_BYTES  # for each pixel, the address of its first cell
+_ORDER = _ROWS + 8 * MC  # for each pixel, its row of the result
+_STAGE = _ORDER + 8 * MC  # the decoded weights of some taps
 
 
 class ConvParams(NamedTuple):
@@ -50,15 +55,6 @@ class ConvParams(NamedTuple):
     tiles: int
     tasks: int
     gemm: GemmParams
-
-
-class _Scratch(NamedTuple):
-    """A task's scratch, on its stack."""
-
-    stage: Address  # the decoded weights of some taps
-    partials: Address  # the sums so far
-    rows: Address  # for each pixel, the address of its first cell
-    order: Address  # for each pixel, its row of the result
 
 
 NO_CONV_PARAMS = ConvParams(NO_IM2COL, 0, 0, NO_GEMM_PARAMS)
@@ -102,8 +98,7 @@ def convolve(scheme: Scheme, field: Field, isa: Isa, mr: int) -> Task:
     fill_panel = FloatKernels(scheme, field, isa, mr).stager()
     finish = epilogue(scheme, K, nr)
     Sums, Line, tap_bytes = Vec(float32, nr, mr), Vec(float32, nr), STRAND * line_bytes
-    Stage = Vec(uint8, STAGE_TAPS * tap_bytes)
-    Partials, Rows = Vec(uint8, 4 * MC * NC), Vec(uint8, 8 * MC)
+    accumulate = accumulator(nr, mr)
 
     @inline
     def tile(im2col: Im2col, stage: Address, rows: Address, taps: tuple, channels: int) -> Tile:
@@ -121,44 +116,38 @@ def convolve(scheme: Scheme, field: Field, isa: Isa, mr: int) -> Task:
 
     @inline
     def multiply_stage(
-        params: ConvParams, memory: _Scratch, panel: Cursor, step: int, taps: Cursor
+        params: ConvParams, scratch: Address, panel: Cursor, step: int, taps: Cursor
     ) -> None:
         """Add 32 channels of some taps to one weight panel's sums, for every panel of pixels.
 
         `panel` is (the task's first, how far after it), and `taps` is (first, limit).
         """
-        gemm, im2col, (stage, partials, rows, order) = params.gemm, params.im2col, memory
+        gemm, im2col, rows, order = params.gemm, params.im2col, scratch + _ROWS, scratch + _ORDER
         x_panels, number = (im2col.pixels + mr - 1) // mr, panel[0] + panel[1]
-        m_block, channels = (
-            MBlock(0, im2col.pixels, 0, 0, 0, 0, 0, 0, 0),
-            im2col.channels - step * STRAND,
-        )
+        m_block = MBlock(0, im2col.pixels, 0, 0, 0, 0, 0, 0, 0)
+        channels = im2col.channels - step * STRAND
+        stages = (im2col.taps + STAGE_TAPS - 1) // STAGE_TAPS
+        done = step * stages + taps[0] // STAGE_TAPS
+        passes = (im2col.channels + STRAND - 1) // STRAND * stages
         for x_panel in range(x_panels):
             if channels <= STRAND:
                 _prefetch_outputs(gemm, order + 8 * mr * x_panel, mr, number * nr, nr)
-            sums = tile(im2col, stage, rows + 8 * mr * x_panel, taps, channels)
-            partial = partials + (panel[1] * x_panels + x_panel) * mr * line_bytes
-            if step or taps[0]:
-                sums += load(Sums, partial, line_bytes)
-            store(sums, partial, line_bytes)
-            if channels <= STRAND and taps[1] == im2col.taps:
-                finish(gemm, m_block, order, partial, (x_panel * mr, mr), number)
+            sums = tile(im2col, scratch + _STAGE, rows + 8 * mr * x_panel, taps, channels)
+            lines = accumulate(sums, scratch, panel[1] * x_panels + x_panel, done, passes)
+            if done + 1 == passes:
+                finish(gemm, m_block, order, lines, (x_panel * mr, mr), number)
 
     @routine
     def convolve_tile(
-        params: ConvParams, cells: Address, out_tile: int, first: int, panels: int
+        params: ConvParams, cells: Address, out_tile: int, first: int, panels: int, scratch: Address
     ) -> None:
-        weights, im2col, corner = (
-            params.gemm.weights,
-            params.im2col,
-            _corner(params.im2col, out_tile),
-        )
-        memory = _Scratch(scratch(Stage), scratch(Partials), scratch(Rows), scratch(Rows))
+        weights, im2col = params.gemm.weights, params.im2col
+        corner = _corner(im2col, out_tile)
         for cell in range(im2col.cells):
             store(_input_pixel(im2col, corner, cell), cells + im2col.cells * CELL_BYTES + 8 * cell)
         for pixel in range((im2col.pixels + mr - 1) // mr * mr):
-            store(cells + _first_cell(im2col, pixel) * CELL_BYTES, memory.rows + 8 * pixel)
-            store(_output_pixel(im2col, corner, pixel), memory.order + 8 * pixel)
+            store(cells + _first_cell(im2col, pixel) * CELL_BYTES, scratch + _ROWS + 8 * pixel)
+            store(_output_pixel(im2col, corner, pixel), scratch + _ORDER + 8 * pixel)
 
         steps = weights.steps // im2col.taps
         for step in range(steps):
@@ -167,17 +156,18 @@ def convolve(scheme: Scheme, field: Field, isa: Isa, mr: int) -> Task:
                 stop = min(start + STAGE_TAPS, im2col.taps)
                 for panel in range(panels):
                     for tap in range(start, stop):
-                        target = memory.stage + (tap - start) * tap_bytes
+                        target = scratch + _STAGE + (tap - start) * tap_bytes
                         fill_panel(weights, first + panel, tap * steps + step, 1, target)
-                    multiply_stage(params, memory, (first, panel), step, (start, stop))
+                    multiply_stage(params, scratch, (first, panel), step, (start, stop))
 
     @inline
-    def task(params: ConvParams, number: int) -> None:
+    def task(params: ConvParams, number: int, scratch: Address) -> None:
         gemm, panels = params.gemm, (params.gemm.n + nr - 1) // nr
         cells = gemm.x_blocks + number * params.im2col.cells * _CELL_AND_PIXEL
         for index in range(number, params.tiles, params.tasks):
             out_tile, n_block = divmod(index, gemm.n_blocks)
             first = n_block * gemm.task_panels
-            convolve_tile(params, cells, out_tile, first, min(gemm.task_panels, panels - first))
+            width = min(gemm.task_panels, panels - first)
+            convolve_tile(params, cells, out_tile, first, width, scratch)
 
     return task

@@ -13,7 +13,7 @@ from numba.types import float32, int64
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cpu.intrinsics.njit import inline
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, filled, load, scratch, store
+from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, filled, load, on_stack, store
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import Axis
 
@@ -45,7 +45,7 @@ def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
             return filled(Line, _NO_ADDEND)
         if stop - start == nr:
             return load(Line, bias)
-        edge = scratch(Line)
+        edge = on_stack(Line)
         store(filled(Line, _NO_ADDEND), edge)
         copy_bytes(edge + 4 * start, bias + 4 * start, 4 * (stop - start))
         return load(Line, edge)

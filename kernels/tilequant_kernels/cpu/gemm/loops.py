@@ -10,7 +10,7 @@ K, so the thread count cannot change a result.
 
 from collections.abc import Callable
 
-from numba.types import float32, uint8
+from numba.types import float32
 
 from tilequant_kernels.codec.encode.request import RUN
 from tilequant_kernels.codec.scheme import Scheme
@@ -18,7 +18,8 @@ from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import load, scratch, store, zeros
+from tilequant_kernels.cpu.intrinsics.vec import on_stack, store, zeros
+from tilequant_kernels.cpu.runtime.pool import SCRATCH_BYTES
 from tilequant_kernels.cpu.storage.layout import PackedWeights
 from tilequant_kernels.cpu.storage.pack import row_decoder
 from tilequant_kernels.cpu.storage.readers import step_prefetcher
@@ -34,7 +35,10 @@ from .microkernel_amx import AmxKernels, with_tile_registers
 from .microkernel_f32 import FloatKernels
 from .microkernel_int8 import Int8Kernels
 from .params import GemmParams, m_block_at, steps_of
-from .planning import KC, MC, NC
+from .partial_sums import SUMS_BYTES, TOTALS, accumulator, carry
+from .planning import KC, NC
+
+_CARRY_STEPS = 256  # the fused kernel adds once a step; adding this many errs by 8e-6 at most
 
 
 def _panel_bytes(kernels: MicroKernels) -> int:
@@ -42,7 +46,7 @@ def _panel_bytes(kernels: MicroKernels) -> int:
 
 
 def _fused_x_panel(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Callable[..., None]:
-    """Make `multiply(params, m_block, first, panel)` for the panel of `x` from row `first`."""
+    """Make `multiply(params, m_block, first, panel, scratch)`, for `x` from row `first`."""
     nr = kernels.isa.nr
     mr = kernels.mr
     x_block_bytes = kernels.x_block.nbytes
@@ -50,14 +54,20 @@ def _fused_x_panel(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Callabl
     cover = _tallest_tile(kernels, fused_mrs)
 
     @inline
-    def multiply(params: GemmParams, m_block: MBlock, first: int, panel: int) -> None:
+    def multiply(
+        params: GemmParams, m_block: MBlock, first: int, panel: int, scratch: Address
+    ) -> None:
         (start, stop), height = steps_of(m_block), min(mr, m_block.rows - first)
         x_panel = params.x_blocks + (m_block.x_blocks + first * (stop - start)) * x_block_bytes
-        lines, done = scratch(Sums), 0
-        while done < height:
-            x_blocks = x_panel + done * x_block_bytes
-            operands = params.weights, panel, start, stop, x_blocks, height * x_block_bytes
-            done += cover(operands, height - done, lines + 4 * nr * done)
+        lines, step_bytes = on_stack(Sums), height * x_block_bytes
+        for step in range(start, max(stop, start + 1), _CARRY_STEPS):
+            limit, done = min(step + _CARRY_STEPS, stop), 0
+            while done < height:
+                x_blocks = x_panel + (step - start) * step_bytes + done * x_block_bytes
+                operands = params.weights, panel, step, limit, x_blocks, step_bytes
+                done += cover(operands, height - done, lines + 4 * nr * done)
+            if stop - start > _CARRY_STEPS:
+                carry(lines, scratch + TOTALS, nr * height, step == start, limit == stop)
         finish(params, m_block, params.order, lines, (first, height), panel)
 
     return multiply
@@ -92,10 +102,8 @@ def _locator(isa: Isa) -> Callable[..., tuple[MBlock, int, int]]:
         """A task's M block, first weight panel and panel limit."""
         number, n_block = divmod(task, params.n_blocks)
         m_block = m_block_at(params, number)
-        panel, limit = (
-            m_block.n_start // nr + n_block * params.task_panels,
-            m_block.n_start + params.n,
-        )
+        panel = m_block.n_start // nr + n_block * params.task_panels
+        limit = m_block.n_start + params.n
         return m_block, panel, min(panel + params.task_panels, (limit + nr - 1) // nr)
 
     return locate
@@ -133,14 +141,14 @@ def _staged_or_fused(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Task:
     multiply_staged = _staged_block(kernels, fill, look_ahead, K)
 
     @inline
-    def multiply(params: GemmParams, task: int) -> None:
+    def multiply(params: GemmParams, task: int, scratch: Address) -> None:
         m_block, first_panel, panel_limit = locate(params, task)
         x_panels = m_block.staged_x_panels
         if x_panels:
-            multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
+            multiply_staged(params, m_block, first_panel, panel_limit - first_panel, scratch)
         for panel in range(first_panel, panel_limit):
             for row in range(x_panels * mr, m_block.rows, mr):
-                multiply_fused(params, m_block, row, panel)
+                multiply_fused(params, m_block, row, panel, scratch)
 
     return multiply
 
@@ -204,10 +212,9 @@ def _always_staged(kernels: MicroKernels, fill: Callable[..., None], contracted:
     locate = _locator(kernels.isa)
 
     @inline
-    def multiply(params: GemmParams, task: int) -> None:
+    def multiply(params: GemmParams, task: int, scratch: Address) -> None:
         m_block, first_panel, panel_limit = locate(params, task)
-        x_panels = m_block.staged_x_panels
-        multiply_staged(params, m_block, x_panels, first_panel, panel_limit - first_panel)
+        multiply_staged(params, m_block, first_panel, panel_limit - first_panel, scratch)
 
     return multiply
 
@@ -220,39 +227,35 @@ def _staged_block(
 ) -> Callable[..., None]:
     """`fill(weights, m_block, panels, steps, stage)` decodes an `Extent` of panels and of steps."""
     isa, mr, x_block_bytes = kernels.isa, kernels.mr, kernels.x_block.nbytes
-    line_bytes, panel_bytes, depth = 4 * isa.nr, _panel_bytes(kernels), KC // STRAND
+    panel_bytes, depth = _panel_bytes(kernels), KC // STRAND
     staged_tile, finish = kernels.staged(look_ahead), epilogue(kernels.scheme, contracted, isa.nr)
-    Sums = Vec(float32, isa.nr, mr)
-    Stage = Vec(uint8, NC // isa.nr * panel_bytes)
-    Partials = Vec(uint8, 4 * MC * NC)
+    accumulate = accumulator(isa.nr, mr)
+    assert SUMS_BYTES + NC // isa.nr * panel_bytes <= SCRATCH_BYTES
 
     @routine
     def multiply_staged(
-        params: GemmParams, m_block: MBlock, x_panels: int, first: int, panels: int
+        params: GemmParams, m_block: MBlock, first: int, panels: int, scratch: Address
     ) -> None:
-        stage, partials, (start, stop) = scratch(Stage), scratch(Partials), steps_of(m_block)
-        for step in range(start, max(stop, start + 1), depth):
+        stage, x_panels = scratch + SUMS_BYTES, m_block.staged_x_panels
+        start, stop = steps_of(m_block)
+        passes = max(1, (stop - start + depth - 1) // depth)
+        for done in range(passes):
+            step = start + done * depth
             steps = min(depth, stop - step)
             fill(params.weights, m_block, (first, panels), (step, steps), stage)
             for x_panel in range(x_panels):
                 row = x_panel * mr
                 height = min(mr, m_block.rows - row)
                 passed = m_block.x_blocks + row * (stop - start) + (step - start) * height
-                x_blocks, step_bytes = (
-                    params.x_blocks + passed * x_block_bytes,
-                    height * x_block_bytes,
-                )
+                x_blocks = params.x_blocks + passed * x_block_bytes
                 for panel in range(panels):
                     share = PrefetchShare(
                         params.weights, first + panel, step + x_panel, step + depth, x_panels
                     )
                     decoded = stage + panel * panel_bytes
-                    sums = staged_tile(decoded, steps, x_blocks, step_bytes, share)
-                    partial = partials + (x_panel * panels + panel) * mr * line_bytes
-                    if step > start:
-                        sums += load(Sums, partial, line_bytes)
-                    store(sums, partial, line_bytes)
-                    if step + steps == stop:
-                        finish(params, m_block, params.order, partial, (row, height), first + panel)
+                    sums = staged_tile(decoded, steps, x_blocks, height * x_block_bytes, share)
+                    lines = accumulate(sums, scratch, x_panel * panels + panel, done, passes)
+                    if done + 1 == passes:
+                        finish(params, m_block, params.order, lines, (row, height), first + panel)
 
     return multiply_staged

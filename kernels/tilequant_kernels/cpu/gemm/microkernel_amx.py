@@ -23,7 +23,7 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     convert,
     fma,
     load,
-    scratch,
+    on_stack,
     side_by_side,
     splat,
     store,
@@ -87,13 +87,13 @@ def with_tile_registers(task: Task) -> Task:
     Configuration, words = Vec(uint8, 64), struct.unpack("8q", _CONFIGURATION)
 
     @inline
-    def configured(params: Any, index: int) -> None:
-        configuration, theirs = scratch(Configuration), scratch(Configuration)
+    def configured(params: Any, index: int, scratch: Address) -> None:
+        configuration, theirs = on_stack(Configuration), on_stack(Configuration)
         _save_configuration(0, theirs)
         for word in unroll(8):
             store(words[word], configuration + 8 * word)
         _configure(0, configuration)
-        task(params, index)
+        task(params, index, scratch)
         _configure(0, theirs)
 
     return configured
@@ -121,11 +121,9 @@ class AmxKernels(Int8Kernels):
 
     def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
         """Pipelined: while AMX multiplies one group, the vector units scale an earlier one."""
-        group_steps, x_total, stride = (
-            self.x_block.group_steps,
-            self.x_block.total,
-            self.x_block.nbytes,
-        )
+        group_steps = self.x_block.group_steps
+        x_total = self.x_block.total
+        stride = self.x_block.nbytes
         group_count, is_affine = SUPERBLOCK_STEPS // group_steps, self.scheme.is_affine
         line_bytes, sum_bytes = 4 * self.isa.nr, SIDE * ROW_BYTES
         staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // K_PACK * line_bytes
@@ -169,7 +167,7 @@ class AmxKernels(Int8Kernels):
 
         @inline
         def half_tile(superblock: Cursor, share: PrefetchShare, fetched: int) -> Tile:
-            total, sums = zeros(Floats), scratch(AllSums)
+            total, sums = zeros(Floats), on_stack(AllSums)
             for turn in unroll(turns):
                 fetch_in_turn(share, fetched, turn)
                 total = take_turn(superblock, turn, sums, total)

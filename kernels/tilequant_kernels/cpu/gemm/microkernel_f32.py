@@ -96,11 +96,9 @@ class FloatKernels:
     def stager(self) -> Callable[..., None]:
         """The stage is float32 [steps * 32, NR]."""
         read_k_pack, decode, (scale_of, _, _, shift_of) = self.read_k_pack, self.decode, self.scales
-        group_size, line_bytes, is_affine = (
-            self.x_block.group_size,
-            4 * self.nr,
-            self.scheme.is_affine,
-        )
+        group_size = self.x_block.group_size
+        line_bytes = 4 * self.nr
+        is_affine = self.scheme.is_affine
         unit, lift = self.unit, self.lift
 
         @routine

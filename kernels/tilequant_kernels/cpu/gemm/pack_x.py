@@ -28,7 +28,7 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     largest,
     load,
     maximum,
-    scratch,
+    on_stack,
     store,
     view,
     zeros,
@@ -98,7 +98,7 @@ def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Tas
     def pack_piece(params: GemmParams, task: int) -> None:
         panels_before, piece = divmod(task, params.pieces_per_x_panel)
         number, x_panel = divmod(panels_before, params.panels_per_m_block)
-        m_block, first, edge = m_block_at(params, number), x_panel * mr, scratch(Superblock)
+        m_block, first, edge = m_block_at(params, number), x_panel * mr, on_stack(Superblock)
         (start, stop), height = steps_of(m_block), min(mr, m_block.rows - first)
         begin, end = _piece_of(start, stop, piece, params.pieces_per_x_panel)
         first_x_block = m_block.x_blocks + first * (stop - start) + (begin - start) * height
@@ -123,12 +123,10 @@ def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Tas
 
 
 def _copier(x_block: XBlock) -> Callable[..., None]:
-    group_size, parts, total, has_total = (
-        x_block.group_size,
-        x_block.parts,
-        x_block.total,
-        x_block.has_total,
-    )
+    group_size = x_block.group_size
+    parts = x_block.parts
+    total = x_block.total
+    has_total = x_block.has_total
     ScaleGroup, One = Vec(float32, group_size), Vec(float32, 1)
 
     @inline

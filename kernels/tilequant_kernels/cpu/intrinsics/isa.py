@@ -149,11 +149,7 @@ class Dot(NamedTuple):
         if isa.dot != "narrow":
             return Dot(isa.dot, group_size, bias * (isa.dot == "vnni"))
         # Summing in int16 halves the work. Each sum gets half of a group's products.
-        fitting = [
-            length for length in (256, 128, 64, 32, 16) if length // 2 * reach * 127 < 1 << 15
-        ]
-        return (
-            Dot("narrow", min(group_size, fitting[0]), bias)
-            if fitting
-            else Dot("signed", group_size)
-        )
+        for length in (256, 128, 64, 32, 16, 8):
+            if length // 2 * reach * 127 < 1 << 15:
+                return Dot("narrow", min(group_size, length), bias)
+        return Dot("signed", group_size)

@@ -37,7 +37,8 @@ class _VecModel(numba_compat.PrimitiveModel):
 
 
 def element_of(dtype: Any) -> Any:
-    return ir.FloatType() if dtype == types.float32 else ir.IntType(dtype.bitwidth)
+    floats = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
+    return floats.get(dtype) or ir.IntType(dtype.bitwidth)
 
 
 def register(key: Any, define: Callable[..., Definition], by_row: bool) -> None:

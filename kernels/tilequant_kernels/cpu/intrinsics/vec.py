@@ -118,7 +118,7 @@ def opaque(number: Any) -> Definition:
 
 
 @primitive
-def scratch(kind: Vec) -> Definition:
+def on_stack(kind: Vec) -> Definition:
     """The address of stack space for a tile, aligned to a cache line. It ends with the caller."""
 
     def emit(b: Any, row: int, _: Value) -> Value:
@@ -226,9 +226,11 @@ def view(x: Vec, dtype: Any) -> Definition:
 
 @primitive
 def convert(x: Vec, dtype: Any) -> Definition:
-    """Convert each integer lane to float32, or to an integer of another width."""
+    """Convert each lane to a float, or from an integer to one of another width."""
     result = Vec(dtype, x.lanes, x.rows)
-    if result.is_float:
+    if x.is_float:
+        name = "fpext" if dtype.bitwidth > x.dtype.bitwidth else "fptrunc"
+    elif result.is_float:
         name = "sitofp" if x.dtype.signed else "uitofp"
     elif dtype.bitwidth < x.dtype.bitwidth:
         name = "trunc"

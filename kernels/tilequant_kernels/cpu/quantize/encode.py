@@ -15,7 +15,7 @@ from tilequant_kernels.codec.encode.recipes import (
 from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
 from tilequant_kernels.codec.encode.rounding import MAGNITUDE, nearest, owner_rounder
 from tilequant_kernels.codec.encode.rules import BlockAccess, Rules
-from tilequant_kernels.codec.encode.scale_access import Block, Cells
+from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
@@ -28,7 +28,7 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.storage.base import Band, padded
 
 from .blocks import NO_ENCODE_PARAMS, EncodeParams, Run, measure, run_at, start_of, value_at
-from .fitting import Float, normaliser
+from .fitting import Float, norm_finder
 from .search import Nested, flat_search, stored_error
 
 TASK_VALUES = 1 << 14  # ten microseconds of the quickest encoder
@@ -66,9 +66,9 @@ def measure_blocks(length: int | None) -> Task:
     return _over_blocks(length, visit)
 
 
-def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float], None]:
-    scheme, line = cells.scheme, cells.line()
-    code, group_size = nearest(scheme, cells.ops).code, scheme.scale_tensors[0].block or WHOLE_ROW
+def _code_writer(access: ScaleAccess, recipe: Recipe) -> Callable[[Block, Float, Float], None]:
+    scheme, line = access.scheme, access.line()
+    code, group_size = nearest(scheme, access.ops).code, scheme.scale_tensors[0].block or WHOLE_ROW
 
     @inline
     def write_nearest(block: Block, factor: Float, origin: Float) -> None:
@@ -81,7 +81,7 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
 
     if recipe.ties == "even" or recipe.budgets:
         return write_nearest
-    owner_code = owner_rounder(scheme, recipe.ties, cells.ops)
+    owner_code = owner_rounder(scheme, recipe.ties, access.ops)
 
     @inline
     def write_as_owner(block: Block, factor: Float, origin: Float) -> None:
@@ -94,16 +94,16 @@ def _code_writer(cells: Cells, recipe: Recipe) -> Callable[[Block, Float, Float]
 
 def encode_blocks(scheme: Scheme, recipe: Recipe, sums_halves: bool, rates: bool, isa: Isa) -> Task:
     """With `rates`, it writes each block's error in place of its codes."""
-    cells = Cells(scheme, vector_ops(isa), load, store)
+    access = ScaleAccess(scheme, vector_ops(isa), load, store)
     if is_nested(scheme):
-        rule, search = Nested(cells, isa).up(), Nested(cells, isa).search()
+        rule, search = Nested(access, isa).up(), Nested(access, isa).search()
     else:
-        rules = Rules(scheme, recipe, BlockAccess(value_at, cells.put), cells.ops)
-        rule, search = rules.make(sums_halves), flat_search(cells, isa)
-    to_bits, from_bits, budgets = cells.ops.to_bits, cells.ops.from_bits, recipe.budgets
-    write_codes = _code_writer(cells, recipe)
-    error = stored_error(cells, isa)
-    norm_of = normaliser(isa)
+        rules = Rules(scheme, recipe, BlockAccess(value_at, access.put), access.ops)
+        rule, search = rules.make(sums_halves), flat_search(access, isa)
+    to_bits, from_bits, budgets = access.ops.to_bits, access.ops.from_bits, recipe.budgets
+    write_codes = _code_writer(access, recipe)
+    error = stored_error(access, isa)
+    norm_of = norm_finder(isa)
 
     @inline
     def improve(block: Block, peak: Float) -> None:

@@ -1,6 +1,6 @@
 """Least-squares fits of one block: the line `step * level + shift` that is nearest its values.
 
-Levels count from the scheme's centre. Values are first multiplied by `norm`, a power of two
+Levels have had any implicit zero subtracted. Values are first multiplied by `norm`, a power of two
 that brings their peak near one, so no square overflows or vanishes. Sums go lane by lane and
 then fold in a fixed order, so every processor finds the same bytes.
 """
@@ -27,7 +27,7 @@ from .blocks import Run, measure, run_at
 Float = np.float32
 Line = tuple[Float, Float]
 ZERO, ONE, TWO, WORST = Float(0), Float(1), Float(2), Float(np.inf)
-CANDIDATES = 8  # for each unit of effort; three times as many gain under 1% on SmolLM2
+CANDIDATES = 8  # for each unit of budget; three times as many gain under 1% on SmolLM2
 _One = Vec(float32, 1)
 
 
@@ -41,7 +41,7 @@ def _weights_at(block: Block, offset: int) -> Tile:
     return load(Run, block.params.importance + 4 * (block.column + offset))
 
 
-def normaliser(isa: Isa) -> Callable[[Float], Float]:
+def norm_finder(isa: Isa) -> Callable[[Float], Float]:
     to_bits, from_bits = vector_ops(isa).to_bits, vector_ops(isa).from_bits
     return inline(lambda peak: from_bits(max(254 - (to_bits(abs(peak)) >> 23), 1) << 23))
 
@@ -141,8 +141,8 @@ def _refitter(scheme: Scheme, isa: Isa) -> Callable[..., tuple[Float, Float, Flo
         n, first, m = _total(w), _total(wl), _total(wm)
         determinant = n * ll - first * first
         more = (n * lm - first * m) / determinant if determinant > 1e-4 * n * ll else ZERO
-        lift = (m - more * first) / n if n > 0 else ZERO
-        if is_never_raised and shift + lift + bottom * (step + more) > 0:
+        move = (m - more * first) / n if n > 0 else ZERO
+        if is_never_raised and shift + move + bottom * (step + more) > 0:
             # The format can only subtract its offset, so hold the lowest level at zero.
             gap, spread = shift + bottom * step, ll - TWO * bottom * first + bottom * bottom * n
             pull = lm - bottom * m + gap * (first - bottom * n)
@@ -152,6 +152,6 @@ def _refitter(scheme: Scheme, isa: Isa) -> Callable[..., tuple[Float, Float, Flo
                 step + more,
                 -bottom * (step + more),
             )
-        return more * lm + lift * m - mm, step + more, shift + lift
+        return more * lm + move * m - mm, step + more, shift + move
 
     return refit

@@ -12,12 +12,12 @@ from numba.types import float32
 from tilequant_kernels.codec.encode.recipes import Reach
 from tilequant_kernels.codec.encode.rounding import ROUNDER, scale_coder
 from tilequant_kernels.codec.encode.rules import HALF_LIMIT, Choice, Rule
-from tilequant_kernels.codec.encode.scale_access import Block, Cells
+from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
 from tilequant_kernels.codec.scheme import ScaleTensor
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
-from tilequant_kernels.cpu.intrinsics.vec import load, scratch, store
+from tilequant_kernels.cpu.intrinsics.vec import load, on_stack, store
 
 from .blocks import measure
 from .fitting import ONE, WORST, ZERO, Float, error_meter, line_fitter
@@ -25,10 +25,10 @@ from .fitting import ONE, WORST, ZERO, Float, error_meter, line_fitter
 Search = Callable[[Block, Float, int], None]
 
 
-def stored_error(cells: Cells, isa: Isa) -> Callable[[Block, Float], Float]:
-    """Make `error(block, norm)`, of the line that the grids hold now."""
-    line, error = cells.line(), error_meter(cells.scheme, isa)
-    implicit_zero = Float(cells.scheme.implicit_zero)
+def stored_error(access: ScaleAccess, isa: Isa) -> Callable[[Block, Float], Float]:
+    """Make `error(block, norm)`, of the line that the scale tensors hold now."""
+    line, error = access.line(), error_meter(access.scheme, isa)
+    implicit_zero = Float(access.scheme.implicit_zero)
 
     @routine
     def measure_stored(block: Block, norm: Float) -> Float:
@@ -40,20 +40,20 @@ def stored_error(cells: Cells, isa: Isa) -> Callable[[Block, Float], Float]:
     return measure_stored
 
 
-def flat_search(cells: Cells, isa: Isa) -> Search:
+def flat_search(access: ScaleAccess, isa: Isa) -> Search:
     """For a block with one scale, and perhaps a zero point or an offset."""
-    scheme, from_bits = cells.scheme, cells.ops.from_bits
-    fit, error = line_fitter(scheme, isa), stored_error(cells, isa)
-    _, nearest, up, _, last_code = scale_coder(scheme.scale_tensors[0].field, cells.ops)
+    scheme, from_bits = access.scheme, access.ops.from_bits
+    fit, error = line_fitter(scheme, isa), stored_error(access, isa)
+    _, nearest, up, _, last_code = scale_coder(scheme.scale_tensors[0].field, access.ops)
     number, (bottom, top) = scheme.scale_tensors[0].field.scale_format, map(Float, Reach.of(scheme))
     has_zero, is_affine, unit = bool(scheme.with_role("zero")), scheme.is_affine, Float(scheme.unit)
-    get, put = cells.get(0), cells.put(0)
-    get_second, put_second = cells.get(int(is_affine)), cells.put(int(is_affine))
+    get, put = access.get(0), access.put(0)
+    get_second, put_second = access.get(int(is_affine)), access.put(int(is_affine))
     # A byte has so few scales that all within an octave or so are tried, and no fit is needed.
     is_coarse, octave = number.bits == 8, 1 << number.mantissa_bits
     below, above = (octave * (1 + (top < 4)) + 1, octave) if is_coarse else (1, 1)
     sign = 0 if is_coarse else 1 << number.bits - 1
-    line = cells.line()
+    line = access.line()
 
     @routine
     def search(block: Block, norm: Float, budget: int) -> None:
@@ -86,19 +86,19 @@ def flat_search(cells: Cells, isa: Isa) -> Search:
 class Nested:
     """The makers of the encoders for blocks whose sub-blocks have small integer scales.
 
-    The grids are the sub-scales and their float16, then perhaps the sub-offsets and theirs.
+    The scale tensors are the sub-scales and their float16, then perhaps the sub-offsets and theirs.
     Offsets are subtracted.
     """
 
-    def __init__(self, cells: Cells, isa: Isa) -> None:
-        self.cells, self.isa, self.scheme = cells, isa, cells.scheme
+    def __init__(self, access: ScaleAccess, isa: Isa) -> None:
+        self.access, self.isa, self.scheme = access, isa, access.scheme
         fine, coarse = self.scheme.scale_tensors[:2]
         assert fine.block and coarse.block
         length, self.parts = fine.block, coarse.block // fine.block
-        self.coder = scale_coder(coarse.field, cells.ops)
+        self.coder = scale_coder(coarse.field, access.ops)
         self.numbers = fine.decode(np.arange(1 << fine.field.bits))
         self.put_scale, self.put_offset = (self._sub_putter(fine, at) for at in self._positions(0))
-        self.put_top, self.put_base = map(cells.put, self._positions(1))
+        self.put_top, self.put_base = map(access.put, self._positions(1))
 
         @inline
         def part_of(block: Block, part: int) -> Block:
@@ -112,7 +112,7 @@ class Nested:
         return first, first + 2 * self.scheme.is_affine
 
     def _sub_putter(self, scales: ScaleTensor, position: int) -> Callable[[Block, Float], None]:
-        put = self.cells.put(position)
+        put = self.access.put(position)
         zero_point = int(scales.zero_point)
         mask = (1 << scales.field.bits) - 1
         return inline(lambda block, number: put(block, int(number) + zero_point & mask))
@@ -159,14 +159,14 @@ class Nested:
         part_of, parts, is_affine = self.part_of, self.parts, self.scheme.is_affine
         put_scale, put_offset = self.put_scale, self.put_offset
         put_top, put_base, (decode, nearest, _, _, _) = self.put_top, self.put_base, self.coder
-        fit, incumbent = line_fitter(self.scheme, self.isa), stored_error(self.cells, self.isa)
+        fit, incumbent = line_fitter(self.scheme, self.isa), stored_error(self.access, self.isa)
         settle, bottom = self._settler(), Float(Reach.of(self.scheme).bottom)
         end = self.numbers[abs(self.numbers).argmax()]
         Pairs, shrink = Vec(float32, 2 * parts), Float(0.7) / abs(end)
 
         @routine
         def search(block: Block, norm: Float, budget: int) -> None:
-            lines, counts = scratch(Pairs), scratch(Pairs)
+            lines, counts = on_stack(Pairs), on_stack(Pairs)
             best, widest, deepest = ZERO, ZERO, ZERO
             for part in range(parts):
                 best += incumbent(part_of(block, part), norm)

@@ -30,7 +30,7 @@ from .loader import compiled, pack_params
 from .scheduler import Context, Phase, Request
 from .thread_count import MAX_THREADS
 
-SCRATCH_BYTES = 512 << 10
+SCRATCH_BYTES = 640 << 10
 _RETRY_SECONDS = 1.0  # after the system refuses a thread; asking costs more than a small product
 _NOTHING = Phase(0, 0)
 

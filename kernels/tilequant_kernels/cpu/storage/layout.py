@@ -12,8 +12,12 @@ Along K, a panel is cut into steps of 32 columns, each of which is one strand fo
 Each word of a strand has a stream of its own, because a core reads memory faster from several
 streams than from one. Rows and columns past the matrix hold zeros.
 
-    codes           uint32  [strand words, panels, steps, NR]
-    scales 0, 1 ..  codes   [panels, width, NR], for each of the scheme's scale tensors
+A matrix of fewer than NR rows has lines of only that many `lanes`, so that it takes no more memory
+than its codes. Kernels still load NR lanes: the rest hold the lines that follow, and their sums are
+never stored.
+
+    codes           uint32  [strand words, panels, steps, lanes]
+    scales 0, 1 ..  codes   [panels, width, lanes], for each of the scheme's scale tensors
     channel scales  float32 [panels * NR], the product of those that are constant along a row
 """
 
@@ -40,6 +44,7 @@ class PackedWeights(NamedTuple):
     rows: int
     columns: int
     steps: int
+    lanes: int
     codes: Address
     stream_bytes: int
     channel_scales: Address
@@ -47,7 +52,7 @@ class PackedWeights(NamedTuple):
     widths: tuple[int, ...]
 
 
-NO_WEIGHTS = PackedWeights(0, 0, 0, 0, 0, 0, per_scale_tensor([]), per_scale_tensor([]))
+NO_WEIGHTS = PackedWeights(0, 0, 0, 0, 0, 0, 0, per_scale_tensor([]), per_scale_tensor([]))
 
 
 def strand_of(bits: int) -> Strand:
@@ -55,15 +60,21 @@ def strand_of(bits: int) -> Strand:
     return Strand(bits, lane_bits=32 // K_PACK)
 
 
+def lanes_of(rows: int, nr: int) -> int:
+    return max(1, min(rows, nr))
+
+
 def panel_fact(scheme: Scheme, rows: int, columns: int, nr: int) -> PackedFact:
     panels, steps = ceil_div(rows, nr), ceil_div(columns, STRAND)
+    lanes = lanes_of(rows, nr)
     # An odd number of spare lines keeps the streams out of each other's cache sets.
-    stream_words = panels * steps * nr + 5 * CACHE_LINE // 4
+    stream_words = panels * steps * lanes + 5 * CACHE_LINE // 4
     buffers = {
         "codes": Buffer((strand_of(scheme.field.bits).words, stream_words), np.uint32),
         "channel scales": Buffer((panels * nr * bool(scheme.channel_scales),), np.float32),
     }
+    spare_lines = (nr - 1) // lanes  # under the last line's load
     for position, scales in enumerate(scheme.scale_tensors):
-        shape = panels, scales.width(steps * STRAND), nr
+        shape = panels, scales.width(steps * STRAND) + spare_lines, lanes
         buffers[f"scales {position}"] = Buffer(shape, scales.dtype)
     return PackedFact(scheme, rows, columns, buffers)

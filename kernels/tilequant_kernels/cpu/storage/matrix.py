@@ -15,7 +15,7 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.storage.base import Band, Storage, bands, channel_scale_product, padded
 
 from . import pack
-from .layout import CACHE_LINE, PackedWeights, panel_fact
+from .layout import CACHE_LINE, PackedWeights, lanes_of, panel_fact
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -40,6 +40,7 @@ class HostMatrix(Storage):
             rows,
             columns,
             steps=ceil_div(columns, STRAND),
+            lanes=lanes_of(rows, self.isa.nr),
             codes=address_of(codes),
             stream_bytes=self.fact.buffers["codes"].nbytes // len(codes),
             channel_scales=address_of(self._channel_scales),
@@ -49,13 +50,13 @@ class HostMatrix(Storage):
 
     def write(self, first_row: int, band: Band) -> None:
         self.fact.require_band(first_row, band)
-        nr, count = self.isa.nr, len(band.codes)
+        nr, lanes, count = self.isa.nr, self.packed.lanes, len(band.codes)
         rows = np.arange(first_row, first_row + count)
         codes = padded(band.codes, 1, STRAND)
         self._transfer(pack.write_codes, self.scheme.field.bits, rows, codes)
         panels = ceil_div(count, nr)
         for target, scales in zip(self._scale_tensors, band.scale_tensors, strict=True):
-            lines = padded(scales, nr, 1).reshape(panels, nr, scales.shape[1]).swapaxes(1, 2)
+            lines = padded(scales, lanes, 1).reshape(panels, lanes, scales.shape[1]).swapaxes(1, 2)
             target[first_row // nr :][:panels, : scales.shape[1]] = lines
         if self.scheme.channel_scales:
             self._channel_scales[first_row:][:count] = channel_scale_product(

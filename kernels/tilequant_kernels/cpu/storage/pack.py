@@ -27,9 +27,9 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     convert,
     copy_bytes,
     load,
+    on_stack,
     prefetch,
     row_of,
-    scratch,
     splat,
     store,
 )
@@ -38,11 +38,11 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
 from .layout import K_PACK, NO_WEIGHTS, PackedWeights, strand_of
-from .readers import UNSIGNED, scale_locator
+from .readers import UNSIGNED, line_at, scale_locator
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the smallest group size of any scheme
-_CHUNK_STEPS = 16  # how far along K a task goes before its next row: the lines stay in L1
+_KC_STEPS = 16  # how far along K a task goes before its next row: the lines stay in L1
 
 
 class PackParams(NamedTuple):
@@ -60,18 +60,18 @@ NO_PACK_PARAMS = PackParams(NO_WEIGHTS, 0, 0, 0)
 def _row_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
     """Make the finder of a row's first strand."""
     nr = isa.nr
-    return inline(lambda w, row: w.codes + 4 * (row // nr * w.steps * nr + row % nr))
+    return inline(lambda w, row: line_at(w, row // nr, 0) + 4 * (row % nr))
 
 
-def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
-    """Call `visit(params, index, row, strand, first, limit)` for each chunk of a task's rows."""
+def _over_rows(isa: Isa, visit: Callable[..., None]) -> Task:
+    """Call `visit(params, index, row, strand, first, limit)` for a task's rows, KC at a time."""
     row_at = _row_finder(isa)
 
     @inline
     def task(params: PackParams, number: int) -> None:
         weights, start = params.weights, number * ROWS_PER_TASK
-        for first in range(0, weights.steps, _CHUNK_STEPS):
-            limit = min(first + _CHUNK_STEPS, weights.steps)
+        for first in range(0, weights.steps, _KC_STEPS):
+            limit = min(first + _KC_STEPS, weights.steps)
             for index in range(start, min(start + ROWS_PER_TASK, params.height)):
                 row = load(np.int64, params.indices + 8 * index)
                 visit(params, index, row, row_at(weights, row), first, limit)
@@ -81,7 +81,7 @@ def _over_chunks(isa: Isa, visit: Callable[..., None]) -> Task:
 
 def write_codes(bits: int, isa: Isa) -> Task:
     """From uint8 [height, steps * 32]."""
-    line_bytes, words = 4 * isa.nr, strand_of(bits).words
+    words = strand_of(bits).words
     k_pack_at = inline(lambda codes, k_pack: load(uint32, codes + K_PACK * k_pack))
     make_word = word_writer(strand_of(bits), k_pack_at, inline)
 
@@ -89,17 +89,17 @@ def write_codes(bits: int, isa: Isa) -> Task:
     def visit(
         params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
     ) -> None:
+        line_bytes = 4 * params.weights.lanes
         for step in range(first, limit):
             codes = params.plain + (index * params.weights.steps + step) * STRAND
             for position in unroll(words):
                 target = strand + step * line_bytes + position * params.weights.stream_bytes
                 store(np.uint32(make_word(codes, position)), target)
 
-    return _over_chunks(isa, visit)
+    return _over_rows(isa, visit)
 
 
-def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
-    line_bytes = 4 * isa.nr
+def _unpacker(bits: int) -> Callable[..., None]:
     word = inline(lambda strand, position: load(uint32, strand[0] + position * strand[1]))
     read_vector = vector_reader(strand_of(bits), word, inline)
 
@@ -108,7 +108,7 @@ def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
         weights: PackedWeights, strand: Address, first: int, limit: int, codes: Address
     ) -> None:
         for step in range(first, limit):
-            cursor = strand + step * line_bytes, weights.stream_bytes
+            cursor = strand + step * 4 * weights.lanes, weights.stream_bytes
             for k_pack in unroll(STRAND // K_PACK):
                 store(np.uint32(read_vector(cursor, k_pack)), codes + K_PACK * k_pack)
             codes += STRAND
@@ -118,7 +118,7 @@ def _chunk_unpacker(bits: int, isa: Isa) -> Callable[..., None]:
 
 def read_codes(bits: int, isa: Isa) -> Task:
     """To uint8 [height, steps * 32]."""
-    unpack = _chunk_unpacker(bits, isa)
+    unpack = _unpacker(bits)
 
     @inline
     def visit(
@@ -127,7 +127,7 @@ def read_codes(bits: int, isa: Isa) -> Task:
         codes = params.plain + (index * params.weights.steps + first) * STRAND
         unpack(params.weights, strand, first, limit, codes)
 
-    return _over_chunks(isa, visit)
+    return _over_rows(isa, visit)
 
 
 def _strand_reader(bits: int) -> Callable[..., Tile]:
@@ -168,18 +168,15 @@ def row_decoder(
 
     It calls `put(target, column, values)` for each run of 16 in those steps.
     """
-    nr, line_bytes, ops = isa.nr, 4 * isa.nr, vector_ops(isa)
+    nr, ops = isa.nr, vector_ops(isa)
     group_size = scheme.group_size(STRAND)
     has_channel_scales = bool(scheme.channel_scales)
     read_strand = _strand_reader(field.bits)
     row_at = _row_finder(isa)
 
     def fetch(slot: int) -> Reader:
-        locate, scales = (
-            scale_locator(scheme, slot, isa),
-            scheme.scale_tensors[scheme.group_scales[slot]],
-        )
-        size = scales.dtype.itemsize
+        locate = scale_locator(scheme, slot)
+        size = scheme.scale_tensors[scheme.group_scales[slot]].dtype.itemsize
         Repeated = Vec(UNSIGNED[size], _RUN)
 
         @inline
@@ -199,7 +196,7 @@ def row_decoder(
             load(float32, weights.channel_scales + 4 * row) if has_channel_scales else np.float32(1)
         )
         for step in range(first, limit):
-            codes = read_strand(strand + step * line_bytes, weights.stream_bytes)
+            codes = read_strand(strand + step * 4 * weights.lanes, weights.stream_bytes)
             column = step * STRAND
             left = value(row_of(codes, 0), (weights, row, column), channel_scales)
             right = value(
@@ -215,7 +212,7 @@ def row_decoder(
 
 def read_values(scheme: Scheme, isa: Isa) -> Task:
     """To float32 [height, columns], by the field's complete decoder."""
-    Values, line_bytes = Vec(float32, _RUN), 4 * isa.nr
+    Values = Vec(float32, _RUN)
     words = strand_of(scheme.field.bits).words
 
     @inline
@@ -225,7 +222,7 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
         if column + _RUN <= columns:
             store(values, target)
         elif column < columns:
-            tail = scratch(Values)
+            tail = on_stack(Values)
             store(values, tail)
             copy_bytes(target, tail, 4 * (columns - column))
 
@@ -236,9 +233,9 @@ def read_values(scheme: Scheme, isa: Isa) -> Task:
         params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
     ) -> None:
         columns = params.weights.columns
-        ahead = strand + limit * line_bytes + index % ROWS_PER_TASK * 64
-        for stream in unroll(words):  # between them, a task's rows fetch its next chunk
+        ahead = strand + limit * 4 * params.weights.lanes + index % ROWS_PER_TASK * 64
+        for stream in unroll(words):  # between them, a task's rows fetch its next steps
             prefetch(ahead + stream * params.weights.stream_bytes)
         decode(params.weights, row, first, limit, (params.plain + 4 * index * columns, columns))
 
-    return _over_chunks(isa, visit)
+    return _over_rows(isa, visit)

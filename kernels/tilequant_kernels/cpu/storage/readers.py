@@ -29,16 +29,22 @@ from .layout import CACHE_LINE, PackedWeights, strand_of
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
 
+@inline
+def line_at(weights: PackedWeights, panel: int, step: int) -> Address:
+    """The address of a step's line in the first stream."""
+    return weights.codes + (panel * weights.steps + step) * (4 * weights.lanes)
+
+
 @functools.cache
-def scale_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
+def scale_locator(scheme: Scheme, slot: int) -> Callable[..., Address]:
     """Make `locate(weights, panel, column)`: the address of the NR scale codes for that column."""
     scales = scheme.scale_tensors[scheme.group_scales[slot]]
-    block, line_bytes = np.uint64(scales.block or WHOLE_ROW), isa.nr * scales.dtype.itemsize
+    block, size = np.uint64(scales.block or WHOLE_ROW), scales.dtype.itemsize
 
     @inline
     def locate(weights: PackedWeights, panel: int, column: int) -> Address:
         index = panel * weights.widths[slot] + i64(np.uint64(column) // block)
-        return weights.scale_tensors[slot] + index * line_bytes
+        return weights.scale_tensors[slot] + index * (weights.lanes * size)
 
     return locate
 
@@ -48,7 +54,7 @@ def panel_scale_readers(scheme: Scheme, isa: Isa) -> ScaleReaders:
     """The scales of a whole panel, one to a lane, for a cursor `(weights, panel, column)`."""
 
     def fetch(slot: int) -> Reader:
-        locate = scale_locator(scheme, slot, isa)
+        locate = scale_locator(scheme, slot)
         Codes = Vec(
             UNSIGNED[scheme.scale_tensors[scheme.group_scales[slot]].dtype.itemsize], isa.nr
         )
@@ -60,7 +66,7 @@ def panel_scale_readers(scheme: Scheme, isa: Isa) -> ScaleReaders:
 @functools.cache
 def k_pack_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
     """Make `read(weights, panel, step, k_pack)`: in each lane, four columns' codes as bytes."""
-    Words, line_bytes = Vec(uint32, isa.nr), 4 * isa.nr
+    Words = Vec(uint32, isa.nr)
 
     @inline
     def word(strand: Cursor, position: int) -> Tile:
@@ -71,7 +77,7 @@ def k_pack_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
 
     @inline
     def read_k_pack(weights: PackedWeights, panel: int, step: int, k_pack: int) -> Tile:
-        address = weights.codes + (panel * weights.steps + step) * line_bytes
+        address = line_at(weights, panel, step)
         return view(read_vector((address, weights.stream_bytes), k_pack), uint8)
 
     return read_k_pack
@@ -84,7 +90,7 @@ def step_prefetcher(scheme: Scheme, isa: Isa, ahead: int) -> Callable[..., None]
     The hardware's own prefetcher stops at each page, and while arithmetic holds up the loads.
     """
     words, line_bytes = strand_of(scheme.field.bits).words, 4 * isa.nr
-    locators = [scale_locator(scheme, slot, isa) for slot in range(len(scheme.group_scales))]
+    locators = [scale_locator(scheme, slot) for slot in range(len(scheme.group_scales))]
     fetch_scales = inline(lambda weights, panel, column: None)
     for locate in locators:
         fetch_scales = _also_prefetching(locate, fetch_scales)
@@ -92,7 +98,7 @@ def step_prefetcher(scheme: Scheme, isa: Isa, ahead: int) -> Callable[..., None]
     @inline
     def look_ahead(weights: PackedWeights, panel: int, step: int) -> None:
         step += ahead
-        address = weights.codes + (panel * weights.steps + step) * line_bytes
+        address = line_at(weights, panel, step)
         for word in unroll(words):
             for line in unroll(line_bytes // CACHE_LINE):
                 prefetch(address + word * weights.stream_bytes + line * CACHE_LINE)

@@ -120,10 +120,8 @@ def accumulator_writer(
         has_right = (column >= -1) & (column < params.n - 1)
         for token in unroll(2):
             row = target_of(params, m_block, first + TILE_M * m_tile + token)
-            target, pair = (
-                params.out + 2 * (row * params.out_pitch + column),
-                finished_pair(sums, token, terms),
-            )
+            target = params.out + 2 * (row * params.out_pitch + column)
+            pair = finished_pair(sums, token, terms)
             is_whole = has_left & has_right & (target & 3 == 0)
             store_word_if(target, pair, (row >= 0) & is_whole)
             store_half_if(target, pair, (row >= 0) & has_left & ~is_whole)

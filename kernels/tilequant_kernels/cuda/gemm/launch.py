@@ -15,13 +15,14 @@ from tilequant_kernels.cuda.runtime.kernel import LaunchShape, Maker, TmaSource
 from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
 from tilequant_kernels.cuda.storage.layout import BLOCK_K
 from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import M
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.planning.plan import tile_size
 from tilequant_kernels.storage.views import View
 
-from .configs import ConvConfig, LargeMConfig, SmallMConfig
+from .configs import LargeMConfig, SmallMConfig
 from .params import GemmParams
 from .plan import CudaPlan
 from .simt import simt_kernel
@@ -46,17 +47,16 @@ def kernel_of(plan: CudaPlan) -> tuple[Maker, tuple]:
 
 
 def _maker(plan: CudaPlan) -> Maker:
+    """Tensor-core kernels are imported late: they have PTX, which the simulator cannot import."""
     if plan.kernel == "plain":
         return simt_kernel
-    from .sm80 import conv, large_m, small_m  # they have PTX, which the simulator cannot import
-    from .sm90.kernel import wgmma_kernel
-
-    mma_sync: dict[type, Maker] = {
-        SmallMConfig: small_m.small_m_kernel,
-        LargeMConfig: large_m.large_m_kernel,
-        ConvConfig: conv.conv_kernel,
-    }
-    return wgmma_kernel if plan.kernel == "wgmma" else mma_sync[type(plan.config)]
+    if plan.kernel == "wgmma":
+        return imported("tilequant_kernels.cuda.gemm.sm90.kernel").wgmma_kernel
+    if isinstance(plan.config, SmallMConfig):
+        return imported("tilequant_kernels.cuda.gemm.sm80.small_m").small_m_kernel
+    if isinstance(plan.config, LargeMConfig):
+        return imported("tilequant_kernels.cuda.gemm.sm80.large_m").large_m_kernel
+    return imported("tilequant_kernels.cuda.gemm.sm80.conv").conv_kernel
 
 
 def gemm_params(
@@ -120,16 +120,13 @@ def quantizing_launch(
     matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands
 ) -> DeviceLaunch:
     """Quantizes `x` to 8 bits in scratch memory, with a scale for each row, and multiplies that."""
-    from .sm90.quantize_x import QuantizeParams, quantize_rows
-
+    quantize_x = imported("tilequant_kernels.cuda.gemm.sm90.quantize_x")
     m, _, k, dtype = plan.problem[:4]
     pitch = round_up(k, BLOCK_K)
     scales_at, scale_bytes = m * pitch, 4 * round_up(m, tile_size(plan, "block", M))
-    quantize = runtime.launcher(plan.device, quantize_rows, dtype, plan.activations).prepare(
-        QuantizeParams(x=0, x_pitch=operands.x_pitch, k=k, quantized=0, pitch=pitch, scales=0),
-        ("x", "quantized", "scales"),
-        LaunchShape(m),
-    )
+    params = quantize_x.QuantizeParams(0, operands.x_pitch, k, quantized=0, pitch=pitch, scales=0)
+    launcher = runtime.launcher(plan.device, quantize_x.quantize_rows, dtype, plan.activations)
+    quantize = launcher.prepare(params, ("x", "quantized", "scales"), LaunchShape(m))
     as_halves = m, pitch // 2, pitch // 2  # tensor maps are of 16-bit elements, whatever they hold
     gemm = prepare_gemm(plan, gemm_params(matrix, plan, operands), ("row_info",), as_halves)
 

@@ -25,7 +25,7 @@ from tilequant_kernels.codec.encode.rounding import (
     owner_rounder,
 )
 from tilequant_kernels.codec.encode.rules import BlockAccess, Rules
-from tilequant_kernels.codec.encode.scale_access import Block, Cells
+from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
@@ -140,11 +140,9 @@ def _keys_at(params: EncodeParams, length: int, row: int, column: int) -> Addres
 
 
 def measure_blocks(gpu: Device, length: int, kind: int) -> Kernel:
-    load_values, group_size, no_values = (
-        values_loader(gpu, kind),
-        gcd(length, BLOCK_K),
-        2 * NO_VALUES,
-    )
+    load_values = values_loader(gpu, kind)
+    group_size = gcd(length, BLOCK_K)
+    no_values = 2 * NO_VALUES
     origin_of = origin_finder(gpu)
 
     def kernel(params: EncodeParams) -> None:
@@ -161,7 +159,7 @@ def measure_blocks(gpu: Device, length: int, kind: int) -> Kernel:
     return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=4)
 
 
-class _HeldCells(Cells):
+class _ScalesInRegisters(ScaleAccess):
     """Keeps scale codes in registers. A block's `number` is (those registers, its first index)."""
 
     def __init__(self, scheme: Scheme, ops: Ops) -> None:
@@ -202,22 +200,22 @@ def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
     return fma(-fma(quotient, step, -value), reciprocal, quotient)
 
 
-def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> Callable[..., bool]:
+def _block_coder(
+    access: ScaleAccess, recipe: Recipe, kind: int, sums_halves: bool
+) -> Callable[..., bool]:
     """Make `held = code_block(block, low, high, values, codes, place)`, for one row's group.
 
     `held` says whether the format can hold the block.
     """
-    scheme, ops, line, is_owners = cells.scheme, cells.ops, cells.line(), recipe.ties != "even"
-    from_bits, nothing, group_size = (
-        ops.from_bits,
-        np.float32(0),
-        gcd(scheme.scale_tensors[0].block or 0, BLOCK_K),
-    )
+    scheme, ops, line, is_owners = access.scheme, access.ops, access.line(), recipe.ties != "even"
+    from_bits = ops.from_bits
+    nothing = np.float32(0)
+    group_size = gcd(scheme.scale_tensors[0].block or 0, BLOCK_K)
     nearest_code = (
         bisecting_rounder(scheme.levels, ops) if scheme.codebook else nearest(scheme, ops).code
     )
     owner_code = owner_rounder(scheme, recipe.ties if is_owners else "up", ops)
-    is_two_level, put_last = has_tensor_scale(scheme), cells.put(len(scheme.scale_tensors) - 1)
+    is_two_level, put_last = has_tensor_scale(scheme), access.put(len(scheme.scale_tensors) - 1)
 
     @device
     def value_at(block: Block, offset: int) -> np.float32:
@@ -225,7 +223,7 @@ def _block_coder(cells: Cells, recipe: Recipe, kind: int, sums_halves: bool) -> 
         is_inside = block.row < x.rows and column < x.columns
         return load_float(x.address, block.row * x.columns + column, kind) if is_inside else nothing
 
-    rule = Rules(scheme, recipe, BlockAccess(value_at, cells.put), ops).make(sums_halves)
+    rule = Rules(scheme, recipe, BlockAccess(value_at, access.put), ops).make(sums_halves)
 
     @device
     def code_block(
@@ -253,17 +251,17 @@ def encode_blocks(
 ) -> Kernel:
     length = scheme.scale_tensors[0].block or WHOLE_ROW
     load_values, group_size = values_loader(gpu, kind), gcd(length, BLOCK_K)
-    code_block = _block_coder(_HeldCells(scheme, ops_for(gpu)), recipe, kind, sums_halves)
-    held_code = device(
-        lambda cells, at, row, column: cells[
-            (column // group_size * 2 + row) * MAX_SCALE_TENSORS + at
-        ]
-    )
+    code_block = _block_coder(_ScalesInRegisters(scheme, ops_for(gpu)), recipe, kind, sums_halves)
+
+    @device
+    def held_code(scale_codes: Any, at: int, row: int, column: int) -> int:
+        return scale_codes[(column // group_size * 2 + row) * MAX_SCALE_TENSORS + at]
+
     origin_of = origin_finder(gpu)
     store_strand = strand_storer(TileLayout.of(scheme))
     store_scales = scales_storer(gpu, scheme, held_code)
     no_values, no_codes = 2 * NO_VALUES, (u32(0),) * 2 * STRAND
-    no_cells = (u32(0),) * (2 * BLOCK_K // group_size * MAX_SCALE_TENSORS)
+    no_scale_codes = (u32(0),) * (2 * BLOCK_K // group_size * MAX_SCALE_TENSORS)
 
     @device
     def range_of(
@@ -281,7 +279,11 @@ def encode_blocks(
         n_tile, k_block, lane = _place_of(params)
         if n_tile * TILE_N >= params.x.rows:
             return
-        values, codes, cells = registers(no_values), registers(no_codes), registers(no_cells)
+        values, codes, scale_codes = (
+            registers(no_values),
+            registers(no_codes),
+            registers(no_scale_codes),
+        )
         load_values(values, params.x, k_block, n_tile, lane)
         greatest, refused, top = u32(0), u32(0), origin_of(lane, 0, n_tile)[0]
         for at in unroll(2 * BLOCK_K // group_size):
@@ -291,7 +293,7 @@ def encode_blocks(
                 top + row,
                 k_block * BLOCK_K + part * group_size,
                 group_size,
-                (cells, at * MAX_SCALE_TENSORS),
+                (scale_codes, at * MAX_SCALE_TENSORS),
             )
             low, high = range_of(params, values, block, (part, row))
             peak = max(u32(low & MAGNITUDE), u32(high & MAGNITUDE))
@@ -307,10 +309,9 @@ def encode_blocks(
         if 2 * k_block + 1 < weights.k_tiles:
             store_strand(codes, STRAND, weights, 2 * k_block + 1, n_tile, lane)
         if lane % QUAD == 0:
-            store_scales(cells, weights, k_block, n_tile, lane // QUAD)
+            store_scales(scale_codes, weights, k_block, n_tile, lane // QUAD)
 
-    # On an H100, an occupancy of 5 gains up to 7% though it spills. With a codebook it loses as
-    # much.
+    # On an H100, an occupancy of 5 gains up to 7% despite spills. A codebook loses as much.
     occupancy = 5 if gpu.capability == 90 and not scheme.codebook else 4
     return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=occupancy)
 

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.params import Address
+
+
+def current_runtime() -> Any:
+    """For modules that are imported without the CUDA extra too."""
+    return imported("tilequant_kernels.cuda.runtime.current").runtime
 
 
 class Workspace:
@@ -41,17 +47,13 @@ class Scratch:
         if space.allocate is not None:
             owner, address = space.allocate(space.like, nbytes)
         else:
-            from .current import runtime  # it needs the CUDA extra
-
             owner = contextlib.ExitStack()
-            address = owner.enter_context(runtime.borrow(nbytes, space.stream))
+            address = owner.enter_context(current_runtime().borrow(nbytes, space.stream))
         self._owners.append(owner)
         return address
 
     def upload(self, array: np.ndarray) -> Address:
-        from .current import runtime
-
-        runtime.upload(array, address := self.take(array.nbytes), self._space.stream)
+        current_runtime().upload(array, address := self.take(array.nbytes), self._space.stream)
         return address
 
     def __exit__(self, *exception: object) -> None:

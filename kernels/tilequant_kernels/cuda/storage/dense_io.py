@@ -66,11 +66,9 @@ def _is_whole(matrix: Dense, k_tile: int, n_tile: int) -> bool:
 
 def values_loader(gpu: Device, kind: int) -> Callable[..., None]:
     """Make `load_values(values, matrix, k_block, n_tile, lane)`. Outside the matrix are zeros."""
-    size, origin_of, slots = (
-        4 if kind == FLOAT32 else 2,
-        origin_finder(gpu),
-        fragment_order(gpu).slots,
-    )
+    size = 4 if kind == FLOAT32 else 2
+    origin_of = origin_finder(gpu)
+    slots = fragment_order(gpu).slots
     k_block_slots = (*slots, *((row, TILE_K + column) for row, column in slots))
 
     @device

@@ -75,10 +75,8 @@ class DeviceMatrix(Storage):
     def write(self, first_row: int, band: Band) -> None:
         self.fact.require_band(first_row, band)
         with self._staging(len(band.codes)) as staged:
-            arrays, addresses = (
-                (band.codes, *band.scale_tensors),
-                (staged.codes, *staged.scale_tensors),
-            )
+            arrays = (band.codes, *band.scale_tensors)
+            addresses = (staged.codes, *staged.scale_tensors)
             for array, address in zip(arrays, addresses, strict=False):
                 runtime.upload(np.ascontiguousarray(array), address)
             blocks = ceil_div(staged.height, TILE_N) * max(self.packed.k_tiles, 1)

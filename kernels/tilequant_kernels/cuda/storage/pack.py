@@ -88,12 +88,8 @@ def _scale_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tup
     blocks = tuple(scales.block or WHOLE_ROW for scales in scheme.scale_tensors)
     sizes = tuple(scales.dtype.itemsize for scales in scheme.scale_tensors)
     entries = tuple(map(tuple, TileLayout.of(scheme).entries))
-    return (
-        blocks,
-        sizes,
-        (*entries, (0, 0, 0, BLOCK_K)),
-        (*scheme.channel_scales, 0),
-    )  # Numba cannot type ()
+    # Each has a spare item, since Numba cannot type an empty tuple.
+    return blocks, sizes, (*entries, (0, 0, 0, BLOCK_K)), (*scheme.channel_scales, 0)
 
 
 def write_band(gpu: Device, scheme: Scheme) -> Kernel:
@@ -118,10 +114,8 @@ def write_band(gpu: Device, scheme: Scheme) -> Kernel:
     def kernel(params: PackParams) -> None:
         weights, band, lane = params.weights, params.band, cuda.threadIdx.x
         band_n_tile, k_tile = divmod(cuda.blockIdx.x, max(weights.k_tiles, 1))
-        n_tile, (top, left) = (
-            params.rows // TILE_N + band_n_tile,
-            origin_of(lane, k_tile, band_n_tile),
-        )
+        n_tile = params.rows // TILE_N + band_n_tile
+        top, left = origin_of(lane, k_tile, band_n_tile)
         codes = registers(no_codes)
         for slot in unroll(STRAND):
             row, column = top + slots[slot][0], left + slots[slot][1]
@@ -153,11 +147,9 @@ def read_band(gpu: Device, scheme: Scheme) -> Kernel:
             )
 
     def kernel(params: PackParams) -> None:
-        weights, band, thread = (
-            params.weights,
-            params.band,
-            cuda.blockIdx.x * WARP + cuda.threadIdx.x,
-        )
+        weights = params.weights
+        band = params.band
+        thread = cuda.blockIdx.x * WARP + cuda.threadIdx.x
         index, k_tile = divmod(thread // QUAD, max(weights.k_tiles, 1))
         if index >= band.height:
             return

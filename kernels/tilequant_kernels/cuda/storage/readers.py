@@ -86,11 +86,9 @@ def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
     It is a float32's bits, which compare as the floats do, with NaN the greatest.
     """
     (scale_of, _, _, shift_of), to_bits = packed_scale_readers(scheme, ops), ops.to_bits
-    group_size, peak, is_affine = (
-        scheme.group_size(BLOCK_K),
-        np.float32(scheme.codes().peak_level),
-        scheme.is_affine,
-    )
+    group_size = scheme.group_size(BLOCK_K)
+    peak = np.float32(scheme.codes().peak_level)
+    is_affine = scheme.is_affine
 
     @device
     def bound(packed_scales: Words, row: int) -> int:
@@ -109,10 +107,8 @@ def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
 def code_reader(layout: TileLayout) -> Callable[[Words, int], int]:
     """Make `code(strand, slot)`."""
     bits, lane_bits = layout.strand
-    read_vector, per_vector = (
-        vector_reader(layout.strand, word_of, device),
-        layout.strand.codes_per_vector,
-    )
+    read_vector = vector_reader(layout.strand, word_of, device)
+    per_vector = layout.strand.codes_per_vector
 
     @device
     def code(strand: Words, slot: int) -> int:

@@ -58,11 +58,9 @@ def _word_storer(count: int, lanes: int) -> Callable[..., None]:
 
 def strand_storer(layout: TileLayout) -> Callable[..., None]:
     """Make `store_strand(codes, first, weights, k_tile, n_tile, lane)`, for 32 codes by slot."""
-    word_count, lane_bits, code_bytes = (
-        layout.strand.words,
-        layout.strand.lane_bits,
-        layout.code_bytes,
-    )
+    word_count = layout.strand.words
+    lane_bits = layout.strand.lane_bits
+    code_bytes = layout.code_bytes
     store_words = _word_storer(word_count, WARP)
     per_vector = layout.strand.codes_per_vector
     blank = (np.uint32(0),) * word_count

@@ -65,11 +65,9 @@ def scaled_weights(gpu: Device, scheme: Scheme, field: Field, half2: Half2) -> S
         bare = device(lambda strand, packed_scales, step, prescales: levels(strand, step % 4))
         return ScaledWeights(bare, decoder_scale * scheme.unit, is_prescaled=False)
     scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu))
-    (decode, decoder_scale, lift), group_size, is_affine = (
-        decoder,
-        scheme.group_size(BLOCK_K),
-        scheme.is_affine,
-    )
+    decode, decoder_scale, lift = decoder
+    group_size = scheme.group_size(BLOCK_K)
+    is_affine = scheme.is_affine
     # Fold the decoder's power-of-two lift into the block scales. That costs one multiplication per
     # block instead of one per weight. A lifted scale can come near the format's maximum, so no
     # headroom may be folded in as well.

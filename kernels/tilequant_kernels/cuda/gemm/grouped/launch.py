@@ -23,6 +23,7 @@ from tilequant_kernels.cuda.runtime.kernel import LaunchShape
 from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
 from tilequant_kernels.cuda.storage.layout import BLOCK_K
 from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import M
 from tilequant_kernels.layout.counting import round_up
@@ -100,18 +101,15 @@ def grouped_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperand
 
 def _gathering_gemm(plan: CudaPlan, params: GemmParams) -> Any:
     """The TMA reads consecutive rows, so a kernel first copies `x` into the sorted order."""
-    from .gather_x import WARPS, GatherParams, gather_x_kernel
-
-    groups, block_m = (
-        plan.problem.matrices if plan.problem.is_k_grouped else 1,
-        tile_size(plan, "block", M),
-    )
+    gather_x = imported("tilequant_kernels.cuda.gemm.grouped.gather_x")  # it has PTX
+    groups = plan.problem.matrices if plan.problem.is_k_grouped else 1
+    block_m = tile_size(plan, "block", M)
     # Each group of K starts one K block further along, so that no two share one.
     rows, pitch = params.m // groups, round_up(params.k, BLOCK_K) + BLOCK_K * groups
-    gather = runtime.launcher(plan.device, gather_x_kernel, block_m).prepare(
-        GatherParams(params, gathered=0, pitch=pitch),
+    gather = runtime.launcher(plan.device, gather_x.gather_x_kernel, block_m).prepare(
+        gather_x.GatherParams(params, gathered=0, pitch=pitch),
         ("gemm.x", "gathered", "gemm.row_info"),
-        LaunchShape(plan.grid.m_blocks * block_m // WARPS),
+        LaunchShape(plan.grid.m_blocks * block_m // gather_x.WARPS),
     )
     gemm = prepare_gemm(plan, params, ("row_info",), (rows, pitch, pitch))
 

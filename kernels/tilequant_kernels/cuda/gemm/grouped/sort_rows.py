@@ -57,10 +57,8 @@ def _offsets(params: SortParams, row: int) -> tuple[int, int]:
     for axis in range(params.rank):
         size = u32(params.shape[axis])
         index, rest = i64(rest % size), u32(rest // size)
-        source, matrix = (
-            source + index * params.x_strides[axis],
-            matrix + index * params.w_strides[axis],
-        )
+        source += index * params.x_strides[axis]
+        matrix += index * params.w_strides[axis]
     return source, matrix
 
 

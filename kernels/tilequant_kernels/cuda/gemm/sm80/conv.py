@@ -56,11 +56,9 @@ def _table_filler(block_m: int) -> Callable[..., _Tables]:
     def fill_tables(
         params: GemmParams, out_tile: int, shared: int, per_tap: int, cell_bytes: int
     ) -> _Tables:
-        im2col, corner, parts = (
-            params.row_info,
-            corner_of(params.row_info, out_tile),
-            i32(params.k // STRAND),
-        )
+        im2col = params.row_info
+        corner = corner_of(params.row_info, out_tile)
+        parts = i32(params.k // STRAND)
         inputs = u32(shared + 8 * block_m)
         offsets, at = u32(inputs + 8 * im2col.cells), i32(cuda.threadIdx.x)
         while at < max(i32(block_m), i32(im2col.cells), parts):
@@ -124,11 +122,8 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
         weights, im2col, lane = params.weights, params.row_info, cuda.threadIdx.x & 31
         warps_k = i32(params.split_k)
         warp_n, warp = divmod(op.warp_uniform(cuda.threadIdx.x >> 5), u32(warps_k))
-        warp_n, warp, warps_n = (
-            i32(warp_n),
-            i32(warp),
-            i32(u32(cuda.blockDim.x >> 5) // u32(warps_k)),
-        )
+        warp_n, warp = i32(warp_n), i32(warp)
+        warps_n = i32(u32(cuda.blockDim.x >> 5) // u32(warps_k))
         out_tile, block = divmod(u32(cuda.blockIdx.x), u32(params.n_blocks))
         first_n_tile, parts = (i64(block) * warps_n + warp_n) * n_tiles, i32(params.k // STRAND)
         per_tap = u32(u32(parts) // u32(im2col.taps))

@@ -76,11 +76,9 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
 
 def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
-    row_map, m_tiles, stage_bytes = (
-        addressing(variant.mode, block_m),
-        block_m // TILE_M,
-        block_m * X_PITCH,
-    )
+    row_map = addressing(variant.mode, block_m)
+    m_tiles = block_m // TILE_M
+    stage_bytes = block_m * X_PITCH
     multiply, weights = part_multiplier(gpu, scheme, variant.field, half2, n_tiles, m_tiles)
     prepare, write = accumulator_writer(
         variant, row_map, half2, weights.post_scale, weights.is_prescaled

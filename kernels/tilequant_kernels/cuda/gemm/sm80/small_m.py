@@ -96,10 +96,8 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
             return
         first_n_tile = m_block.n_start // TILE_N + i64(block) * n_tiles
         shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
-        first_stage, k_blocks = (
-            shared + warp * stages * stage_bytes,
-            i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K),
-        )
+        first_stage = shared + warp * stages * stage_bytes
+        k_blocks = i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
 
         queue, totals, sources = registers(no_queue), registers(no_totals), registers(no_sources)
         for slot in unroll(stages):

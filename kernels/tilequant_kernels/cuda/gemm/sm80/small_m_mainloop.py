@@ -69,11 +69,9 @@ def _scaling_sums(
     decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
     scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu))
     n_tiles, m_tiles, mma = config.n_tiles, config.block_m // TILE_M, half2.mma
-    group_size, is_affine, per_decoder_scale = (
-        scheme.group_size(BLOCK_K),
-        scheme.is_affine,
-        np.float32(1 / decoder_scale),
-    )
+    group_size = scheme.group_size(BLOCK_K)
+    is_affine = scheme.is_affine
+    per_decoder_scale = np.float32(1 / decoder_scale)
     ones, no_m_tiles = (u32(half2.pair(1)),) * 4, (NO_SUMS,) * m_tiles
     no_x = ((u32(0),) * 2,) * (m_tiles * STEPS)
 
@@ -92,11 +90,9 @@ def _scaling_sums(
         for at in unroll(BLOCK_K // group_size * n_tiles):
             part, n_tile = divmod(at, n_tiles)
             first, second, words = queue[slot * n_tiles + n_tile]
-            sums, x_sums, packed_scales = (
-                registers(no_m_tiles),
-                registers(no_m_tiles),
-                registers(words),
-            )
+            sums = registers(no_m_tiles)
+            x_sums = registers(no_m_tiles)
+            packed_scales = registers(words)
             for within in unroll(group_size // MMA_K):
                 step = part * group_size // MMA_K + within
                 strand = registers(first if step < TILE_K // MMA_K else second)
@@ -107,10 +103,8 @@ def _scaling_sums(
                         is_affine
                     ):  # sums of `x`, for the shift; the compiler shares them among tiles
                         x_sums[m_tile] = mma(ones, x[m_tile * STEPS + step], x_sums[m_tile])
-            upper, lower = (
-                (packed_scales, part * group_size, 0),
-                (packed_scales, part * group_size, 1),
-            )
+            upper = (packed_scales, part * group_size, 0)
+            lower = (packed_scales, part * group_size, 1)
             scales = scale_of(upper), scale_of(lower)
             for m_tile in unroll(m_tiles):
                 total = scaled(sums[m_tile], *scales, totals[n_tile * m_tiles + m_tile])

@@ -59,8 +59,6 @@ def warp_sorted(block_m: int) -> Addressing:
     def target(params: GemmParams, m_block: MBlock, token: int) -> int:
         return _route_of(m_block, token) if token < m_block.rows else -1
 
-    example, count = (
-        example_with(WarpRoutes(IndexTable(), 0, 0, 0, 0)),
-        device(lambda params: u32(params.m)),
-    )
+    example = example_with(WarpRoutes(IndexTable(), 0, 0, 0, 0))
+    count = device(lambda params: u32(params.m))
     return Addressing(example, count, m_block, source, target)

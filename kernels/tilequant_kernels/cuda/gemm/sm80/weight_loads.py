@@ -47,10 +47,8 @@ def weight_fetcher(
     def fetch(
         queue: Any, slot: int, weights: PackedWeights, k_block: int, first: int, lane: int
     ) -> None:
-        tiles_left, tiles_before = (
-            i32(weights.k_tiles - 2 * k_block),
-            u32(k_block * weights.n_tiles),
-        )
+        tiles_left = i32(weights.k_tiles - 2 * k_block)
+        tiles_before = u32(k_block * weights.n_tiles)
         codes = weights.codes + i64(u32(2 * tiles_before + first)) * code_bytes
         scales = weights.scales + i64(u32(tiles_before + first)) * scale_bytes
         # If the last K block has only one tile, read that twice. The copy meets zeros in `x`.

@@ -154,11 +154,9 @@ def _half_consumer(
 ) -> Callable[..., Any]:
     """Scales are in the fragments, so the sums stay with the tensor cores until the tile ends."""
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage.nbytes)
-    (_, load, fragment_of), x_bytes, wgmmas_in_flight = (
-        source,
-        stage.x_bytes,
-        config.wgmmas_in_flight,
-    )
+    _, load, fragment_of = source
+    x_bytes = stage.x_bytes
+    wgmmas_in_flight = config.wgmmas_in_flight
     multiply = op.wgmma(half2, config.block_m)
     commit_and_wait = op.wgmma_waiter(wgmmas_in_flight)
     drain = op.wgmma_waiter(0)

@@ -96,19 +96,15 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
     prepare, write = accumulator_writer(
         variant, row_map, op.half2_of(variant.dtype), post_scale, is_prescaled
     )
-    reduce_and_write, apply_x_scales = (
-        _split_k_reducer(write, config),
-        x_scale_applier(config.block_m // TILE_M),
-    )
+    reduce_and_write = _split_k_reducer(write, config)
+    apply_x_scales = x_scale_applier(config.block_m // TILE_M)
     produce = producer(layout, row_map, config, variant.transposed)
     (count, locate), is_8bit = tile_scheduler(row_map, config), bool(config.x_type)
     give_registers, take_registers = op.register_setter("dec", 40), op.register_setter("inc", 232)
     stage, borrows = StageLayout.of(layout, config), config.borrows_registers
-    stages, consumers, is_grouped = (
-        config.stages,
-        WARPGROUP * config.warpgroups,
-        variant.mode == "grouped",
-    )
+    stages = config.stages
+    consumers = WARPGROUP * config.warpgroups
+    is_grouped = variant.mode == "grouped"
     (_, full, empty, _), warps = pipeline_walker(stages, stage.nbytes), config.threads // WARP
 
     def kernel(params: GemmParams) -> None:

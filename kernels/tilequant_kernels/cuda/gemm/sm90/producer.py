@@ -78,11 +78,9 @@ def producer(
         layout, config
     )
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
-    (count, locate), has_factors, boxes = (
-        tile_scheduler(row_map, config),
-        config.has_factors,
-        config.boxes,
-    )
+    count, locate = tile_scheduler(row_map, config)
+    has_factors = config.has_factors
+    boxes = config.boxes
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
     k_tiles, stage_k, parts = config.k_tiles, config.stage_k, BLOCK_K // config.stage_k
 
