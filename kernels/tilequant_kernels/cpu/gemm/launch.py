@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.isa import ISAS, Dot
+from tilequant_kernels.cpu.intrinsics.isa import Dot, Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task
 from tilequant_kernels.cpu.runtime import pool
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled
@@ -46,8 +46,8 @@ class _Kernels(NamedTuple):
     x_block_bytes: int
 
     @staticmethod
-    def of(plan: CpuPlan) -> "_Kernels":
-        scheme, problem, isa = plan.scheme, plan.problem, ISAS[plan.isa]
+    def of(plan: CpuPlan, isa: Isa) -> "_Kernels":
+        scheme, problem = plan.scheme, plan.problem
         nest: Callable[..., Task]
         if levels := plan.activations == "int8" and scheme.codes(plan.field).as_bytes:
             nest, dot, unit = loops.multiply_int8, Dot.of(isa, scheme), levels.unit * scheme.unit
@@ -113,12 +113,12 @@ class _Phases:
 
 def dense_launch(matrix: HostMatrix, plan: CpuPlan, operands: Operands) -> HostLaunch:
     params, work = _gemm_params(matrix, plan, operands), schedule(plan)
-    return _Phases(_Kernels.of(plan), plan, params, work, range(plan.grid.m_blocks)).run
+    return _Phases(_Kernels.of(plan, matrix.isa), plan, params, work, range(plan.grid.m_blocks)).run
 
 
 def grouped_launch(matrix: HostMatrix, plan: CpuPlan, operands: Operands) -> HostLaunch:
     """The M blocks depend on the table, so each call makes its own schedule."""
-    kernels, params = _Kernels.of(plan), _gemm_params(matrix, plan, operands)
+    kernels, params = _Kernels.of(plan, matrix.isa), _gemm_params(matrix, plan, operands)
 
     def launch(x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: Any) -> None:
         work = schedule(plan, table)
@@ -145,7 +145,7 @@ class _Convolution:
         im2col = im2col_at(geometry, plan.out_tile, address_of(self._tables))
         self._threads, self._tasks = plan.threads, min(tiles, _CONV_TASKS_PER_THREAD * plan.threads)
         self._stage_bytes = self._tasks * conv.stage_bytes(im2col)
-        options = plan.scheme, plan.field, ISAS[plan.isa], tile_size(plan, "registers", M)
+        options = plan.scheme, plan.field, matrix.isa, tile_size(plan, "registers", M)
         self._entry = compiled(conv.convolve, conv.NO_CONV_PARAMS, *options)
         params = conv.ConvParams(im2col, tiles, self._tasks, _gemm_params(matrix, plan, operands))
         self._pack_params = late_packer(params, tuple(f"gemm.{field}" for field in _LATE))

@@ -37,6 +37,7 @@ class Isa:
     cheap_rows  `fewest_staged` for int8 where a shift and a mask are all the decoding there is
     ahead       how many steps ahead the fused micro-kernels prefetch weights
     matrix      the int8 choices where a matrix unit (AMX) multiplies the stage
+    is_narrow   set by a matrix whose lines have fewer than `nr` lanes, for the kernels that read it
     """
 
     name: str
@@ -49,6 +50,7 @@ class Isa:
     cheap_rows: int = 0
     ahead: int = 8  # 512 bytes of each stream: on a Zen 4, twice that is 12% slower at one row
     matrix: MrChoices | None = None
+    is_narrow: bool = False
 
     def has_matrix_unit_for(self, scheme: Scheme) -> bool:
         """Each group's sums leave the unit through memory, which a group of 16 cannot repay."""

@@ -12,9 +12,9 @@ Along K, a panel is cut into steps of 32 columns, each of which is one strand fo
 Each word of a strand has a stream of its own, because a core reads memory faster from several
 streams than from one. Rows and columns past the matrix hold zeros.
 
-A matrix of fewer than NR rows has lines of only that many `lanes`, so that it takes no more memory
-than its codes. Kernels still load NR lanes: the rest hold the lines that follow, and their sums are
-never stored.
+A matrix of fewer than NR long rows is narrow: its lines have only that many `lanes`, so that it
+takes no more memory than its codes. Kernels still load NR lanes: the rest hold the lines that
+follow, and their sums are never stored.
 
     codes           uint32  [strand words, panels, steps, lanes]
     scales 0, 1 ..  codes   [panels, width, lanes], for each of the scheme's scale tensors
@@ -33,6 +33,7 @@ from tilequant_kernels.storage.facts import Buffer, PackedFact
 
 K_PACK = 4  # the columns that a lane holds at once, a byte each, as int8 dot products take them
 CACHE_LINE = 64
+_SHORT_ROW = 512  # padding these costs a few KiB, which is not worth compiling narrow kernels for
 
 
 class PackedWeights(NamedTuple):
@@ -60,13 +61,13 @@ def strand_of(bits: int) -> Strand:
     return Strand(bits, lane_bits=32 // K_PACK)
 
 
-def lanes_of(rows: int, nr: int) -> int:
-    return max(1, min(rows, nr))
+def lanes_of(rows: int, columns: int, nr: int) -> int:
+    return rows if 0 < rows < nr and columns > _SHORT_ROW else nr
 
 
 def panel_fact(scheme: Scheme, rows: int, columns: int, nr: int) -> PackedFact:
     panels, steps = ceil_div(rows, nr), ceil_div(columns, STRAND)
-    lanes = lanes_of(rows, nr)
+    lanes = lanes_of(rows, columns, nr)
     # An odd number of spare lines keeps the streams out of each other's cache sets.
     stream_words = panels * steps * lanes + 5 * CACHE_LINE // 4
     buffers = {

@@ -1,6 +1,7 @@
 """A matrix in host memory."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ class HostMatrix(Storage):
 
     def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
         super().__init__(scheme, rows, columns)
-        self.isa = host_isa()
+        lanes = lanes_of(rows, columns, host_isa().nr)
+        self.isa = replace(host_isa(), is_narrow=lanes < host_isa().nr)
         self.fact = panel_fact(scheme, rows, columns, self.isa.nr)
         self.buffers = {name: _aligned_zeros(*one) for name, one in self.fact.buffers.items()}
         codes, self._channel_scales, *self._scale_tensors = self.buffers.values()
@@ -40,7 +42,7 @@ class HostMatrix(Storage):
             rows,
             columns,
             steps=ceil_div(columns, STRAND),
-            lanes=lanes_of(rows, self.isa.nr),
+            lanes=lanes,
             codes=address_of(codes),
             stream_bytes=self.fact.buffers["codes"].nbytes // len(codes),
             channel_scales=address_of(self._channel_scales),

@@ -38,7 +38,7 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
 
 from .layout import K_PACK, NO_WEIGHTS, PackedWeights, strand_of
-from .readers import UNSIGNED, line_at, scale_locator
+from .readers import UNSIGNED, lanes_reader, line_locator, scale_locator
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the smallest group size of any scheme
@@ -59,7 +59,7 @@ NO_PACK_PARAMS = PackParams(NO_WEIGHTS, 0, 0, 0)
 
 def _row_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
     """Make the finder of a row's first strand."""
-    nr = isa.nr
+    nr, line_at = isa.nr, line_locator(isa)
     return inline(lambda w, row: line_at(w, row // nr, 0) + 4 * (row % nr))
 
 
@@ -172,10 +172,10 @@ def row_decoder(
     group_size = scheme.group_size(STRAND)
     has_channel_scales = bool(scheme.channel_scales)
     read_strand = _strand_reader(field.bits)
-    row_at = _row_finder(isa)
+    row_at, lanes = _row_finder(isa), lanes_reader(isa)
 
     def fetch(slot: int) -> Reader:
-        locate = scale_locator(scheme, slot)
+        locate = scale_locator(scheme, slot, isa)
         size = scheme.scale_tensors[scheme.group_scales[slot]].dtype.itemsize
         Repeated = Vec(UNSIGNED[size], _RUN)
 
@@ -196,7 +196,7 @@ def row_decoder(
             load(float32, weights.channel_scales + 4 * row) if has_channel_scales else np.float32(1)
         )
         for step in range(first, limit):
-            codes = read_strand(strand + step * 4 * weights.lanes, weights.stream_bytes)
+            codes = read_strand(strand + step * 4 * lanes(weights), weights.stream_bytes)
             column = step * STRAND
             left = value(row_of(codes, 0), (weights, row, column), channel_scales)
             right = value(

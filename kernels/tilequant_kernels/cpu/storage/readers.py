@@ -29,22 +29,31 @@ from .layout import CACHE_LINE, PackedWeights, strand_of
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32}
 
 
-@inline
-def line_at(weights: PackedWeights, panel: int, step: int) -> Address:
-    """The address of a step's line in the first stream."""
-    return weights.codes + (panel * weights.steps + step) * (4 * weights.lanes)
+@functools.cache
+def lanes_reader(isa: Isa) -> Callable[[PackedWeights], int]:
+    """A constant wherever it can be: a stride in a register costs up to 22% at one row of `x`."""
+    nr = isa.nr
+    return inline(lambda weights: weights.lanes) if isa.is_narrow else inline(lambda weights: nr)
 
 
 @functools.cache
-def scale_locator(scheme: Scheme, slot: int) -> Callable[..., Address]:
+def line_locator(isa: Isa) -> Callable[..., Address]:
+    """Make `line_at(weights, panel, step)`: the address of a step's line in the first stream."""
+    lanes = lanes_reader(isa)
+    return inline(lambda w, panel, step: w.codes + (panel * w.steps + step) * (4 * lanes(w)))
+
+
+@functools.cache
+def scale_locator(scheme: Scheme, slot: int, isa: Isa) -> Callable[..., Address]:
     """Make `locate(weights, panel, column)`: the address of the NR scale codes for that column."""
     scales = scheme.scale_tensors[scheme.group_scales[slot]]
     block, size = np.uint64(scales.block or WHOLE_ROW), scales.dtype.itemsize
+    lanes = lanes_reader(isa)
 
     @inline
     def locate(weights: PackedWeights, panel: int, column: int) -> Address:
         index = panel * weights.widths[slot] + i64(np.uint64(column) // block)
-        return weights.scale_tensors[slot] + index * (weights.lanes * size)
+        return weights.scale_tensors[slot] + index * (lanes(weights) * size)
 
     return locate
 
@@ -54,7 +63,7 @@ def panel_scale_readers(scheme: Scheme, isa: Isa) -> ScaleReaders:
     """The scales of a whole panel, one to a lane, for a cursor `(weights, panel, column)`."""
 
     def fetch(slot: int) -> Reader:
-        locate = scale_locator(scheme, slot)
+        locate = scale_locator(scheme, slot, isa)
         Codes = Vec(
             UNSIGNED[scheme.scale_tensors[scheme.group_scales[slot]].dtype.itemsize], isa.nr
         )
@@ -66,7 +75,7 @@ def panel_scale_readers(scheme: Scheme, isa: Isa) -> ScaleReaders:
 @functools.cache
 def k_pack_reader(scheme: Scheme, isa: Isa) -> Callable[..., Tile]:
     """Make `read(weights, panel, step, k_pack)`: in each lane, four columns' codes as bytes."""
-    Words = Vec(uint32, isa.nr)
+    Words, line_at = Vec(uint32, isa.nr), line_locator(isa)
 
     @inline
     def word(strand: Cursor, position: int) -> Tile:
@@ -90,7 +99,8 @@ def step_prefetcher(scheme: Scheme, isa: Isa, ahead: int) -> Callable[..., None]
     The hardware's own prefetcher stops at each page, and while arithmetic holds up the loads.
     """
     words, line_bytes = strand_of(scheme.field.bits).words, 4 * isa.nr
-    locators = [scale_locator(scheme, slot) for slot in range(len(scheme.group_scales))]
+    locators = [scale_locator(scheme, slot, isa) for slot in range(len(scheme.group_scales))]
+    line_at = line_locator(isa)
     fetch_scales = inline(lambda weights, panel, column: None)
     for locate in locators:
         fetch_scales = _also_prefetching(locate, fetch_scales)

@@ -32,9 +32,17 @@ class Variant(NamedTuple):
     transposed: bool
 
 
+# Float32 errors grow with the count of additions. One for each K tile of these errs by 8e-6 at
+# most.
+CARRY_K = 256 * TILE_K
+
+
 class SimtConfig(NamedTuple):
+    """`carries` moves the sums into float64 every `CARRY_K` columns, and takes 25% longer."""
+
     block_m: int
     block_n: int = TILE_K
+    carries: bool = False
 
     @property
     def threads(self) -> int:

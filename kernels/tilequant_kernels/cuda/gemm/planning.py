@@ -26,6 +26,7 @@ from tilequant_kernels.planning.plan import KernelName, most_m_blocks, partition
 from tilequant_kernels.planning.problem import Problem
 
 from .configs import (
+    CARRY_K,
     CELL_PADDING,
     HOPPER_SHARED_BYTES,
     MAX_SPLIT_K,
@@ -46,6 +47,9 @@ WGMMA_CAPABILITY = 90  # later cards dropped the instruction
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 WARPS_PER_SM = 16  # of the small-M kernel, at 128 registers for each thread
 SMALL_M = 16  # the most rows of `x` that the small-M kernel takes at once
+# Tensor cores truncate each time that they add, so a sum of like terms drifts by about K * 2**-28.
+# Past these lengths that would exceed the result's own precision, and the plain kernel runs.
+LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 21}
 
 # The configurations that won somewhere in benchmarks/sweep_tiles.py.
 WGMMA_CONFIGS = (
@@ -87,7 +91,7 @@ def plan_product(
 def _tensor_core_tilings(
     device: Device, scheme: Scheme, problem: Problem, is_finite: bool, x_type: XType | None
 ) -> Iterator[Tiling]:
-    if problem.dtype == "float32" or device.capability < 80 or not problem.k:
+    if device.capability < 80 or not 0 < problem.k <= LONGEST_K.get(problem.dtype, 0):
         return
     if problem.convolution:
         yield from conv_tilings(device, problem, problem.convolution)
@@ -105,9 +109,12 @@ def _tensor_core_tilings(
 
 
 def _simt_tiling(problem: Problem) -> Tiling:
+    carries = problem.k > CARRY_K
     if conv := problem.convolution:
-        return Tiling(SimtConfig(32), out_tile=best_out_tile(conv, 32, 32, 1 << 62) or ())
-    return Tiling(SimtConfig(8 if busiest_rows(problem) <= SMALL_M else 32))
+        return Tiling(
+            SimtConfig(32, carries=carries), out_tile=best_out_tile(conv, 32, 32, 1 << 62) or ()
+        )
+    return Tiling(SimtConfig(8 if busiest_rows(problem) <= SMALL_M else 32, carries=carries))
 
 
 def _small_m_config(device: Device, scheme: Scheme, problem: Problem) -> SmallMConfig:

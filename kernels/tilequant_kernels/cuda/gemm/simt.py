@@ -20,14 +20,11 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
 from .addressing import addressing
-from .configs import SimtConfig, Variant
+from .configs import CARRY_K, SimtConfig, Variant
 from .epilogue import finish, load_addend
 from .params import GemmParams
 
 THREAD_N = 4  # the outputs along N that one thread sums
-# Float32 errors grow with the count of additions, so the sums of this many K tiles are carried into
-# float64. Doing so for every tile would be slow on cards with few float64 units.
-_CARRY_TILES = 128
 
 
 def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
@@ -37,7 +34,7 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
     thread_m = block_m * threads_n // threads
     one = np.float32(1)  # the decoded weights already have their channel scales
     zeros = (np.float32(0),) * (thread_m * THREAD_N)
-    double_zeros = (np.float64(0),) * len(zeros)
+    carries, double_zeros = config.carries, (np.float64(0),) * len(zeros)
     # An odd pitch spreads a column over the banks of shared memory.
     w_shape, x_shape = (TILE_K, TILE_K + 1), (block_m, TILE_K + 1)
 
@@ -82,7 +79,7 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
                     )
             for at in unroll(thread_m * THREAD_N):
                 totals[at] += sums[at]
-            if (start // TILE_K + 1) % _CARRY_TILES == 0:
+            if carries and (start + TILE_K) % CARRY_K == 0:
                 for at in unroll(thread_m * THREAD_N):
                     carried[at] += totals[at]
                     totals[at] = 0
@@ -90,7 +87,7 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
 
         for at in unroll(thread_m * THREAD_N):
             token, offset = along_m * thread_m + at // THREAD_N, along_n + at % THREAD_N * threads_n
-            x_stage[token, offset] = carried[at] + totals[at]
+            x_stage[token, offset] = carried[at] + totals[at] if carries else totals[at]
         cuda.syncthreads()
         for cell in range(thread, block_m * TILE_K, threads):
             token, offset = divmod(cell, TILE_K)
