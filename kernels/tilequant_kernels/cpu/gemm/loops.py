@@ -18,7 +18,7 @@ from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import on_stack, store, zeros
+from tilequant_kernels.cpu.intrinsics.vec import on_stack, opaque, store, zeros
 from tilequant_kernels.cpu.runtime.pool import SCRATCH_BYTES
 from tilequant_kernels.cpu.storage.layout import PackedWeights
 from tilequant_kernels.cpu.storage.pack import row_decoder
@@ -64,7 +64,8 @@ def _fused_x_panel(kernels: MicroKernels, fused_mrs: tuple[int, ...]) -> Callabl
             limit, done = min(step + _CARRY_STEPS, stop), 0
             while done < height:
                 x_blocks = x_panel + (step - start) * step_bytes + done * x_block_bytes
-                operands = params.weights, panel, step, limit, x_blocks, step_bytes
+                # Without `opaque`, LLVM steps a pointer for each stream, which is 5% slower.
+                operands = params.weights, opaque(panel), opaque(step), limit, x_blocks, step_bytes
                 done += cover(operands, height - done, lines + 4 * nr * done)
             if stop - start > _CARRY_STEPS:
                 carry(lines, scratch + TOTALS, nr * height, step == start, limit == stop)
