@@ -165,9 +165,8 @@ def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
                     values = load(Run, source + 4 * (step * STRAND + part * run))
                     levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
                     store(levels, target + step * step_bytes + part * run)
-                    if (
-                        part == 0 and step
-                    ):  # read past a short panel, where a stray subnormal is slow
+                    # The micro-kernels read past a short panel, where a stray subnormal is slow.
+                    if part == 0 and step:
                         store(zeros(Trailer), target + step * step_bytes + STRAND)
                     sums += fold(convert(levels, int32), ByPosition)
                 trailer = target + first * step_bytes + 4 * part
