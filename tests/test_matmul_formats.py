@@ -22,7 +22,10 @@ from support import (
     reference_product,
     threads,
 )
+from tilequant.layout import BlockQuantFact
+from tilequant.tensor import assemble
 from tilequant_kernels.cpu.gemm.planning import pieces_per_x_panel
+from tilequant_kernels.storage.base import Band
 
 # Each compiles for seconds, so a format is left out if these already reach all of its parts.
 MULTIPLIED = [
@@ -168,6 +171,24 @@ def test_int8_sums_do_not_overflow(name):
     w = tq.quantize(signs, EVERY_FORMAT[name])
     y = tq.matmul(3000 * signs, w.T, activations="int8")
     assert_close(y, reference_product(3000 * signs, w))
+
+
+@pytest.mark.parametrize(("name", "reach"), [("iq2_s", 43), ("iq3_xxs", 31)])
+def test_int16_sums_on_each_side_of_their_limit(name, reach):
+    """AVX2 sums these levels in int16 only while `x` is light enough. Here they all peak."""
+    scheme = tq.FORMATS[name].scheme
+    codes = np.full((2, 256), scheme.codebook.index(reach), np.uint8)
+    codes[1] = scheme.codebook.index(-reach)
+    ones = [np.ones((2, one.width(256)), one.dtype) for one in scheme.scale_tensors]
+    ones[-1][:] = np.float16(1).view(np.uint16)
+    w = assemble(BlockQuantFact(name, codes.shape), "cpu", lambda _: Band(codes, tuple(ones)))
+    x = np.arange(128, dtype=np.float32)[:, None] * np.ones(256, np.float32)
+    x[:, 0] = 127
+    for got in (
+        tq.matmul(x, w.T, activations="int8"),
+        np.stack([tq.matmul(row, w.T, activations="int8") for row in x]),
+    ):
+        np.testing.assert_allclose(got, reference_product(x, w), rtol=1e-5)
 
 
 @pytest.mark.parametrize("m", FUSED_AND_STAGED)

@@ -45,7 +45,7 @@ class FloatKernels:
         look_ahead = step_prefetcher(self.scheme, self.isa, self.isa.ahead)
         decode = self.decode
         scale_of, zero_of, _, shift_of = self.scales
-        group_size, _, _, x_total, stride = self.x_block
+        group_size, _, _, x_total, _, stride = self.x_block
         k_packs = group_size // K_PACK
         unit = self.unit
         lift = self.lift

@@ -102,12 +102,39 @@ class Int8Kernels:
         return _Source(levels, scales, inline(lambda stage, step: None))
 
     def _superblock_tile(self, source: _Source, mr: int) -> Callable[..., Tile]:
+        """Both dot products give the same integers, so the choice of one changes no result."""
+        usual = self._tile_by(self.dot, source, mr)
+        if not self.dot.x_limit:
+            return usual
+        biased, bias = source.levels, self.dot.bias
+        signed = source._replace(
+            levels=inline(lambda at, step, pack: biased(at, step, pack) - bias)
+        )
+        widening = self._tile_by(Dot("signed", self.dot.group_size), signed, mr)
+        is_heavy_at, stride = self.x_block.is_heavy, self.x_block.nbytes
+
+        @inline
+        def either(superblock: Cursor, steps: int, x_blocks: Address, step_bytes: int) -> Tile:
+            is_heavy = 0
+            for row in unroll(mr):
+                is_heavy |= load(int32, x_blocks + row * stride + is_heavy_at)
+            if is_heavy:
+                return widening(superblock, steps, x_blocks, step_bytes)
+            return usual(superblock, steps, x_blocks, step_bytes)
+
+        return either
+
+    def _tile_by(self, dot: Dot, source: _Source, mr: int) -> Callable[..., Tile]:
         levels, scales, look_ahead = source
-        dot4, dot4_total = byte_dot(self.isa, self.dot.kind)
-        _, x_scale, correction, x_total, stride = self.x_block
+        dot4, dot4_total = byte_dot(self.isa, dot.kind)
+        _, x_scale, correction, x_total, _, stride = self.x_block
         parts, group_steps = self.x_block.parts, self.x_block.group_steps
         k_packs, is_affine = STRAND // K_PACK // parts, self.scheme.is_affine
         Floats, Words = (Vec(kind, self.isa.nr, mr) for kind in (float32, int32))
+        # Chosen here, since a conditional expression in the loop stops LLVM from unrolling it.
+        corrections = inline(lambda address: splat(Words, address, stride))
+        if not dot.bias:
+            corrections = inline(lambda address: zeros(Words))
 
         @inline
         def superblock_tile(
@@ -118,7 +145,7 @@ class Int8Kernels:
                 count = min(group_steps, steps - first) if group_steps > 1 else 1
                 for part in unroll(parts):
                     trailer = x_blocks + first * step_bytes + 4 * part
-                    sums = splat(Words, trailer + correction, stride)
+                    sums = corrections(trailer + correction)
                     for later in range(count):
                         step = first + later
                         look_ahead(superblock, step)

@@ -19,7 +19,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.isa import SUPERBLOCK, Dot
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
-from tilequant_kernels.cpu.intrinsics.primitives import Vec
+from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import (
     convert,
     copy_bytes,
@@ -33,6 +33,7 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     view,
     zeros,
 )
+from tilequant_kernels.cpu.storage.layout import K_PACK
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
@@ -40,6 +41,7 @@ from .params import GemmParams, m_block_at, steps_of
 
 SUPERBLOCK_STEPS = SUPERBLOCK // STRAND
 _LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak would overflow
+_ByPosition = Vec(int32, K_PACK)  # a sum for each position in a K pack
 
 
 class XBlock(NamedTuple):
@@ -49,17 +51,19 @@ class XBlock(NamedTuple):
     scale       what one int8 unit of the superblock is worth, times the weights' unit
     correction  what cancels the bias that was added to the weights to make them unsigned
     total       the group's sum, which multiplies the weights' shift. Only affine schemes have it.
+    is_heavy    whether the superblock is past the dot product's `x_limit`, if it has one
     """
 
     group_size: int
     scale: int
     correction: int
     total: int
+    is_heavy: int
     nbytes: int
 
     @property
     def has_total(self) -> bool:
-        return self.total < self.nbytes
+        return self.total < self.is_heavy
 
     @property
     def parts(self) -> int:
@@ -75,7 +79,9 @@ class XBlock(NamedTuple):
         group_size = dot.group_size if dot else scheme.group_size(STRAND)
         field = 4 * max(1, STRAND // group_size)
         total = STRAND + 4 + field if dot else 4 * STRAND
-        return XBlock(group_size, STRAND, STRAND + 4, total, total + field * scheme.is_affine)
+        is_heavy = total + field * scheme.is_affine
+        nbytes = is_heavy + 4 * bool(dot and dot.x_limit)
+        return XBlock(group_size, STRAND, STRAND + 4, total, is_heavy, nbytes)
 
 
 @inline
@@ -142,12 +148,20 @@ def _copier(x_block: XBlock) -> Callable[..., None]:
     return copy_superblock
 
 
+@inline
+def _heavier_half(levels: Tile) -> int:
+    """The larger total magnitude that one of the "narrow" dot product's two int16 sums meets."""
+    sums = fold(maximum(levels, 0 - levels), _ByPosition)
+    return max(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3))
+
+
 def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
     parts, group_steps, scale_at = x_block.parts, x_block.group_steps, x_block.scale
     run, top, weight_unit = STRAND // parts, np.float32(127), np.float32(unit)
-    Bits, Run, ByPosition = Vec(int32, STRAND), Vec(float32, run), Vec(int32, 4)
+    Bits, Run = Vec(int32, STRAND), Vec(float32, run)
     Trailer = Vec(int8, x_block.nbytes - STRAND)
     write_sums = _sum_writer(x_block, dot, unit)
+    x_limit, is_heavy_at = dot.x_limit, x_block.is_heavy
 
     @inline
     def quantize_superblock(source: Address, steps: int, target: Address, step_bytes: int) -> None:
@@ -158,9 +172,10 @@ def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
         peak = lane(view(largest(magnitudes), float32), 0)
         store(peak / top * weight_unit, target + scale_at)
 
+        heaviest = 0
         for first in range(0, steps, group_steps):
             for part in unroll(parts):
-                sums = zeros(ByPosition)
+                sums = zeros(_ByPosition)
                 for step in range(first, min(first + group_steps, steps)):
                     values = load(Run, source + 4 * (step * STRAND + part * run))
                     levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
@@ -168,9 +183,13 @@ def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
                     # The micro-kernels read past a short panel, where a stray subnormal is slow.
                     if part == 0 and step:
                         store(zeros(Trailer), target + step * step_bytes + STRAND)
-                    sums += fold(convert(levels, int32), ByPosition)
+                    sums += fold(convert(levels, int32), _ByPosition)
+                    if x_limit:
+                        heaviest = max(heaviest, _heavier_half(convert(levels, int32)))
                 trailer = target + first * step_bytes + 4 * part
                 write_sums(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3), trailer)
+        if x_limit:
+            store(np.int32(heaviest > x_limit), target + is_heavy_at)
 
     return quantize_superblock
 

@@ -12,6 +12,8 @@ SUPERBLOCK = 256
 
 DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
 
+_USUAL_X = 64  # the mean magnitude of 8 or 16 int8 activations is seldom above this
+
 
 class MrChoices(NamedTuple):
     """MR: how many rows of `x` the micro-kernels take.
@@ -136,11 +138,14 @@ class Dot(NamedTuple):
     group_size  the columns that are summed as integers before a scale is applied
     bias        x86 wants unsigned weights, so this is added to each level, and `x` carries a
                 correction that takes it out again
+    x_limit     if not zero, an int16 sum is safe only while its magnitudes of `x` add up to no more
+                than this. A superblock of `x` that is heavier takes the "signed" way.
     """
 
     kind: DotKind
     group_size: int
     bias: int = 0
+    x_limit: int = 0
 
     @staticmethod
     def of(isa: Isa, scheme: Scheme) -> "Dot":
@@ -151,7 +156,10 @@ class Dot(NamedTuple):
         if isa.dot != "narrow":
             return Dot(isa.dot, group_size, bias * (isa.dot == "vnni"))
         # Summing in int16 halves the work. Each sum gets half of a group's products.
-        for length in (256, 128, 64, 32, 16, 8):
-            if length // 2 * reach * 127 < 1 << 15:
-                return Dot("narrow", min(group_size, length), bias)
+        x_limit = ((1 << 15) - 1) // max(reach, 1)
+        for length in (n for n in (256, 128, 64, 32, 16) if n <= group_size):
+            if length // 2 * 127 <= x_limit:
+                return Dot("narrow", length, bias)
+            if length <= STRAND and length // 2 * _USUAL_X <= x_limit:
+                return Dot("narrow", length, bias, x_limit)
         return Dot("signed", group_size)

@@ -99,9 +99,7 @@ def _scaling_sums(
                 fragment = decode(strand, step % (TILE_K // MMA_K))
                 for m_tile in unroll(m_tiles):
                     sums[m_tile] = mma(fragment, x[m_tile * STEPS + step], sums[m_tile])
-                    if (
-                        is_affine
-                    ):  # sums of `x`, for the shift; the compiler shares them among tiles
+                    if is_affine:  # sums of `x`, for the shift, which all N tiles share
                         x_sums[m_tile] = mma(ones, x[m_tile * STEPS + step], x_sums[m_tile])
             upper = (packed_scales, part * group_size, 0)
             lower = (packed_scales, part * group_size, 1)
