@@ -47,9 +47,9 @@ WGMMA_CAPABILITY = 90  # later cards dropped the instruction
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 WARPS_PER_SM = 16  # of the small-M kernel, at 128 registers for each thread
 SMALL_M = 16  # the most rows of `x` that the small-M kernel takes at once
-# Tensor cores truncate each time that they add, so a sum of like terms drifts by about K * 2**-28.
-# Past these lengths that would exceed the result's own precision, and the plain kernel runs.
-LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 21}
+# Tensor cores truncate each time that they add, so a sum of like terms drifts by up to K * 2**-27, as
+# cuBLAS's does. Longer sums run on the plain kernel. The gradient over a vocabulary still fits.
+LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 19}
 
 # The configurations that won somewhere in benchmarks/sweep_tiles.py.
 WGMMA_CONFIGS = (
