@@ -19,7 +19,7 @@ LAYERS = {
     "tilequant_kernels.cpu": BACK_END,
     "tilequant_kernels.cuda": BACK_END,
     "tilequant_kernels.cuda.gemm": [
-        "*", "dequant", "sm80", "sm90", "costs", "planning", "launch", "staging", "grouped",
+        "*", "dequant", "sm80", "sm90", "costs", "planning", "launch", "copying", "grouped",
     ],
     "tilequant": [
         "interop", "core", "convert", "ops", "tensor", "create", "layout", "pickling", "files",

@@ -11,9 +11,10 @@ import tilequant as tq
 from gpu_support import ALL_FORMATS
 from support import IQ_TYPES
 from tilequant.layout import K, M, N
+from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.configs import StageLayout
 from tilequant_kernels.cuda.gemm.planning import planned, wgmma_tilings
-from tilequant_kernels.cuda.storage.layout import TileLayout
+from tilequant_kernels.cuda.storage.layout import SLACK_N_TILES, TILE_N, TileLayout
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.problem import Problem
 
@@ -145,3 +146,11 @@ def test_a_stack_has_thread_blocks_for_each_matrix():
     stack = tq.quantize(np.zeros((64, 64, 256)), "int4")
     chosen = tq.explain(np.zeros((64, 1, 256), np.float16), stack.mT, target="sm_90")
     assert chosen.grid.m_blocks == chosen.partitioning.count(0, tq.layout.EXPERT) == 64
+
+
+def test_the_widest_n_block_stays_within_the_weights_slack():
+    """A convolution of 1600 filters takes blocks of 512, and so reads 28 tiles past the last."""
+    warps_n = max(along_n for along_n, _ in planning.CONV_WARPS)
+    widths = [n_tiles * TILE_N * warps_n for _, n_tiles, _ in planning.CONV_CONFIGS]
+    others = planning.WGMMA_CONFIGS + planning.WGMMA_8BIT_CONFIGS + planning.LARGE_M_CONFIGS
+    assert max(*widths, *(config.block_n for config in others)) <= SLACK_N_TILES * TILE_N

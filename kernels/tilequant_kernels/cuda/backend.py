@@ -8,10 +8,10 @@ import numpy as np
 
 from tilequant_kernels.storage.views import Operands
 
+from .gemm.copying import CopyingLaunch
 from .gemm.grouped.launch import grouped_launch, warp_sorted_launch
 from .gemm.launch import DeviceLaunch, conv_launch, dense_launch, quantizing_launch
 from .gemm.plan import CudaPlan
-from .gemm.staging import StagedLaunch
 from .runtime.current import runtime
 from .runtime.workspace import Scratch, Workspace
 from .storage.column_permutation import DeviceOrder
@@ -33,7 +33,7 @@ def device_launch(
     if not operands.out.size:
         return lambda *arguments: None
     make = _LAUNCHES[plan.mode] if plan.activations == plan.problem.dtype else quantizing_launch
-    return StagedLaunch(plan, operands, order, functools.partial(make, matrix, plan)).run
+    return CopyingLaunch(plan, operands, order, functools.partial(make, matrix, plan)).run
 
 
 def host_launch(

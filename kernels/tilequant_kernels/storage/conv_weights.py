@@ -1,7 +1,7 @@
 """Convolution weights are stored with a row for each tap, but multiplied with one for each filter.
 
 That implicit-GEMM layout lays a filter's rows end to end, without loss. It is made at the first
-convolution, and replaces the layout that it came from.
+convolution, and replaces the layout that it came from, unless a GPU has already multiplied that.
 """
 
 from dataclasses import replace
@@ -30,8 +30,8 @@ class ConvWeights(Storage):
         self.device, self.range_flags, self.taps = source.device, source.range_flags, taps
         self.width = round_up(self.columns, STRAND)
         scale_tensors = (
-            replace(g, block=gcd(g.block or _LARGEST_GROUP, self.width))
-            for g in self.scheme.scale_tensors
+            replace(scales, block=gcd(scales.block or _LARGEST_GROUP, self.width))
+            for scales in self.scheme.scale_tensors
         )
         scheme = replace(self.scheme, scale_tensors=tuple(scale_tensors))
         self.matrix = source.like(scheme, self.rows // taps, taps * self.width)
@@ -41,7 +41,7 @@ class ConvWeights(Storage):
         self.matrix.finish()
 
     def write(self, first_row: int, band: Band) -> None:
-        filters, folded = len(band.codes) // self.taps, []
+        filters, per_filter = len(band.codes) // self.taps, []
         for held, old, new in zip(
             band.scale_tensors,
             self.scheme.scale_tensors,
@@ -49,26 +49,26 @@ class ConvWeights(Storage):
             strict=True,
         ):
             columns = np.minimum(np.arange(0, self.width, new.block), self.columns - 1)
-            folded.append(held[:, columns // (old.block or self.width)].reshape(filters, -1))
+            per_filter.append(held[:, columns // (old.block or self.width)].reshape(filters, -1))
         codes = np.pad(band.codes, ((0, 0), (0, self.width - self.columns))).reshape(filters, -1)
-        self.matrix.write(first_row // self.taps, Band(codes, tuple(folded)))
+        self.matrix.write(first_row // self.taps, Band(codes, tuple(per_filter)))
 
     def read(self, rows: np.ndarray) -> Band:
         filters, which = np.unique(rows // self.taps, return_inverse=True)
-        (codes, scale_tensors), tap, unfolded = self.matrix.read(filters), rows % self.taps, []
+        (codes, scale_tensors), tap, per_tap = self.matrix.read(filters), rows % self.taps, []
         for held, old, new in zip(
             scale_tensors, self.scheme.scale_tensors, self.matrix.scheme.scale_tensors, strict=True
         ):
-            cells = np.arange(0, self.columns, old.block or self.width) // (new.block or 1)
+            places = np.arange(0, self.columns, old.block or self.width) // (new.block or 1)
             by_tap = held.reshape(len(filters), self.taps, new.width(self.width))
-            unfolded.append(by_tap[which, tap][:, cells])
+            per_tap.append(by_tap[which, tap][:, places])
         codes = codes.reshape(len(filters), self.taps, self.width)[which, tap, : self.columns]
-        return Band(codes, tuple(unfolded))
+        return Band(codes, tuple(per_tap))
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
         return self.matrix.like(scheme, rows, columns)
 
-    def unfolded(self) -> Storage:
+    def by_taps(self) -> Storage:
         plain = self.like(self.scheme, self.rows, self.columns)
         for rows in bands(self.rows, self.columns):
             plain.write(rows.start, self.read(np.arange(rows.start, rows.stop)))
@@ -76,13 +76,14 @@ class ConvWeights(Storage):
         return plain
 
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
-        return self.unfolded().dequantize(shape, axes, dtype)
+        return self.by_taps().dequantize(shape, axes, dtype)
 
 
 class StorageHandle:
     """The one copy of a tensor's weights, which its views share, in the layout last used."""
 
-    _repacking = ForkSafeLock()  # a child may start again, since the result is stored last
+    # A forked child can redo an interrupted repack, since `storage` is assigned last.
+    _repacking = ForkSafeLock()
 
     def __init__(self, storage: Storage, order: ColumnOrder | None = None) -> None:
         self.storage, self.order = storage, order
@@ -93,16 +94,16 @@ class StorageHandle:
         held = self.storage
         if _taps_of(held) != taps:
             with self._repacking.current:
-                held = self.storage = self._refolded(self.storage, taps)
+                held = self.storage = self._repacked(self.storage, taps)
         return held
 
     @in_default_mode
-    def _refolded(self, held: Storage, taps: int) -> Storage:
+    def _repacked(self, held: Storage, taps: int) -> Storage:
         if held.device != "cpu" and held.prepared_calls:
             self._retired[_taps_of(held)] = held  # a captured graph may still read it
         if _taps_of(held) == taps or taps in self._retired:
             return self._retired.get(taps, held)
-        return held.unfolded() if isinstance(held, ConvWeights) else ConvWeights(held, taps)
+        return held.by_taps() if isinstance(held, ConvWeights) else ConvWeights(held, taps)
 
 
 def _taps_of(storage: Storage) -> int:

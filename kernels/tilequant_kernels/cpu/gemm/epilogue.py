@@ -1,7 +1,6 @@
 """The epilogue: what turns finished sums into values of the result. Every loop nest uses it.
 
-It works on lines of NR sums, one for each row of `x`. To add a step, put its arrays in
-`GemmParams`, its compile-time choices among the arguments of `epilogue`, and its code in `finish`.
+It works on lines of NR sums, one for each row of `x`. docs/architecture.md says how to add a step.
 """
 
 import functools

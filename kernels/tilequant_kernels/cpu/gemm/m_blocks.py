@@ -19,7 +19,7 @@ class MBlock(NamedTuple):
     matrix           which of the stack, for its bias
     n_start          where the result's first column lies on the weights' output axis
     k_start, k_stop  the range of the weights' other axis that is summed
-    x_shift          an index on that axis, less the column of `x` that it meets
+    x_shift          index `i` on that axis meets column `i - x_shift` of `x`
     staged_x_panels  how many of its panels of `x` go to the staged micro-kernel
     x_blocks         how many blocks of packed `x` come before its own
     """

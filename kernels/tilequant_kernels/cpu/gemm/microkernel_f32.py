@@ -107,15 +107,11 @@ class FloatKernels:
         ) -> None:
             for step in range(first, first + steps):
                 for k_pack in unroll(STRAND // K_PACK):
-                    cursor = (
-                        weights,
-                        panel,
-                        step * STRAND + k_pack * K_PACK // group_size * group_size,
-                    )
+                    group = k_pack * K_PACK // group_size
+                    cursor = weights, panel, step * STRAND + group * group_size
                     scale = scale_of(cursor)
-                    values = (
-                        decode(read_k_pack(weights, panel, step, k_pack)) * unit * (scale * lift)
-                    )
+                    levels = decode(read_k_pack(weights, panel, step, k_pack))
+                    values = levels * unit * (scale * lift)
                     if is_affine:
                         values += shift_of(cursor, scale)
                     store(values, stage, line_bytes)

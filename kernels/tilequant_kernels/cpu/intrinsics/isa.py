@@ -80,7 +80,7 @@ _AVX512 = Isa(
     # Twelve chains hide the dot product's latency: 4 rows are 13% slower, and 8 rows spill.
     int8=MrChoices(6, (6, 4, 2, 1), fewest_staged=16, fewest_left=4),
     ahead=4,  # the same 512 bytes
-    cheap_rows=48,  # fused is 27% faster at 16 rows, and even at 64
+    cheap_rows=48,  # fused is 27% faster at 16 rows, and breaks even at 64
     # Sums fill 24 of 32 registers. The stage spills to L2, which costs as much as 8 rows.
     float32=MrChoices(12, (4, 2, 1), fewest_staged=22, fewest_left=8),
 )
@@ -92,7 +92,7 @@ _AVX2 = Isa(
     dot="narrow",
     # Each product needs a register until it is added: 5 rows are no faster, and 6 rows spill.
     int8=MrChoices(4, (4, 2, 1), fewest_staged=7, fewest_left=3),
-    cheap_rows=12,  # on a Zen 4, fused is 4 to 26% faster at 8 rows, and about even at 12
+    cheap_rows=12,  # on a Zen 4, fused is 4 to 26% faster at 8 rows, and breaks even at 12
     # Sums fill 12 of 16 registers, and leave one line of weights and a broadcast activation.
     float32=MrChoices(6, (4, 2, 1), fewest_staged=10, fewest_left=5),
 )

@@ -74,7 +74,7 @@ def panel_fact(scheme: Scheme, rows: int, columns: int, nr: int) -> PackedFact:
         "codes": Buffer((strand_of(scheme.field.bits).words, stream_words), np.uint32),
         "channel scales": Buffer((panels * nr * bool(scheme.channel_scales),), np.float32),
     }
-    spare_lines = (nr - 1) // lanes  # under the last line's load
+    spare_lines = (nr - 1) // lanes  # a load of NR lanes runs past a narrow matrix's last line
     for position, scales in enumerate(scheme.scale_tensors):
         shape = panels, scales.width(steps * STRAND) + spare_lines, lanes
         buffers[f"scales {position}"] = Buffer(shape, scales.dtype)

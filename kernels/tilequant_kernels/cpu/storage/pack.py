@@ -42,7 +42,7 @@ from .readers import UNSIGNED, lanes_reader, line_locator, scale_locator
 
 ROWS_PER_TASK = 32  # a whole panel, so that threads never write to one cache line
 _RUN = 16  # the smallest group size of any scheme
-_KC_STEPS = 16  # how far along K a task goes before its next row: the lines stay in L1
+_STEPS_AT_ONCE = 16  # how far along K a task goes before its next row: the lines stay in L1
 
 
 class PackParams(NamedTuple):
@@ -64,14 +64,14 @@ def _row_finder(isa: Isa) -> Callable[[PackedWeights, int], Address]:
 
 
 def _over_rows(isa: Isa, visit: Callable[..., None]) -> Task:
-    """Call `visit(params, index, row, strand, first, limit)` for a task's rows, KC at a time."""
+    """Call `visit(params, index, row, strand, first, limit)` for a task's rows, by steps."""
     row_at = _row_finder(isa)
 
     @inline
     def task(params: PackParams, number: int) -> None:
         weights, start = params.weights, number * ROWS_PER_TASK
-        for first in range(0, weights.steps, _KC_STEPS):
-            limit = min(first + _KC_STEPS, weights.steps)
+        for first in range(0, weights.steps, _STEPS_AT_ONCE):
+            limit = min(first + _STEPS_AT_ONCE, weights.steps)
             for index in range(start, min(start + ROWS_PER_TASK, params.height)):
                 row = load(np.int64, params.indices + 8 * index)
                 visit(params, index, row, row_at(weights, row), first, limit)

@@ -58,10 +58,10 @@ class Writer(NamedTuple):
 
 
 def accumulator_writer(
-    variant: Variant, row_map: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
+    variant: Variant, addresses: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
 ) -> Writer:
     """The true sums are these times `post_scale`, and over their prescales if `is_prescaled`."""
-    pack, target_of, transposed = half2.pack, row_map.target, variant.transposed
+    pack, target_of, transposed = half2.pack, addresses.target, variant.transposed
     from_bits, zero, factor = BASIC_OPS.from_bits, np.float32(0), np.float32(post_scale)
 
     @device

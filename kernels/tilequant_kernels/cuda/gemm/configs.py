@@ -14,8 +14,7 @@ XType = Literal["int8", "fp8"]  # what `x` may be quantized to
 # How thread blocks find their rows. See `addressing.py`, and `sm80/warp_sort.py`.
 Mode = Literal["dense", "grouped", "warp sorted", "conv"]
 
-# The bytes of a row of `x` in shared memory. The 16 spare ones keep ldmatrix free of bank
-# conflicts.
+# The bytes of a row of `x` in shared memory. The 16 spare ones avoid ldmatrix's bank conflicts.
 X_PITCH = 2 * BLOCK_K + 16
 CELL_PADDING = 16  # likewise, after each pixel of a convolution's stage
 MAX_SPLIT_K = 6  # the most thread blocks in a cluster of the wgmma kernel
@@ -32,8 +31,7 @@ class Variant(NamedTuple):
     transposed: bool
 
 
-# Float32 errors grow with the count of additions. One for each K tile of these errs by 8e-6 at
-# most.
+# The SIMT kernel adds to its float32 totals once for each K tile, and 256 such err by under 8e-6.
 CARRY_K = 256 * TILE_K
 
 

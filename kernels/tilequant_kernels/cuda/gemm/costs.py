@@ -71,12 +71,8 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
         return (reading**4 + summing**4) ** 0.25 + rest  # a soft maximum: they partly overlap
     blocks_per_sm, k_blocks = ceil_div(blocks, device.processors), ceil_div(problem.k, BLOCK_K)
     if isinstance(config, SmallMConfig):
-        each = (
-            blocks_per_sm
-            * config.block_n
-            * LOAD_ROW
-            * (1 + LOAD_SCALE_SHARE * _scale_reads(scheme))
-        )
+        with_scales = 1 + LOAD_SCALE_SHARE * _scale_reads(scheme)
+        each = blocks_per_sm * config.block_n * LOAD_ROW * with_scales
     else:
         assert isinstance(config, LargeMConfig)
         issuing = blocks_per_sm * config.block_n * (MMA_ROW_TOKEN * config.block_m + LOAD_ROW)

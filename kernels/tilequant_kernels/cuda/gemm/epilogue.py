@@ -2,11 +2,12 @@
 
 It has two halves, so that a kernel can start the loads long before its sums are ready:
 
-    load_addend  reads what one column of the result needs from memory
-    finish       does the arithmetic, in float32
+    load_addend  reads what one column of the result needs from memory, for all its rows
+    finish       does the arithmetic, in float32. It also runs on sums that are never stored.
 
-`simt.py` calls them for each value, and `accumulators.py` for each of a lane's fragments. To add
-a step, put its arrays in `GemmParams`, its compile-time choices in `Variant`, and its code here.
+`simt.py` calls them for each value, and `accumulators.py` for each of a lane's fragments. Those
+two know the row, so an input with a value for each row is loaded there and passed to `finish`.
+The simulator runs this module too, so it may use only `intrinsics/portable.py`.
 """
 
 import numpy as np
@@ -15,6 +16,12 @@ from tilequant_kernels.cuda.intrinsics.portable import device, fma, load_float
 from tilequant_kernels.planning.problem import PADDING
 
 from .params import GemmParams, MBlock
+
+
+@device
+def reads_memory(params: GemmParams) -> bool:
+    """If so, a kernel that starts early must wait for the previous one before `load_addend`."""
+    return params.bias != 0
 
 
 @device

@@ -1,6 +1,6 @@
 """Prepares the launch of a plan's kernels, for arrays that they can use where they lie.
 
-Everything but the arrays' addresses is packed once, here. `staging.py` copies arrays that do not
+Everything but the arrays' addresses is packed once, here. `copying.py` copies arrays that do not
 suit the kernels, and `grouped/launch.py` has the launches that first sort rows.
 """
 

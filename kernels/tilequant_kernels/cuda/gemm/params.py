@@ -63,8 +63,11 @@ class MBlock(NamedTuple):
     matrix              which of the stack; `PADDING` or `INVALID` sum nothing, and fill their rows
     n_start             where the result's first column lies on the weights' output axis
     k_start, k_stop     the range of the weights' other axis that is summed
-    x_shift             an index on that axis, less the column of `x` that it meets
+    x_shift             index `i` on that axis meets column `i - x_shift` of `x`
     tma_row, tma_shift  the first row, and that shift, in the gathered `x` that the TMA reads
+
+    Two kernels keep their rows' places elsewhere, and use `position` to find them: see
+    `sm80/conv.py` and `sm80/warp_sort.py`.
     """
 
     position: int

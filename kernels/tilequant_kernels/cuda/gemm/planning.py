@@ -47,8 +47,8 @@ WGMMA_CAPABILITY = 90  # later cards dropped the instruction
 LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
 WARPS_PER_SM = 16  # of the small-M kernel, at 128 registers for each thread
 SMALL_M = 16  # the most rows of `x` that the small-M kernel takes at once
-# Tensor cores truncate each time that they add, so a sum of like terms drifts by up to K * 2**-27, as
-# cuBLAS's does. Longer sums run on the plain kernel. The gradient over a vocabulary still fits.
+# Tensor cores truncate each time that they add, so a sum of like terms drifts by up to K * 2**-27,
+# as cuBLAS's does. Longer sums run on the plain kernel. The gradient over a vocabulary still fits.
 LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 19}
 
 # The configurations that won somewhere in benchmarks/sweep_tiles.py.
@@ -97,7 +97,8 @@ def _tensor_core_tilings(
         yield from conv_tilings(device, problem, problem.convolution)
         return
     has_wgmma = device.capability == WGMMA_CAPABILITY
-    sums_whole_rows = not problem.transposed and not problem.is_k_grouped  # as mma.sync's must
+    # The mma.sync kernels can sum only a whole stored row.
+    sums_whole_rows = not problem.transposed and not problem.is_k_grouped
     if sums_whole_rows and (busiest_rows(problem) <= SMALL_M or not has_wgmma):
         yield from mma_sync_tilings(device, scheme, problem)
     # For any other sum, wgmma also reads the weights just outside its range. It multiplies them

@@ -42,7 +42,8 @@ TILE_N, TILE_M, MMA_K = 16, 8, 16  # one mma.m16n8k16: rows of weights, rows of 
 TILE_K, BLOCK_K = 64, 128
 ROW_PAIRS = TILE_N // 2
 QUAD = WARP // ROW_PAIRS  # the lanes that share a pair of rows
-SLACK_N_TILES = 17  # a thread block may read this far past the last tile, and stores none of it
+# Kernels load whole N blocks, the widest of which is a convolution's, and drop the extra sums.
+SLACK_N_TILES = 32
 
 
 class PackedWeights(NamedTuple):

@@ -103,7 +103,8 @@ class DeviceMatrix(Storage):
         count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
         codes = np.empty((count, self.columns), np.uint8)
         scale_tensors = [
-            np.empty((count, g.width(self.columns)), g.dtype) for g in self.scheme.scale_tensors
+            np.empty((count, one.width(self.columns)), one.dtype)
+            for one in self.scheme.scale_tensors
         ]
         with self._staging(count) as staged, runtime.borrow(indices.nbytes) as wanted:
             runtime.upload(indices, wanted)

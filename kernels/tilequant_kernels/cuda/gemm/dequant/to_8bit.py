@@ -51,12 +51,7 @@ def byte_weights(gpu: Device, scheme: Scheme, field: Field, x_type: XType) -> By
     if conversion == "values":
         return _values_as_fp8(gpu, scheme, field)
     scale_of = packed_scale_readers(scheme, ops_for(gpu)).scale
-    prepare = device(
-        lambda packed_scales: (
-            (scale_of((packed_scales, 0, 0)), scale_of((packed_scales, 0, 1))),
-            0,
-        )
-    )
+    prepare = device(lambda words: ((scale_of((words, 0, 0)), scale_of((words, 0, 1))), 0))
     if conversion == "codes":
         name = "e5m2" if scheme.field == Quant(E5M2) else name
         post_scale = scheme.unit / (1 << 8 - field.bits)

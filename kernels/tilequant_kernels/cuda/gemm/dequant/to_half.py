@@ -154,12 +154,10 @@ def transposed_weights(gpu: Device, scheme: Scheme, field: Field, half2: Half2) 
 
     @device
     def scale_and_shift(cursor: Cursor, factors: int, prescale: np.float32) -> Floats:
-        scale, channel_scales = scale_of(cursor), prescale
+        scale, factor = scale_of(cursor), prescale
         if has_channel_scales:
-            channel_scales *= load_shared(np.float32, factors + 8 * cursor[2])
-        return scale * (channel_scales * for_scales), shift_of(cursor, scale) * (
-            channel_scales * for_shifts
-        )
+            factor *= load_shared(np.float32, factors + 8 * cursor[2])
+        return scale * (factor * for_scales), shift_of(cursor, scale) * (factor * for_shifts)
 
     @device
     def two_rows(tile: Cursor, column: int, lane: int, pair: int, prescale: np.float32) -> tuple:

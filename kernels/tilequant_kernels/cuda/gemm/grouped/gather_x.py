@@ -34,21 +34,17 @@ def gather_x_kernel(gpu: Device, block_m: int) -> Kernel:
 
     def kernel(gather: GatherParams) -> None:
         params, lane = gather.gemm, cuda.threadIdx.x % WARP
-        number, token = divmod(
-            u32(cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP), u32(block_m)
-        )
+        warp = cuda.blockIdx.x * WARPS + cuda.threadIdx.x // WARP
+        number, token = divmod(u32(warp), u32(block_m))
         pdl_wait()
         if number >= m_blocks(params):
             return
         m_block = m_block_at(params, number)
         if token >= m_block.rows:
             return
-        source = params.x + 2 * (
-            source_of(params, m_block, token) * params.x_pitch - m_block.x_shift
-        )
-        target = gather.gathered + 2 * (
-            (m_block.tma_row + token) * gather.pitch - m_block.tma_shift
-        )
+        source_row, target_row = source_of(params, m_block, token), m_block.tma_row + token
+        source = params.x + 2 * (source_row * params.x_pitch - m_block.x_shift)
+        target = gather.gathered + 2 * (target_row * gather.pitch - m_block.tma_shift)
         start, stop = m_block.k_start & -BLOCK_K, m_block.k_stop + BLOCK_K - 1 & -BLOCK_K
         for column in range(start + PIECE * lane, stop, PIECE * WARP):
             if m_block.k_start <= column <= m_block.k_stop - PIECE and m_block.x_shift % PIECE == 0:
@@ -56,8 +52,7 @@ def gather_x_kernel(gpu: Device, block_m: int) -> Kernel:
                 continue
             for at in range(column, column + PIECE):
                 is_inside = m_block.k_start <= at < m_block.k_stop
-                store(
-                    np.uint16(load(np.uint16, source + 2 * at) if is_inside else 0), target + 2 * at
-                )
+                bits = load(np.uint16, source + 2 * at) if is_inside else 0
+                store(np.uint16(bits), target + 2 * at)
 
     return Kernel(kernel, GatherParams(example, 0, 0), WARP * WARPS, uses_pdl=gpu.capability >= 90)

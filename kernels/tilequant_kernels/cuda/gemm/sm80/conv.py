@@ -57,7 +57,7 @@ def _table_filler(block_m: int) -> Callable[..., _Tables]:
         params: GemmParams, out_tile: int, shared: int, per_tap: int, cell_bytes: int
     ) -> _Tables:
         im2col = params.row_info
-        corner = corner_of(params.row_info, out_tile)
+        corner = corner_of(im2col, out_tile)
         parts = i32(params.k // STRAND)
         inputs = u32(shared + 8 * block_m)
         offsets, at = u32(inputs + 8 * im2col.cells), i32(cuda.threadIdx.x)
@@ -100,19 +100,19 @@ _output_of = device(
 
 def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
     half2, n_tiles, m_tiles = op.half2_of(variant.dtype), config.n_tiles, config.block_m // TILE_M
-    row_map = addressing("conv", config.block_m)._replace(target=_output_of)
+    addresses = addressing("conv", config.block_m)._replace(target=_output_of)
     pdl_wait = pdl_waiter(gpu)
     wait_for_x = op.copies_waiter(0)
     multiply, (_, post_scale, is_prescaled) = part_multiplier(
         gpu, scheme, variant.field, half2, n_tiles, m_tiles
     )
     reduce_and_write = warp_reducer(
-        accumulator_writer(variant, row_map, half2, post_scale, is_prescaled), n_tiles, m_tiles
+        accumulator_writer(variant, addresses, half2, post_scale, is_prescaled), n_tiles, m_tiles
     )
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, "global.nc")
     no_queue = (no_entry,) * (2 * n_tiles)
     no_totals = (NO_SUMS,) * (n_tiles * m_tiles)
-    m_block_at = row_map.m_block
+    m_block_at = addresses.m_block
     no_cells, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
     sum_bytes = 4 * config.block_m * config.block_n
     fill_tables = _table_filler(config.block_m)
@@ -173,5 +173,5 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
             warps_k,
         )
 
-    threads, overlaps = WARP * config.most_warps, gpu.capability >= 90
-    return Kernel(kernel, row_map.example, threads, config.most_bytes, config.occupancy, overlaps)
+    threads, uses_pdl = WARP * config.most_warps, gpu.capability >= 90
+    return Kernel(kernel, addresses.example, threads, config.most_bytes, config.occupancy, uses_pdl)

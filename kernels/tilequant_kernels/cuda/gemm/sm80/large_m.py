@@ -76,12 +76,12 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
 
 def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
-    row_map = addressing(variant.mode, block_m)
+    addresses = addressing(variant.mode, block_m)
     m_tiles = block_m // TILE_M
     stage_bytes = block_m * X_PITCH
     multiply, weights = part_multiplier(gpu, scheme, variant.field, half2, n_tiles, m_tiles)
     prepare, write = accumulator_writer(
-        variant, row_map, half2, weights.post_scale, weights.is_prescaled
+        variant, addresses, half2, weights.post_scale, weights.is_prescaled
     )
     # Not `.nc` loads: to save registers, ptxas would delay those until just before their use.
     fetcher = functools.partial(
@@ -92,7 +92,7 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
     prefetch = _weight_prefetcher(TileLayout.of(scheme), n_tiles)
     no_queue, no_totals = (no_entry,) * (2 * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
     no_lines, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
-    _, m_blocks, m_block_at, source_of, _, _ = row_map
+    _, m_blocks, m_block_at, source_of, _, _ = addresses
 
     @device
     def mainloop(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
@@ -108,7 +108,7 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
         token_in_line, into_step = matrix_row(lane)
         fetch_first(queue, 1, params.weights, 0, first_n_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
-        # A short M block is filled by repeating all its rows. Loads of just one would queue at L2.
+        # Pad a short M block by cycling through its rows. Repeating one would serialise at L2.
         if token < block_m:
             row = source_of(params, m_block, i64(u32(token) % u32(m_block.rows)))
             op.store_shared_long(sources + 8 * token, params.x + 2 * row * params.x_pitch)
@@ -155,4 +155,4 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
                 write(params, m_block, place, m_tile, totals[n_tile * m_tiles + m_tile])
 
     # No dependent launch: blocks that started early would crowd onto the first SMs to fall idle.
-    return Kernel(kernel, row_map.example, WARP * warps, config.shared_bytes, occupancy)
+    return Kernel(kernel, addresses.example, WARP * warps, config.shared_bytes, occupancy)

@@ -1,4 +1,6 @@
-"""The `mma.sync` kernel for up to 16 rows of `x` at a time, from sm_80.
+"""The `mma.sync` kernel for M blocks of up to 16 rows, from sm_80.
+
+It is also chosen for more rows if the weights are small enough to be read again from L2.
 
 Each weight is used once, so the aim is to keep memory busy. Weights go from global memory straight
 to registers, in `queue`. A thread block owns a few weight tiles, and its warps split K, taking
@@ -68,12 +70,12 @@ def _x_fetcher(block_m: int) -> Callable[..., None]:
 def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallMConfig) -> Kernel:
     half2, (block_m, n_tiles, warps, stages, occupancy, _) = half2_of(variant.dtype), config
     multiply, post_scale, is_prescaled = small_m_mainloop(gpu, scheme, variant.field, half2, config)
-    row_map = (
+    addresses = (
         warp_sorted(block_m) if variant.mode == "warp sorted" else addressing(variant.mode, block_m)
     )
     m_tiles, stage_bytes = block_m // TILE_M, block_m * X_PITCH
-    example, m_blocks, m_block_at, source_of, _, _ = row_map
-    writer = accumulator_writer(variant, row_map, half2, post_scale, is_prescaled)
+    example, m_blocks, m_block_at, source_of, _, _ = addresses
+    writer = accumulator_writer(variant, addresses, half2, post_scale, is_prescaled)
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
     fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(stages - 1), copies_waiter(0)
     no_queue, no_totals = (no_entry,) * (stages * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
@@ -117,14 +119,8 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         if not is_grouped:  # only now: the previous kernel may be writing `x`, but never weights
             pdl_wait()
         for slot in unroll(stages):
-            fetch_x(
-                first_stage + slot * stage_bytes,
-                params,
-                sources,
-                rows_left,
-                warp + slot * warps,
-                lane,
-            )
+            target = first_stage + slot * stage_bytes
+            fetch_x(target, params, sources, rows_left, warp + slot * warps, lane)
 
         k_block = warp
         while k_block < k_blocks:

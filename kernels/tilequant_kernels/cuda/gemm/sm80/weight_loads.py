@@ -51,7 +51,7 @@ def weight_fetcher(
         tiles_before = u32(k_block * weights.n_tiles)
         codes = weights.codes + i64(u32(2 * tiles_before + first)) * code_bytes
         scales = weights.scales + i64(u32(tiles_before + first)) * scale_bytes
-        # If the last K block has only one tile, read that twice. The copy meets zeros in `x`.
+        # A last K block of one tile reads it twice. The duplicate is multiplied by zeros.
         second = codes + i64(u32(weights.n_tiles if tiles_left > 1 else 0)) * code_bytes
         for n_tile in unroll(n_tiles):
             near, far, packed_scales = queue[slot * n_tiles + n_tile]

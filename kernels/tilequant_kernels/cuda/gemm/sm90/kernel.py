@@ -26,6 +26,7 @@ from tilequant_kernels.cuda.gemm.accumulators import (
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
 from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, StageLayout, Variant, WgmmaConfig
+from tilequant_kernels.cuda.gemm.epilogue import reads_memory
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
@@ -91,15 +92,15 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
 
 
 def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
-    layout, row_map = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
+    layout, addresses = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
     prescales_for, consume, post_scale, is_prescaled = consumer(gpu, scheme, variant, config)
     prepare, write = accumulator_writer(
-        variant, row_map, op.half2_of(variant.dtype), post_scale, is_prescaled
+        variant, addresses, op.half2_of(variant.dtype), post_scale, is_prescaled
     )
     reduce_and_write = _split_k_reducer(write, config)
     apply_x_scales = x_scale_applier(config.block_m // TILE_M)
-    produce = producer(layout, row_map, config, variant.transposed)
-    (count, locate), is_8bit = tile_scheduler(row_map, config), bool(config.x_type)
+    produce = producer(layout, addresses, config, variant.transposed)
+    (count, locate), is_8bit = tile_scheduler(addresses, config), bool(config.x_type)
     give_registers, take_registers = op.register_setter("dec", 40), op.register_setter("inc", 232)
     stage, borrows = StageLayout.of(layout, config), config.borrows_registers
     stages = config.stages
@@ -114,7 +115,8 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
         state = PipelineState(u32(shared + 1023 & -1024), u32(0), u32(0))  # aligned for the swizzle
         after_stages = PipelineState(state.base, u32(stages), u32(0))
         mailbox = state.base + 16 * thread, full(after_stages)
-        slot = lane * warps + warp  # one barrier pair to a warp, where lanes would run in turn
+        # Different warps initialise the barrier pairs, since one warp's lanes would do it serially.
+        slot = lane * warps + warp
         if slot <= stages:
             op.barrier_init(full(PipelineState(state.base, u32(slot), u32(0))), 1)
             op.barrier_init(empty(PipelineState(state.base, u32(slot), u32(0))), consumers)
@@ -144,7 +146,7 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             output = first_output + warp * TILE_N + 2 * (lane >> 2)
             split_k, prescales = u32(params.split_k), prescales_for(params, output)
             k_blocks = op.warp_uniform(u32(limit - first + split_k - 1) // split_k)
-            if params.bias:  # the previous kernel may be writing it
+            if reads_memory(params):  # which the previous kernel may be writing
                 op.wait_for_previous_kernel()
             place = prepare(params, m_block, 2 * (lane & 3), output)  # while `x` is on its way
             state, sums = consume(state, k_blocks, prescales, warp, lane)
@@ -156,6 +158,5 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
         if is_8bit:
             end_turns(warp)
 
-    return Kernel(
-        kernel, row_map.example, config.threads, config.shared_bytes(layout), config.occupancy, True
-    )
+    example, nbytes = addresses.example, config.shared_bytes(layout)
+    return Kernel(kernel, example, config.threads, nbytes, config.occupancy, uses_pdl=True)

@@ -49,7 +49,7 @@ def pipeline_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], 
 
 
 def tile_scheduler(
-    row_map: Addressing, config: WgmmaConfig
+    addresses: Addressing, config: WgmmaConfig
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Make `count(params)`, and `locate(params, number)`: a work tile's M block, first output,
     first K block and limit of K blocks.
@@ -57,7 +57,7 @@ def tile_scheduler(
     A cluster's blocks lie along the grid's y, and take alternate K blocks. Contiguous shares would
     need a division, which would delay the first copy.
     """
-    m_blocks, m_block_at, outputs = row_map.m_blocks, row_map.m_block, config.block_n
+    m_blocks, m_block_at, outputs = addresses.m_blocks, addresses.m_block, config.block_n
 
     @device
     def locate(params: GemmParams, number: int) -> tuple[MBlock, int, int, int]:
@@ -71,14 +71,13 @@ def tile_scheduler(
 
 
 def producer(
-    layout: TileLayout, row_map: Addressing, config: WgmmaConfig, transposed: bool
+    layout: TileLayout, addresses: Addressing, config: WgmmaConfig, transposed: bool
 ) -> Callable[..., None]:
     """Make `produce(params, state)`. A stage holds whole weight tiles, even if it is transposed."""
-    x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = StageLayout.of(
-        layout, config
-    )
+    stage_layout = StageLayout.of(layout, config)
+    x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = stage_layout
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
-    count, locate = tile_scheduler(row_map, config)
+    count, locate = tile_scheduler(addresses, config)
     has_factors = config.has_factors
     boxes = config.boxes
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
@@ -88,7 +87,7 @@ def producer(
     def copy_weights(params: GemmParams, stage: int, barrier: int, part: int, n_tile: int) -> None:
         weights, k_block = params.weights, part // parts
         for half in unroll(k_tiles):
-            # If the last K block has only one tile, read that twice. The copy meets zeros in `x`.
+            # A last K block of one tile reads it twice. The duplicate is multiplied by zeros.
             k_tile = min(k_tiles * part + half, weights.k_tiles - 1)
             codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
             op.tma_copy_bytes(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
@@ -110,10 +109,10 @@ def producer(
         left, top = (output, step * stage_k) if transposed else (step * stage_k, output)
         copy_weights(params, stage, barrier, left // stage_k, top // TILE_N)
         op.wait_for_previous_kernel()  # only now: it may be writing `x`, but never weights
-        for half in unroll(boxes):
-            column = (step * boxes + half) * TILE_K - m_block.tma_shift  # in halves
+        for box in unroll(boxes):
+            column = (step * boxes + box) * TILE_K - m_block.tma_shift  # in 16-bit elements
             op.tma_copy_box(
-                stage + half * x_bytes, op.tensor_map(), column, m_block.tma_row, barrier
+                stage + box * x_bytes, op.tensor_map(), column, m_block.tma_row, barrier
             )
 
     @device

@@ -49,7 +49,7 @@ class _Rows(NamedTuple):
         return _Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
 
 
-class StagedLaunch:
+class CopyingLaunch:
     """Its `run` is a `DeviceLaunch` for any arrays that are laid out as `operands` are."""
 
     def __init__(
