@@ -194,6 +194,28 @@ def test_gradients_are_never_dropped_silently(torch, w):
         assert_same(tq.matmul(x, w.T).numpy(), np.ones(K) @ w.T)
 
 
+def test_autograd_notices_a_write_to_a_tensor_that_it_saved(torch, w):
+    x, factor = torch.ones(w.shape[1]), torch.ones(len(w), requires_grad=True)
+    for _ in "first call", "repeated call":
+        saved = torch.ones(len(w))
+        loss = (factor * saved).sum()
+        tq.matmul(x, w.T, out=saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():  # whose tensors have no version
+        assert torch.equal(tq.matmul(x, w.T, out=torch.ones(len(w))), saved)
+
+
+def test_a_negated_view_is_read_but_never_written(torch, w):
+    def negated_ones(size):
+        return torch.full((size,), 1j).conj().imag
+
+    x = negated_ones(w.shape[1])
+    assert_same(tq.matmul(x, w.T, out=torch.ones(len(w))), -np.ones(w.shape[1]) @ w.T)
+    with pytest.raises(ValueError, match="negated view"):
+        tq.matmul(x, w.T, out=negated_ones(len(w)))
+
+
 def test_torch_tensors_without_dense_data_are_refused(torch, w):
     for x in (torch.ones(2, K).to_sparse(), torch.ones(2, K, device="meta")):
         with pytest.raises(ValueError, match="dense and in host memory"):

@@ -39,6 +39,11 @@ def require_no_gradient(op: str, what: str, x: Any) -> None:
         )
 
 
+def write_notifier(out: Any) -> Callable[[Any], None] | None:
+    """What tells autograd that a tensor like `out` has changed, or None if it is no tensor."""
+    return sys.modules["torch"].autograd.graph.increment_version if is_torch(out) else None
+
+
 def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
     """`x` as a NumPy array, sharing its memory where it has any."""
     if is_torch(x):
@@ -60,9 +65,13 @@ def torch_as_numpy(op: str, what: str, x: Any) -> np.ndarray:
             f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
             "host memory. Use .cpu() or .to_dense()."
         )
+    if x.is_neg() or x.is_conj():
+        copy = torch_as_numpy(op, what, x.resolve_conj().resolve_neg())
+        copy.flags.writeable = False  # since a write would never reach `x`
+        return copy
     if (narrow := _narrow_float(x.dtype)) is not None:
-        return x.detach().resolve_neg().view(narrow[0]).numpy().view(narrow[1])
-    return x.numpy(force=True) if x.requires_grad or x.is_neg() or x.is_conj() else x.numpy()
+        return x.detach().view(narrow[0]).numpy().view(narrow[1])
+    return x.detach().numpy() if x.requires_grad else x.numpy()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from tilequant_kernels.storage.views import View
 
 from . import dispatch, shapes
 from .dispatch import Options
-from .prepared import CheckedArrays, DeviceCall, HostCall, PreparedCall
+from .prepared import CheckedArrays, DeviceCall, HostCall, OtherOperands, PreparedCall
 from .shapes import GemmDescription
 
 _KEPT_CALLS = 256  # for each tensor; a call is prepared again from compiled code in about 1 ms
@@ -67,8 +67,9 @@ def run(
     # Held here, the weights' memory outlasts the call even if another thread repacks them.
     storage = w._handle.storage
     if (call := storage.prepared_calls.get(key)) is None:
-        arrays = _checked(op, gemm, w, x, bias, out, table)
-        storage, call = _prepare(op, gemm, w, options, x, arrays, (bias, out, table))
+        others = OtherOperands(bias, out, table)
+        arrays = _checked(op, gemm, w, x, others)
+        storage, call = _prepare(op, gemm, w, options, x, arrays, others)
         if len(storage.prepared_calls) >= _KEPT_CALLS:
             storage.prepared_calls.clear()
         storage.prepared_calls[key] = call
@@ -84,14 +85,9 @@ def checked_view(op: str, x: Operand, w: TensorBase | None) -> View:
 
 
 def _checked(
-    op: str,
-    gemm: GemmDescription,
-    w: TensorBase,
-    x: Operand,
-    bias: Operand | None,
-    out: Operand | None,
-    table: Operand | None,
+    op: str, gemm: GemmDescription, w: TensorBase, x: Operand, others: OtherOperands
 ) -> CheckedArrays:
+    bias, out, table = others
     x_view = checked_view(op, x, w)
     dtype, bias_view, out_view = host_arrays.result_dtype(x_view.dtype), None, None
     if bias:
@@ -131,7 +127,7 @@ def _prepare(
     options: Options,
     x: Operand,
     arrays: CheckedArrays,
-    others: tuple[Operand | None, ...],
+    others: OtherOperands,
 ) -> tuple[Storage, PreparedCall]:
     """Read the device, choose a plan, and have its back end prepare the launch."""
     conv = gemm.problem.convolution
@@ -143,4 +139,4 @@ def _prepare(
     weights = matrix, w._handle.order
     if x.library:
         return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
-    return storage, HostCall.prepare(plan, gemm, weights, arrays, x)
+    return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others)

@@ -21,6 +21,14 @@ from .shapes import GemmDescription
 Weights = tuple[Storage, ColumnOrder | None]
 
 
+class OtherOperands(NamedTuple):
+    """A call's arrays besides `x`."""
+
+    bias: Operand | None
+    out: Operand | None
+    table: Operand | None
+
+
 class CheckedArrays(NamedTuple):
     """The layouts of a call's arrays, as the caller has them, and the result's dtype."""
 
@@ -50,6 +58,7 @@ class PreparedCall:
     plan: Plan
     gemm: GemmDescription
     launch: Callable[..., None]
+    notify_write: Callable[[Any], None] | None  # for an `out` that autograd may have saved
 
     def run(
         self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
@@ -74,7 +83,12 @@ class HostCall(PreparedCall):
 
     @staticmethod
     def prepare(
-        plan: Plan, gemm: GemmDescription, weights: Weights, arrays: CheckedArrays, x: Operand
+        plan: Plan,
+        gemm: GemmDescription,
+        weights: Weights,
+        arrays: CheckedArrays,
+        x: Operand,
+        others: OtherOperands,
     ) -> "HostCall":
         given, kernel_dtype = arrays.as_operands(gemm), np.dtype(plan.problem.dtype)
         dense = given._replace(
@@ -87,6 +101,7 @@ class HostCall(PreparedCall):
             plan,
             gemm,
             hardware.backend(plan).host_launch(*weights, plan, dense),
+            host_arrays.write_notifier(others.out and others.out.given),
             arrays.dtype,
             kernel_dtype,
             copies_x=gemm.swaps_x or not given.x.is_dense(kernel_dtype),
@@ -110,6 +125,8 @@ class HostCall(PreparedCall):
         else:
             self.launch(rows, addend, self.gemm.out_rows(result), table and table.data)
         if out:
+            if self.notify_write:
+                self.notify_write(out.given)
             return out.given
         return self.in_kind(result) if self.in_kind else result
 
@@ -139,7 +156,7 @@ class DeviceCall(PreparedCall):
         weights: Weights,
         arrays: CheckedArrays,
         x: Operand,
-        others: tuple[Operand | None, ...],
+        others: OtherOperands,
     ) -> "DeviceCall":
         library = x.library
         assert library is not None
@@ -148,6 +165,7 @@ class DeviceCall(PreparedCall):
             plan,
             gemm,
             hardware.backend(plan).device_launch(*weights, plan, arrays.as_operands(gemm)),
+            host_arrays.write_notifier(others.out and others.out.given),
             library,
             library.allocator(x.given, plan.device.name, gemm.result, arrays.dtype),
             has_other_streams=any(
@@ -165,6 +183,8 @@ class DeviceCall(PreparedCall):
             self._between_streams(arguments, space.stream, (bias, out, table))
         else:
             self.launch(*arguments)
+        if self.notify_write:
+            self.notify_write(result)
         return result
 
     def _between_streams(self, arguments: tuple, ours: int, others: tuple) -> None:

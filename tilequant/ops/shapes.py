@@ -155,4 +155,7 @@ def require_out(op: str, out: View, shape: Shape, dtype: np.dtype) -> None:
         )
     repeats = any(size > 1 and not stride for size, stride in zip(shape, out.strides, strict=True))
     if not out.writable or (repeats and all(shape)):
-        raise ValueError(f"{op}: out is read-only or broadcast. Give an array that can be written.")
+        raise ValueError(
+            f"{op}: out is read-only, broadcast or a negated view. Give an array that can be "
+            "written."
+        )
