@@ -254,6 +254,15 @@ def test_bad_input_is_refused(w, x, options, error, message):
         tq.matmul(x, w.T, **options)
 
 
+@pytest.mark.parametrize("bias", [2.0, np.float32(2), np.array(2, "f2")], ids=type)
+def test_a_scalar_bias_suits_a_single_column(w, bias):
+    x = gaussian(w.shape[1])
+    for a, b in (x, w[0]), (x, w[:1].T), (w, x[:, None]):
+        assert_same(tq.matmul(a, b, bias=bias), tq.matmul(a, b, bias=[2]))
+    with pytest.raises(ValueError, match="one value for each output column"):
+        tq.matmul(x, w.T, bias=bias)
+
+
 def test_a_forgotten_transpose_is_named(w):
     with pytest.raises(ValueError, match=r"write x @ w\.T"):
         X @ w

@@ -94,6 +94,8 @@ def _checked(
         _require_with(op, bias, x, w)
         bias_view = bias.float_view(op)
         shapes.require_bias(op, bias_view.shape, gemm)
+        if not bias_view.shape:
+            bias_view = bias_view._replace(shape=(1,), strides=(bias_view.dtype.itemsize,))
     if out:
         if not (x.library or out.library or host_arrays.is_array(out.given)):
             raise TypeError(f"{op}: out must be an array, but got {type(out.given).__name__}.")

@@ -140,7 +140,7 @@ def _broadcast(op: str, left: Shape, right: Shape) -> Shape:
 
 
 def require_bias(op: str, bias: Shape, gemm: GemmDescription) -> None:
-    if bias not in gemm.biases:
+    if (bias or (1,)) not in gemm.biases:  # a scalar will do for a single column
         raise ValueError(
             f"{op}: bias needs one value for each output column, shape "
             f"{' or '.join(map(str, gemm.biases))}, but has shape {bias}."
