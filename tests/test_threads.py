@@ -236,6 +236,9 @@ for threads in 3, 1, 2, 3:
     arrays = [tq.matmul(tiny_x[:m], w.T, activations=a) for m in (1, 40) for a in (None, "int8")]
     arrays.append(doubles @ w.T)
     arrays += [tq.quantize(tiny_values, name)[:].dequantize() for name in ("mxfp4", "fp8_e4m3")]
+    arrays.append(tq.matmul(w, tiny_values[:3].T, bias=tiny_values[0, :3]))
+    subnormal = tq.from_parts("int8", [[1, 3]], [1e-39])
+    arrays += [subnormal.dequantize(float), np.asarray(subnormal, float)]
     results.add(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest())
 print(*results, controls() == mode)
 """

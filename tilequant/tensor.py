@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilequant_kernels.jit.float_mode import in_default_mode
+
 from .convert.block_bytes import to_bytes
 from .convert.parts import Parts, to_parts
 from .convert.portable import flatten, unflatten
@@ -122,6 +124,7 @@ class QuantizedTensor(TensorBase):
     def __iter__(self) -> Iterator[QuantizedTensor]:
         return (self[index] for index in range(len(self)))
 
+    @in_default_mode
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedTensor must be decoded to give an array: allow a copy.")

@@ -13,6 +13,7 @@ from tilequant.core.format import Format
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant.interop import host_arrays
 from tilequant_kernels.codec.scheme import ScaleTensor
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index
 from tilequant_kernels.layout.numbers import F32, HALVED, FloatFormat, IntegerFormat
 from tilequant_kernels.storage.base import Band, bands
@@ -38,6 +39,7 @@ class Parts(NamedTuple):
     tensor_scale: Any = None
 
 
+@in_default_mode
 def pack_parts(
     format: str | Format, codes: ArrayLike, scales: Any, zeros: Any, tensor_scale: Any
 ) -> TensorBase:

@@ -77,6 +77,7 @@ class TensorBase:
     def _blocked_axis(self) -> int:
         return self._axes.index(len(self._axes) - 1)
 
+    @in_default_mode
     def dequantize(self, dtype: DTypeLike = np.float32) -> Any:
         """The values: a NumPy array, or on a GPU a Numba device array.
 

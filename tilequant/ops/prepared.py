@@ -11,6 +11,7 @@ from tilequant.interop import host_arrays
 from tilequant.interop.gpu_arrays import Allocator, Library
 from tilequant.interop.operand import Operand
 from tilequant_kernels.cuda.runtime.workspace import current_runtime
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.storage.base import Storage
 from tilequant_kernels.storage.column_permutation import ColumnOrder
@@ -19,6 +20,7 @@ from tilequant_kernels.storage.views import Operands, View
 from .shapes import GemmDescription
 
 Weights = tuple[Storage, ColumnOrder | None]
+_add = in_default_mode(np.add)
 
 
 class OtherOperands(NamedTuple):
@@ -138,7 +140,7 @@ class HostCall(PreparedCall):
             if bias is None or gemm.fuses_bias:
                 result[...] = gemm.out_rows(sums)
             else:
-                result[...] = gemm.out_rows(sums) + (bias[:, None] if bias.ndim == 2 else bias)
+                result[...] = _add(gemm.out_rows(sums), bias[:, None] if bias.ndim == 2 else bias)
 
 
 @dataclass(frozen=True, slots=True)
