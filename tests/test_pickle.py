@@ -91,3 +91,10 @@ def test_public_names_unpickle_from_their_former_modules(module, one):
 def test_new_pickles_name_only_the_stable_module():
     for one in tq.quantize(np.ones(32), "q4_0"), tq.FORMATS["q4_0"]:
         assert re.findall(rb"tilequant[\w.]*", pickle.dumps(one, 2)) == [b"tilequant.pickling"]
+
+
+def test_plans_of_version_1_still_open():
+    on_cpu, on_gpu = pickle.loads((STORED / "v1-plans.pickle").read_bytes())
+    assert (on_cpu.isa, on_cpu.kernel, on_cpu.decode) == ("avx2", "fused", "unsigned")
+    assert str(reloaded(on_gpu)).startswith("wgmma kernel on cuda (sm_90)")
+    assert on_gpu.partitioning.space.size(tq.layout.M) == 512
