@@ -142,6 +142,28 @@ def test_shards_are_saved_one_at_a_time(tmp_path):
         tq.load(first)
 
 
+def test_a_shard_is_replaced_by_the_same_tensors_in_another_format(tmp_path):
+    paths = {name: tmp_path / f"m-0000{at}-of-00002.safetensors" for at, name in enumerate("ab", 1)}
+    for w in quantized("int4", 2, 64), quantized("q4_0", 2, 64), ONE:
+        for name, path in paths.items():
+            tq.save(path, {name: w})
+        assert_same(tq.load(tmp_path)["a"], w)
+
+
+@pytest.mark.parametrize(
+    ("name", "rival"), [("w", "w.weight"), ("w.weight", "w"), ("w", "w.scale")]
+)
+def test_a_scale_that_another_tensor_would_take(tmp_path, name, rival):
+    tensors = {rival: quantized("ggml_nvfp4", 2, 64), name: quantized("nvfp4", 2, 64)}
+    with pytest.raises(ValueError, match=f"scale of '{name}'.* clashes with tensor '{rival}'"):
+        tq.save(tmp_path / "a.gguf", tensors)
+
+
+def test_a_format_with_the_name_of_a_plain_ggml_type(tmp_path):
+    with pytest.raises(ValueError, match="GGUF has no type for int8"):
+        tq.save(tmp_path / "a.gguf", {"w": quantized("int8", 2, 64)})
+
+
 SHARDS = {
     "numbered": [f"model-0000{at}-of-00002.safetensors" for at in (1, 2)],
     "unnumbered": ["model.safetensors", "mtp.safetensors"],

@@ -17,7 +17,7 @@ from .containers import MOST_TENSORS, Contents, require_within
 from .entries import Entry, Maker, Packed, blaming, quoted
 from .gguf_companions import TRANSPOSED, transposed_names
 from .gguf_metadata import Reader, text_bytes, value_bytes
-from .gguf_tensors import Stored, entry_from, stored_as, type_of
+from .gguf_tensors import Stored, entry_from, scale_name, stored_as, takes_scale, type_of
 
 MAGIC = b"GGUF"
 MOST_KEYS = 1 << 16
@@ -104,6 +104,7 @@ def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, An
     for name in makers:
         with blaming(f"tensor {quoted(name)}"):
             planned[name] = _plan(name, stored_entry(name))
+    _require_own_scales(planned)
     header = _header(planned, _own_metadata(metadata, list(views)), alignment)
     _read_header(Reader(header))  # so the reader's limits are met before any tensor is written
     file.write(header + bytes(-len(header) % alignment))
@@ -142,6 +143,20 @@ def _plan(name: str, entry: Entry) -> list[Stored]:
     for stored in planned:
         require_within("bytes of name", len(text_bytes(stored.name)) - 8, _LONGEST_NAME)
     return planned
+
+
+def _require_own_scales(planned: dict[str, list[Stored]]) -> None:
+    """`w.scale` is the name of `w`'s scale and of `w.weight`'s, and may be an array's too."""
+    for name in (name for name, stored in planned.items() if len(stored) > 1):
+        layer, scale = name.removesuffix(".weight"), scale_name(name)
+        twin = planned.get(f"{layer}.weight" if name == layer else layer)
+        is_shared = twin and takes_scale(type_of(twin[0].type).name)
+        if is_shared or scale in planned:
+            rival = twin[0].name if twin and is_shared else scale
+            raise ValueError(
+                f"the scale of {quoted(name)} is stored as {quoted(scale)}, which clashes with "
+                f"tensor {quoted(rival)}. Rename one, or save them as .safetensors."
+            )
 
 
 def _write_data(

@@ -79,10 +79,15 @@ def _is_scaled_fp8(format: Format) -> bool:
     return format.scheme == FORMATS["fp8_e4m3"].scheme
 
 
+def takes_scale(kind: str) -> bool:
+    """Whether a `.scale` tensor is joined to a tensor of this type."""
+    return kind in ("ggml_nvfp4", _FP8)
+
+
 def join_tensor_scales(entries: dict[str, Entry]) -> None:
     """Makes one `nvfp4` or `fp8_e4m3` tensor of each pair of codes and scale."""
     for name, entry in list(entries.items()):
-        if type_name(entry) not in ("ggml_nvfp4", _FP8) or not entry.shape:
+        if not takes_scale(type_name(entry)) or not entry.shape:
             continue
         if not isinstance(scales := entries.get(scale_name(name)), np.ndarray):
             continue
@@ -125,9 +130,7 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     kind = type_name(entry)
     if isinstance(entry, np.ndarray) and kind in _IDS:
         return [Stored(name, _IDS[kind], entry.shape, entry.nbytes, chunks(entry))]
-    if isinstance(entry, np.ndarray) or not (
-        _TWINS.get(kind, kind) in _IDS or _is_scaled_fp8(entry.fact.format)
-    ):
+    if isinstance(entry, np.ndarray) or not _has_type(entry.fact.format):
         raise ValueError(f"GGUF has no type for {kind}. Save it as .safetensors.")
     if entry.axes or entry.order is not None:
         raise ValueError("GGUF cannot hold a transposed or reordered tensor. Use .safetensors.")
@@ -139,6 +142,12 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
         _of_bands(name, entry.fact, _moving_scales_to(scales, entry)),
         Stored(scale_name(name), _IDS["float32"], scales.shape, scales.nbytes, [scales]),
     ]
+
+
+def _has_type(format: Format) -> bool:
+    """GGML's `int8` is a plain array, and not our format of that name, which has scales."""
+    number = _IDS.get(as_stored(format).name)
+    return (number is not None and number not in _PLAIN) or _is_scaled_fp8(format)
 
 
 def _of_bands(name: str, fact: BlockQuantFact, bands: Iterator[Band]) -> Stored:

@@ -5,7 +5,7 @@ still open: tests/checkpoints/ keeps a file of each.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -78,6 +78,12 @@ def parts_of(name: str, entry: Packed) -> dict[str, Part]:
     small = {suffix: (array.dtype, array.shape) for suffix, array in _small_arrays(entry).items()}
     layouts = {"": (_BYTE, _codes_shape(entry.fact)), **_stored_scales(entry.fact), **small}
     return {name + suffix: Part.of(*layout) for suffix, layout in layouts.items()}
+
+
+def parts_among(names: Collection[str]) -> set[str]:
+    """The names that belong to the quantized tensors among `names`, other than their own."""
+    owners = (name for name in names if name + DESCRIPTION in names)
+    return {name + suffix for name in owners for suffix in SUFFIXES if suffix}
 
 
 def pieces_of(name: str, entry: Packed) -> Iterator[tuple[str, np.ndarray]]:

@@ -67,19 +67,18 @@ def save(
         except RecursionError:
             raise ValueError("its metadata is nested too deeply, or holds itself.") from None
         file.flush()
-        with blaming("`load` would not open it"):
-            doubts = _trial_load(target.absolute(), Path(file.name), files)
+        doubts = _trial_load(target.absolute(), Path(file.name), files)
     for doubt in doubts:
         warnings.warn(f"save: {target}: {doubt}", stacklevel=2)
 
 
 def _trial_load(target: Path, draft: Path, files: folders.Files) -> list[str]:
     """Opens the model as `load` will once the draft is in place, and gives what to warn of."""
-    others = {
-        shard: open_file(shard) for shard in files.shards if shard != target and shard.exists()
-    }
-    is_gguf, (entries, metadata) = new = Opened.of(draft)
-    model, _ = assembled(target, dict(sorted((others | {target: new}).items())), files.places)
+    with blaming("`load` would not open it"):
+        present = [shard for shard in files.shards if shard != target and shard.exists()]
+        others = {shard: open_file(shard) for shard in present}
+        is_gguf, (entries, metadata) = new = Opened.of(draft)
+        model, _ = assembled(target, dict(sorted((others | {target: new}).items())), files.places)
     if others and target.exists():
         _require_nothing_dropped(target, entries)
     if is_gguf:
@@ -96,7 +95,7 @@ def _unsound_layers(model: Checkpoint, stored: Collection[str]) -> Iterator[str]
             make()
         except ValueError as fault:
             if name + native.DESCRIPTION in stored:
-                raise ValueError(f"tensor {quoted(name)}: {fault}") from None
+                raise ValueError(f"`load` would not read {quoted(name)}: {fault}") from None
             yield f"`load` takes some arrays for parts of {quoted(name)}, but {fault}"
 
 
@@ -106,7 +105,9 @@ def _require_nothing_dropped(shard: Path, names: Collection[str]) -> None:
         old = Opened.of(shard).contents.entries
     except ValueError:  # a damaged shard may be replaced
         return
-    if lost := [name for name in old if name not in names]:
+    # In another format, the same tensor has other parts.
+    parts = native.parts_among(old)
+    if lost := [name for name in old if name not in names and name not in parts]:
         raise ValueError(
             f"it is one of several shards, and the model would lose {listed(lost)}. Choose another "
             "name, or delete the old shards first."
@@ -115,12 +116,11 @@ def _require_nothing_dropped(shard: Path, names: Collection[str]) -> None:
 
 def _makers_of(tensors: Mapping[str, Any]) -> dict[str, Maker]:
     """A torch state dict has each quantized tensor as several arrays, which are joined again."""
-    names = set(tensors)
-    split = {name for name in names if name + native.DESCRIPTION in names}
-    parts = {name + suffix for name in split for suffix in native.SUFFIXES if suffix}
+    parts = native.parts_among(set(tensors))
 
     def entry_named(name: str) -> Entry:
-        return native.joined(name, tensors) if name in split else entry_of(tensors[name])
+        is_split = name + native.DESCRIPTION in parts
+        return native.joined(name, tensors) if is_split else entry_of(tensors[name])
 
     return {name: partial(entry_named, name) for name in tensors if name not in parts}
 
