@@ -101,6 +101,12 @@ def test_a_part_that_its_layout_does_not_have(tmp_path, name, extra):
         ("embed.embedding_quantized", np.uint8, "embed.embedding_scale"),  # Gemma
         ("experts.w13", E4M3, "experts.w13_sf"),
         ("weight", np.int8, "weight.q_scale"),
+        ("fc.weight", np.int8, "fc.q_scale"),
+        ("fc.weight", E4M3, "fc.weight_quantizer._amax"),
+        ("fc.weight", E4M3, "fc_scale"),
+        ("fc.weight", E4M3, "scales.fc.weight"),
+        ("fc.kernel", E4M3, "fc.alpha"),
+        ("experts.w1", E4M3, "experts.w1_s"),
     ],
 )
 def test_codes_in_no_known_layout_come_as_stored_with_a_warning(tmp_path, codes, dtype, scale):
@@ -109,10 +115,11 @@ def test_codes_in_no_known_layout_come_as_stored_with_a_warning(tmp_path, codes,
         assert tq.load(tmp_path)[codes].dtype == dtype
 
 
-def test_codes_whose_scales_are_missing(tmp_path):
+@pytest.mark.parametrize("name", ["fc.weight", "experts.down_proj"])
+def test_codes_whose_scales_are_missing(tmp_path, name):
     arrays, settings = stored_in("fp8-tiles")
-    folder_with(tmp_path, arrays | {"fc.weight": ones(4, 32, dtype=E4M3)}, settings)
-    assert "'fc.weight': these are codes" in warnings_of(tmp_path)
+    folder_with(tmp_path, arrays | {name: ones(4, 32, dtype=E4M3)}, settings)
+    assert f"'{name}': these are codes" in warnings_of(tmp_path)
 
 
 @pytest.mark.parametrize("suffix", ["pre_quant_scale", "scale_weight", "weight_scale"])
@@ -302,6 +309,25 @@ def test_one_warning_serves_all_the_layers_with_one_fault(tmp_path):
     assert re.fullmatch("load: .* and 46 more: .*Multiply x by it first.", warnings_of(tmp_path))
 
 
-def test_a_rotation_that_layers_share(tmp_path):
-    arrays = stored_in("modelopt-nvfp4")[0] | {"model.hadamard_matrix": ones(16, 16)}
-    assert "'model.hadamard_matrix'" in warnings_of(folder_with(tmp_path, arrays))
+@pytest.mark.parametrize("name", ["model.hadamard_matrix", "mlp.input_rot", "mlp.act.scales"])
+def test_a_transform_that_is_kept_outside_the_layers(tmp_path, name):
+    arrays, settings = stored_in("awq")
+    assert f"'{name}'" in warnings_of(folder_with(tmp_path, arrays | {name: ones(16)}, settings))
+
+
+@pytest.mark.parametrize("place", ["config", "header", "quantize_config.json"])
+@pytest.mark.parametrize("other", ["gptq", "gptq_v2"])
+def test_copies_of_the_config_must_agree_on_the_packing(tmp_path, place, other):
+    arrays, settings = stored_in("gptq-v2-4bit")
+    copy, header = {"quant_method": "gptq", "format": other}, {"gptq_quant_method": "gptq"}
+    if place == "config":
+        settings |= copy
+    elif place == "header":
+        header["quantization_config"] = json.dumps(copy)
+    else:
+        (tmp_path / place).write_text(json.dumps(copy))
+    folder_with(tmp_path, arrays, settings, header=header)
+    if other == "gptq":
+        assert "checkpoint_format = 'gptq' and 'gptq_v2'" in warnings_of(tmp_path)
+    else:
+        assert list(tq.load(tmp_path)) == ["layer.weight"]

@@ -9,6 +9,7 @@ import pytest
 
 import tilequant as tq
 import tiny_models
+from checkpoint_support import folder_with, stored_in
 from support import assert_same, gaussian, quantized, relative_error, weights
 from tilequant.cli import main
 from tilequant.commands import timing
@@ -115,6 +116,14 @@ def test_every_matrix_that_is_left_is_named(convert, tmp_path, capsys):
     files = str(tmp_path / "in.safetensors"), str(tmp_path / "out.safetensors")
     assert main(["quantize", *files, "--format", "q4_0", "--include", "taken"]) == 0
     assert left.keys() <= set(capsys.readouterr().out.replace(",", "").replace(":", "").split())
+
+
+@pytest.mark.parametrize(("extra", "code"), [({}, 0), ({"layer.rotation": weights(32, 32)}, 1)])
+def test_only_tensors_that_might_be_taken_for_weights_stop_it(tmp_path, capsys, extra, code):
+    arrays, settings = stored_in("gptq-v2-4bit")
+    folder_with(tmp_path, arrays | extra, settings | {"new_option": 1})
+    assert main(["quantize", str(tmp_path), str(tmp_path / "a.gguf"), "--format", "q8_0"]) == code
+    assert ("--include" if code else "'new_option'") in capsys.readouterr().err
 
 
 def gpt2(width=64):

@@ -70,7 +70,8 @@ def _opened(source: str, choice: Choice, is_gguf: bool) -> Checkpoint:
         try:
             return load(source)
         except UnreadLayers as doubt:
-            raise ValueError(f"{source}: {doubt} Name the weights with --include.") from None
+            advice = "To quantize it all the same, name the weights with --include."
+            raise ValueError(f"{source}: {str(doubt).removeprefix('load: ')} {advice}") from None
 
 
 def _metadata(model: Checkpoint, format: Format, plan: Plan, is_gguf: bool) -> dict[str, Any]:

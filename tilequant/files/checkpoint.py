@@ -150,7 +150,7 @@ def assembled(
             raise
         # It may be another program's, or it may have described quantized layers.
         doubts.append(UnreadLayers(f"{fault} It is ignored."))
-        config, settings = {}, {}
+        config, settings = {}, []
     with blaming(given):
         makers, unread = recognise(entries, settings, metadata)
     return Checkpoint(given, list(opened), makers, metadata, config), doubts + unread

@@ -28,8 +28,8 @@ def read_json(path: Path) -> dict[str, Any]:
         return containers.json_object(data[:], "it")
 
 
-def configs_in(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's config, and its quantization settings. Either may be empty."""
+def configs_in(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The model's config, and each copy of its quantization settings, the most trusted last."""
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     match config:
         case (
@@ -45,8 +45,8 @@ def configs_in(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, method in _OTHER_CONFIGS.items():
         # The library's own file may have settings that its copy in config.json lacks.
         if (not settings or settings.get("quant_method") == method) and (folder / name).is_file():
-            return config, {"quant_method": method, **read_json(folder / name), **settings}
-    return config, settings
+            return config, [{"quant_method": method, **read_json(folder / name)}, settings]
+    return config, [settings]
 
 
 def siblings(path: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """Finds the quantized layers among a safetensors checkpoint's arrays, and accounts for the rest."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -20,11 +20,15 @@ _MOST_WARNINGS, _MOST_NAMES = 32, 4
 
 
 class UnreadLayers(UserWarning):
-    """Something that could change a layer's values is not applied, or codes come as arrays."""
+    """Some plain arrays may be codes, scales or transforms, and not the model's weights."""
+
+
+class DoubtfulSettings(UserWarning):
+    """A setting that could change a layer's values is not applied, or may be wrong."""
 
 
 def recognise(
-    entries: Mapping[str, Entry], config: Mapping[str, Any], header: Mapping[str, Any]
+    entries: Mapping[str, Entry], configs: Sequence[Mapping[str, Any]], header: Mapping[str, Any]
 ) -> tuple[dict[str, Maker], list[Warning]]:
     """A maker for each layer and for each array that is part of none, in the file's order.
 
@@ -32,7 +36,7 @@ def recognise(
     warnings are for `load` to issue: `save` comes here too, to see that its file will open.
     """
     own = _settings_in(header)
-    settings = Settings({**own, **config}, entries)
+    settings = Settings(own, *configs, tensors=entries)
     # ModelOpt can write ComfyUI's header too, but keeps its own packing under it.
     marks = comfy.marks_in(entries, {} if own.method == "modelopt" else header)
     owners: dict[str, tuple[str, Maker]] = {}
@@ -53,19 +57,20 @@ def recognise(
             raise ValueError(f"it holds {quoted(name)} both as an array and as a quantized layer.")
 
     unclaimed = {name: entry for name, entry in entries.items() if name not in owners}
-    found_doubts = chain(
-        doubts.of_tensors(foreign, unclaimed, settings),
+    of_tensors = _messages(doubts.of_tensors(foreign, unclaimed, settings))
+    of_settings = chain(
         doubts.of_transforms([found.name for found in foreign] or makers, settings),
-        doubts.of_settings(foreign, header),
+        doubts.of_settings(foreign, settings, header),
         doubts.of_contents(foreign),
     )
-    messages = list(islice(_messages(found_doubts), _MOST_WARNINGS))
-    if settings.get("quant_method") and not owners and not messages:
-        messages.append(
+    unread = list(islice(of_tensors, _MOST_WARNINGS))
+    if settings.get("quant_method") and not owners and not unread:
+        unread.append(
             f"no layer of quant_method {quoted(settings.method)} is recognised in this model. "
             "Its parts are given as they are stored."
         )
-    return makers, [UnreadLayers(message) for message in messages]
+    doubtful = islice(_messages(of_settings), _MOST_WARNINGS)
+    return makers, [*map(UnreadLayers, unread), *map(DoubtfulSettings, doubtful)]
 
 
 def _settings_in(header: Mapping[str, Any]) -> Settings:

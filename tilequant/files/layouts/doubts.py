@@ -85,18 +85,23 @@ def _unread(method: str) -> str:
     return f"{cause}. Its parts are given as they are stored."
 
 
-def of_settings(layers: list[Found], header: Mapping[str, Any]) -> Iterator[Doubt]:
+def of_settings(
+    layers: list[Found], settings: Settings, header: Mapping[str, Any]
+) -> Iterator[Doubt]:
     marks = [
         f"the header's {quoted(key)} = {quoted(value)}"
         for key, value in header.items()
         if _PACKING_MARK.search(key.lower())
         and key not in (comfy.HEADER_KEY, "quantization_config")
+        and str(value).lower() != settings.method  # which only repeats the config
     ]
     for name, layout, layer in layers:
         unknown = [f"the setting {setting}" for setting in layer.settings.unknown[:_MOST_KEYS]]
         for setting in unknown + marks[:_MOST_KEYS]:
             yield quoted(name), f"{setting} is not understood. It may change the values."
-        if layout.marker.endswith("_2") and comfy.HEADER_KEY in header:
+        for conflict in layer.settings.conflicts:
+            yield quoted(name), f"the config gives both {conflict}. Remove the wrong one."
+        if layout.marker.endswith("_2") and comfy.HEADER_KEY in header:  # ModelOpt's NVFP4
             yield quoted(name), _MAYBE_TILED
 
 

@@ -12,11 +12,14 @@ from math import prod
 
 import numpy as np
 
-from tilequant.files.entries import Entry
+from tilequant.files.entries import Entry, type_name
 
-_HARMLESS = re.compile(
-    r"(|[qkv]_|expert_|(\w+\.)?e_score_correction_)bias|tid2eid|embed_scale|weight_shape"
-    r"|(q|k|v|kv|prob)_(scale|zero_point)|\w+_quantizer\._amax|\w+_observer\..*"
+_NEVER_SCALES = re.compile(
+    r"(|[qkv]_|expert_|(\w+\.)?e_score_correction_)bias|tid2eid|weight_shape"
+)
+# Beside a weight whose own scale was found, these are the KV cache's or left from calibration.
+_OTHER_SCALES = re.compile(
+    r"embed_scale|(q|k|v|kv|prob)_(scale|zero_point)|\w+_quantizer\._amax|\w+_observer\..*"
 )
 _FOR_ACTIVATIONS = re.compile(
     r"(input|output|act|(input_|output_)?activation)_(global_)?(scale(_inv|_ub)?|zero_point|a?max)"
@@ -33,7 +36,9 @@ _SCALE = r"scales?|zeros?|zero_points?|offsets?|absmax|amax|codebooks?|lut|expon
 _IS_SCALE = re.compile(rf"_?({_SCALE})", re.IGNORECASE)
 _MENTIONS_SCALE = re.compile(rf"(^|[._])q?({_SCALE}|sf)($|[._\d])", re.IGNORECASE)
 _NAMES_CODES = re.compile(r"weight|codes|packed|quant|qdata|trellis|^_data$|^w_q$", re.IGNORECASE)
-_NAMES_TRANSFORM = re.compile(r"hadamard|rotation|smooth")
+_SCALE_AT_AN_END = re.compile(rf"^({_SCALE})[._/]|[._/]({_SCALE}|s)$", re.IGNORECASE)
+# AutoAWQ divides an activation function's result by its `.scales`.
+_NAMES_TRANSFORM = re.compile(r"hadamard|rotation|smooth|(^|[._])rot($|[._\d])|\.scales$")
 _NAMES_BUFFER = re.compile(r"mask|bias|index|indices|ids$|idx$")
 
 
@@ -43,39 +48,48 @@ class Leftovers:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._entries, self._names = entries, sorted(entries)
 
-    def beside(self, prefix: str, matrices: int = 1) -> Iterator[str]:
-        """Those under a layer's `prefix` that could matter, for a stack of `matrices`."""
+    def beside(self, prefix: str, matrices: int = 1, is_scaled: bool = True) -> Iterator[str]:
+        """Those under a layer's `prefix` that could matter, for a stack of `matrices`.
+
+        Unless the layer `is_scaled` already, any scale but its input's may be its own.
+        """
         # A parameter such as `experts.down_proj` has no module of its own.
         is_bare = prefix[-1:] not in ("", ".", "_")
         for start in (f"{prefix}_", f"{prefix}.") if is_bare else (prefix,):
             for name in self._starting(start):
                 suffix = name.removeprefix(start)
                 is_elsewhere = not prefix and "." in suffix and not suffix.startswith("weight")
-                if not is_elsewhere and not self._is_harmless(name, suffix, matrices):
+                if not is_elsewhere and not self._is_harmless(name, suffix, matrices, is_scaled):
                     yield name
 
     def codes(self) -> Iterator[tuple[str, str | None]]:
         """Each matrix that may be codes, with a tensor that may scale it.
 
-        A `weight` of 8 bits or of integers is given even if it has none.
+        A matrix of FP8, and any `weight` or `kernel`, is given even if it has none.
         """
         candidates = [name for name, entry in self._entries.items() if _may_be_codes(name, entry)]
         # By module, and by first word unless the scale has no other: `q_scale` is `q_weight`'s.
         scales: dict[tuple[str, str], str] = {}
+        by_owner: dict[str, str] = {}  # `fc_scale` and `scales.fc` are named after `fc`
         for name in self._names if candidates else ():
             module, _, leaf = name.rpartition(".")
+            if (rest := _SCALE_AT_AN_END.sub("", name, 1)) != name:
+                by_owner.setdefault(rest, name)
             if _MENTIONS_SCALE.search(leaf) and not self._is_harmless(name, leaf):
                 owner = "" if _IS_SCALE.fullmatch(leaf) else _first_word(leaf)
                 scales.setdefault((module, owner), name)
         for name in candidates:
             module, _, leaf = name.rpartition(".")
-            if leaf == "weight":
-                others = self.beside(name.removesuffix(leaf), prod(self._entries[name].shape[:-2]))
-                yield name, next((other for other in others if other != name), None)
+            entry, namesake = self._entries[name], by_owner.get(name)
+            if leaf in ("weight", "kernel"):
+                near = self.beside(name.removesuffix(leaf), prod(entry.shape[:-2]), is_scaled=False)
+                others = (other for other in near if other != name)
+                yield name, next(others, namesake or by_owner.get(module))
                 continue
             own = (at for at in self.beside(name) if _MENTIONS_SCALE.search(at[len(name) :]))
             owner = _first_word(leaf) if _NAMES_CODES.search(leaf) else ""
-            if scale := next(own, scales.get((module, owner)) or scales.get((module, ""))):
+            scale = next(own, namesake or scales.get((module, owner)) or scales.get((module, "")))
+            if scale or type_name(entry).startswith("float8"):
                 yield name, scale
 
     def transforms(self) -> Iterator[str]:
@@ -92,11 +106,15 @@ class Leftovers:
         places = range(bisect_left(self._names, start), len(self._names))
         return takewhile(lambda name: name.startswith(start), map(self._names.__getitem__, places))
 
-    def _is_harmless(self, name: str, suffix: str, matrices: int = 1) -> bool:
-        if _FOR_ACTIVATIONS.fullmatch(suffix):
+    def _is_harmless(
+        self, name: str, suffix: str, matrices: int = 1, is_scaled: bool = True
+    ) -> bool:
+        if _FOR_ACTIVATIONS.fullmatch(suffix) and (is_scaled or not suffix.startswith("output")):
             # One for each channel would not only round the input or output, but rescale it.
             return prod(self._entries[name].shape) <= _MOST_FUSED * matrices
-        return bool(_HARMLESS.fullmatch(suffix))
+        return bool(
+            _NEVER_SCALES.fullmatch(suffix) or (is_scaled and _OTHER_SCALES.fullmatch(suffix))
+        )
 
 
 def _first_word(leaf: str) -> str:

@@ -1,6 +1,6 @@
 """A checkpoint's quantization config, and what in it is not understood."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from tilequant.files.entries import quoted
@@ -12,12 +12,14 @@ _LAYER_TABLES = "config_groups", "dynamic", "extra_config", "quantized_layers"
 
 
 class Settings(dict[str, Any]):
-    """Layers share one, so whatever is worked out from it is worked out once."""
+    """Layers share one, so whatever is worked out from it is worked out once.
 
-    def __init__(self, config: Mapping[str, Any], tensors: Container[str] = ()) -> None:
-        super().__init__(config)
-        if isinstance(self.get("quantization"), dict):  # as in ModelOpt's hf_quant_config.json
-            self.update(self.pop("quantization"))
+    A checkpoint may hold several `copies` of its config. Later ones override earlier ones.
+    """
+
+    def __init__(self, *copies: Mapping[str, Any], tensors: Container[str] = ()) -> None:
+        self._copies = [_flattened(copy) for copy in copies]
+        super().__init__(item for copy in self._copies for item in copy.items())
         self._tensors = tensors
         self._choices: dict[str, list[Any]] = {}
 
@@ -74,6 +76,22 @@ class Settings(dict[str, Any]):
         }
         return list(found.values())
 
+    @cached_property
+    def conflicts(self) -> list[str]:
+        """Each key that picks the packing and is given several values, as `key = a and b`."""
+        rules = KNOWN.get(self.method, {})
+        keys: list[tuple[str, ...]] = [(key,) for key in rules if isinstance(rules[key], tuple)]
+        if self.method == "gptq":  # whose one choice of packing has two names
+            keys = [("checkpoint_format", "format")]
+        return [
+            f"{names[0]} = {' and '.join(map(quoted, values))}"
+            for names in keys
+            if len(values := self._values_of(names)) > 1
+        ]
+
+    def _values_of(self, keys: Sequence[str]) -> list[str]:
+        return sorted({str(it[key]).lower() for it in self._copies for key in keys if it.get(key)})
+
     def online_transforms(self) -> Iterator[tuple[Any, Any]]:
         """The place and targets of each of compressed-tensors' transforms that weights lack."""
         config = self.get("transform_config") or {"config_groups": {}}
@@ -84,6 +102,13 @@ class Settings(dict[str, Any]):
                         yield use["location"], use["targets"]
         except (AttributeError, KeyError, TypeError):
             yield "unknown", config
+
+
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(config)
+    if isinstance(flat.get("quantization"), dict):  # as in ModelOpt's hf_quant_config.json
+        flat |= flat.pop("quantization")
+    return flat
 
 
 def _unknown(table: Mapping[str, Any], rules: Rules) -> Iterator[tuple[tuple[str, ...], Any]]:
