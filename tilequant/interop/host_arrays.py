@@ -59,8 +59,12 @@ def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
 
 
 def torch_as_numpy(op: str, what: str, x: Any) -> np.ndarray:
-    torch = sys.modules["torch"]
-    if not x.is_cpu or x.layout is not torch.strided:
+    if (narrow := _narrow_float(x.dtype)) is None:
+        try:
+            return x.numpy()
+        except (RuntimeError, TypeError):  # torch makes the checks below itself, and faster
+            pass
+    if not x.is_cpu or x.layout is not sys.modules["torch"].strided:
         raise ValueError(
             f"{op}: {what} is a {x.layout} tensor on {x.device}, but must be dense and in "
             "host memory. Use .cpu() or .to_dense()."
@@ -69,9 +73,9 @@ def torch_as_numpy(op: str, what: str, x: Any) -> np.ndarray:
         copy = torch_as_numpy(op, what, x.resolve_conj().resolve_neg())
         copy.flags.writeable = False  # since a write would never reach `x`
         return copy
-    if (narrow := _narrow_float(x.dtype)) is not None:
+    if narrow:
         return x.detach().view(narrow[0]).numpy().view(narrow[1])
-    return x.detach().numpy() if x.requires_grad else x.numpy()
+    return x.detach().numpy()
 
 
 @functools.cache
