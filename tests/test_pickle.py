@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from support import EVERY_FORMAT, assert_same, columns_for, contents, quantized, weights
+from support import EVERY_FORMAT, assert_same, columns_for, contents, quantized, run_python, weights
 
 STORED = Path(__file__).parent / "pickles"
 
@@ -98,3 +98,8 @@ def test_plans_of_version_1_still_open():
     assert (on_cpu.isa, on_cpu.kernel, on_cpu.decode) == ("avx2", "fused", "unsigned")
     assert str(reloaded(on_gpu)).startswith("wgmma kernel on cuda (sm_90)")
     assert on_gpu.partitioning.space.size(tq.layout.M) == 512
+
+
+def test_a_stored_plan_opens_before_tilequant_is_imported():
+    path = str(STORED / "v1-plans.pickle")
+    assert run_python(f"import pickle; print(pickle.load(open({path!r}, 'rb'))[0].isa)") == "avx2"

@@ -5,9 +5,6 @@
 
 import copyreg
 import sys
-from types import ModuleType
-
-from tilequant_kernels.planning.plan import Plan
 
 from . import layout
 from .convert.portable import describe, restore_format
@@ -16,20 +13,6 @@ from .tensor import restore
 
 restore.__module__ = restore_format.__module__ = __name__
 copyreg.pickle(Format, lambda format: (restore_format, (describe(format),)))
-
-
-class PrivatePart:
-    """Stands for the private parts of a `Plan` that an earlier release pickled. None is read."""
-
-    def __new__(cls, *fields: object) -> "PrivatePart":
-        return super().__new__(cls)
-
-
-_PARTS = "Problem Listing Scheme Grid Tasks Tiling Plain FewRows Blocked ManyRows"
-_former_plans = ModuleType(f"{__name__}.former_plans")
-vars(_former_plans).update(dict.fromkeys(_PARTS.split(), PrivatePart), Plan=Plan)
-for _name in "plan", "problem", "layout.scheme", "cpu.tiles", "cuda.tiles":
-    sys.modules[f"tilequant_kernels.{_name}"] = _former_plans
 
 # Pickles of public classes and functions, such as `Parts`, may name these modules of earlier
 # releases. Each now stands for the public module that exports its names.

@@ -232,3 +232,20 @@ def test_a_repeated_call_follows_its_own_arrays(torch, w, m):
         check(x @ w.T, x, w)
     with pytest.raises(ValueError, match="requires a gradient"):
         x.clone().requires_grad_() @ w.T
+
+
+@pytest.mark.parametrize("is_left", [False, True])
+def test_a_bias_that_lies_in_out(torch, is_left):
+    w = tq.quantize(np.ones((512, 64)), "q4_0").to("cuda")
+    x, out = torch.ones(512, 64, device="cuda").half(), torch.ones(512, 512, device="cuda").half()
+    tq.matmul(*((w, x.T) if is_left else (x, w.T)), bias=out[0], out=out)
+    assert (out == 65).all()
+
+
+def test_autograd_notices_a_write_to_out(torch):
+    w = tq.quantize(np.ones((64, 64)), "q4_0").to("cuda")
+    x, out = torch.ones(2, 2, 64, device="cuda").half().unbind()
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    tq.matmul(x, w.T, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

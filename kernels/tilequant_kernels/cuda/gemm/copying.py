@@ -86,9 +86,8 @@ class CopyingLaunch:
         if operands.may_alias or not self._into_out:
             self._into_copy = launch_for(self._out.copy_pitch)
         self._in_place = None if self._x.pitch is None else self._into_out
-        self._reaches = [
-            view and view.reach() for view in (operands.x, operands.bias, operands.out)
-        ]
+        views = operands.x, operands.bias or operands.addend, operands.out
+        self._reaches = [view and view.reach() for view in views]
 
     def run(self, x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
         if not self._context.is_current():
@@ -105,6 +104,11 @@ class CopyingLaunch:
             if self._into_out and not is_aliased:
                 return self._into_out(x, bias, out, table, space)
             addend = given.addend and given.addend.at(bias)
+            if addend and is_aliased:  # the last copy reads it while writing `out`
+                address = scratch.take(addend.size * addend.dtype.itemsize)
+                kept = View.dense(address, addend.shape, addend.dtype)
+                copy(self._gpu, addend, kept, stream)
+                addend = kept
             if given.bias and self._bias and self._bias_picks:
                 permuted = self._bias.at(scratch.take(self._bias.size * self._bias.dtype.itemsize))
                 copy(self._gpu, given.bias.at(bias), permuted, stream, picks=self._bias_picks)
