@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
 
     def weights_of(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        return item.path, [-size for size in given.get("shape", ())], given.get("dtype", "")
+        return item.path, [-size for size in given.get("shape", ())], str(given.get("dtype", ""))
 
     yield  # to pytest's own ordering
     items.sort(key=weights_of)

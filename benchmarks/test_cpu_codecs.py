@@ -99,7 +99,7 @@ def test_encoding_memory(benchmark, values, name, dtype):
 def test_memory_of_a_few_rows(benchmark, values, rows):
     """What 16 million values in so few rows keep, as a multiple of `nbytes`."""
     x = np.resize(values, (rows, (1 << 24) // rows))
-    tq.quantize(x[:, :1024], "q4_0")  # so that compiling is not counted
+    tq.quantize(x[:, :4096], "q4_0")  # so that compiling is not counted
     tracemalloc.start()
     w = benchmark.pedantic(tq.quantize, (x, "q4_0"))
     kept = benchmark.extra_info["kept_memory"] = tracemalloc.get_traced_memory()[0] / w.nbytes

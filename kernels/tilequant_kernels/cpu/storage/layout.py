@@ -33,7 +33,7 @@ from tilequant_kernels.storage.facts import Buffer, PackedFact
 
 K_PACK = 4  # the columns that a lane holds at once, a byte each, as int8 dot products take them
 CACHE_LINE = 64
-_SHORT_ROW = 512  # padding these costs a few KiB, which is not worth compiling narrow kernels for
+_SHORT_ROW = 2048  # padding these takes under 80 KiB, which is not worth compiling other kernels
 
 
 class PackedWeights(NamedTuple):
