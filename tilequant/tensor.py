@@ -37,12 +37,17 @@ class QuantizedTensor(TensorBase):
     (2, (64, 4), (4, 64), 'q8_0', 272, 'cpu')
     """
 
-    __slots__ = ()
+    __slots__ = ("_transpose",)  # kept, since making it takes 7% of a tiny `x @ w.T`
 
     @property
     def T(self) -> QuantizedTensor:
         """A view with the axes reversed. Nothing is copied."""
-        return QuantizedTensor(self._fact, self._handle, self._axes[::-1])
+        try:
+            return self._transpose
+        except AttributeError:
+            view = QuantizedTensor(self._fact, self._handle, self._axes[::-1])
+            self._transpose: QuantizedTensor = view
+            return view
 
     @property
     def mT(self) -> QuantizedTensor:

@@ -103,6 +103,9 @@ class _Torch(Library):
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self._strided, self._current_stream = torch.strided, torch_compat.current_stream_reader()
+        self._workspace_on = functools.lru_cache(maxsize=256)(
+            lambda stream, ordinal: Workspace(stream, self.scratch, ordinal)
+        )
 
     def read(self, op: str, what: str, x: Any) -> tuple[Address, tuple, Library]:
         if x.layout is not self._strided or x.is_neg():
@@ -119,8 +122,13 @@ class _Torch(Library):
     def stream(self, x: Any) -> int:
         return self._current_stream(x.get_device())
 
+    def workspace(self, x: Any) -> Workspace:
+        ordinal = x.get_device()
+        return self._workspace_on(self._current_stream(ordinal), ordinal)
+
     def scratch(self, like: Any, nbytes: int) -> tuple[Any, Address]:
-        memory = like.new_empty(nbytes, dtype=self._torch.uint8)
+        """`like` is only the GPU's ordinal, so that workspaces can be kept."""
+        memory = self._torch.empty(nbytes, dtype=self._torch.uint8, device=like)
         return memory, memory.data_ptr()
 
     def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:

@@ -41,7 +41,8 @@ def matmul(
     options = dispatch.checked_options("matmul", activations, decode)
     given, w, is_left = shapes.split("matmul", a, b)
     x = call.float_operand("matmul", given, w)
-    w = shapes.with_whole_matrices("matmul", w)
+    if len(w._axes) > 2:
+        w = shapes.with_whole_matrices("matmul", w)
     gemm = shapes.describe_matmul("matmul", x.layout[0], w._fact.shape, w._axes, is_left)
     return call.run("matmul", gemm, x, w, options, bias, out)
 
