@@ -92,11 +92,9 @@ class QuantizedTensor(TensorBase):
         return matmul(other, self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        if ufunc is np.matmul and method == "__call__" and not options:  # `x @ w`
-            return matmul(*operands)
-        if options.get("axes") in _IN_PLACE_AXES:
+        if options and options.get("axes") in _IN_PLACE_AXES:
             del options["axes"]
-        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out"}:
+        if ufunc is not np.matmul or method != "__call__" or (options and options.keys() - {"out"}):
             raise TypeError(
                 f"np.{ufunc.__name__} cannot work on packed weights. Call dequantize() first."
             )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilequant.core.format import Format
-from tilequant.core.presets import FORMATS, fitting, misfit
+from tilequant.core.presets import FORMATS, LARGEST_NVFP4, fitting, misfit
 from tilequant.files import Checkpoint
 from tilequant.files.entries import type_name
 from tilequant.files.gguf_tensors import as_stored, scale_name
@@ -18,7 +18,6 @@ from .weights import Choice, Weight, matrices_of
 # Without a tensor scale, NVFP4's block scales become subnormal for weights of a lower root mean
 # square. Gaussian weights have 9.6% of error above 0.1, 10.9% here and 12.7% at 0.01.
 _LEAST_UNSCALED = 2.0**-6
-_MOST_UNSCALED = 448 * 6  # the largest E4M3 times the largest E2M1
 _SAMPLED_ROWS = 64
 
 
@@ -103,4 +102,4 @@ def _fits_unscaled(weight: Weight) -> bool:
     source = weight.source()
     rows = np.linspace(0, prod(weight.shape[:-1]) - 1, _SAMPLED_ROWS).astype(int).tolist()
     sample = np.abs(np.concatenate([source.values(slice(at, at + 1)) for at in rows]).astype(float))
-    return bool(sample.max() <= _MOST_UNSCALED and np.mean(sample**2) >= _LEAST_UNSCALED**2)
+    return bool(sample.max() <= LARGEST_NVFP4 and np.mean(sample**2) >= _LEAST_UNSCALED**2)

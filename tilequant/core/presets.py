@@ -312,3 +312,6 @@ def as_format(op: str, format: str | Format) -> Format:
             f"{op}: no format is named {format[:64]!r}.{guess} The names are {', '.join(FORMATS)}."
         )
     return FORMATS[format.lower()]
+
+
+LARGEST_NVFP4 = 448 * 6  # under a tensor scale of one: the largest E4M3 times the largest E2M1

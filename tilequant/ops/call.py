@@ -135,10 +135,7 @@ def _prepare(
     conv = gemm.problem.convolution
     storage = w._handle.laid_out(conv.taps if conv else 1)
     matrix, device = matrix_in(storage), hardware.present(op, storage.device)
-    kernel_dtype = host_arrays.FLOAT32 if device.backend == "cpu" else arrays.dtype
-    problem = gemm.problem._replace(dtype=kernel_dtype.name)
+    problem = gemm.problem._replace(dtype=arrays.dtype.name)
     plan = dispatch.plan(op, device, w.format, matrix, problem, options)
-    weights = matrix, w._handle.order
-    if x.library:
-        return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
-    return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others)
+    prepare = DeviceCall.prepare if x.library else HostCall.prepare
+    return storage, prepare(plan, gemm, (matrix, w._handle.order), arrays, x, others)

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple, cast
 
 from tilequant.core.format import Format
-from tilequant_kernels.cpu.gemm import planning as cpu_tiles
-from tilequant_kernels.cuda.gemm import planning as cuda_tiles
+from tilequant_kernels.cpu.gemm import planning as cpu_planning
+from tilequant_kernels.cuda.gemm import planning as cuda_planning
 from tilequant_kernels.cuda.gemm.configs import XType
 from tilequant_kernels.layout.fields import ConvertedE2M1, Field, Placed, Quant
 from tilequant_kernels.layout.numbers import FloatFormat
@@ -45,12 +45,13 @@ def plan(
     """It reads only the matrix's description: its scheme and its range flags."""
     field = _field(op, device, format, matrix.range_flags, options.decode)
     if device.backend == "cpu":
+        problem = problem._replace(dtype="float32")  # its kernels read and write nothing else
         may_quantize = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
-        return cpu_tiles.plan_product(device, matrix.scheme, field, problem, may_quantize)
+        return cpu_planning.plan_product(device, matrix.scheme, field, problem, may_quantize)
     is_finite = not matrix.range_flags.non_finite
     fits_bytes = is_finite and not matrix.range_flags.extreme
     x_type = cast(XType | None, options.activations if fits_bytes else None)
-    return cuda_tiles.plan_product(device, matrix.scheme, field, problem, is_finite, x_type)
+    return cuda_planning.plan_product(device, matrix.scheme, field, problem, is_finite, x_type)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilequant.convert import bitstreams
 from tilequant.core.format import Block, Format
-from tilequant.core.presets import FORMATS
+from tilequant.core.presets import FORMATS, LARGEST_NVFP4
 from tilequant.files.entries import Packed, quoted
 from tilequant_kernels.layout.counting import ceil_div
 
@@ -27,7 +27,6 @@ from .layers import (
 _WORDS = "int32", "int16", "int8", "int64"
 _AWQ_SLOTS = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight output columns
 _MLX_FLOATS = {"mxfp4": 32, "mxfp8": 32, "nvfp4": 16}  # and their blocks
-_LARGEST_NVFP4 = 6 * 448
 
 
 def with_zeros(
@@ -229,6 +228,6 @@ def mlx(layer: Layer) -> Packed:
     tensor_scale = [np.ones((), np.float32)] * (mode == "nvfp4")
     if layer.has("global_scale") or (mode == "nvfp4" and settings.get("global_scale")):
         largest = layer.array("global_scale", "float32")  # magnitude, of each matrix
-        tensor_scale = [blocked(shape, np.asarray(largest / _LARGEST_NVFP4), [])[1]]
+        tensor_scale = [blocked(shape, np.asarray(largest / LARGEST_NVFP4), [])[1]]
     scales = layer.array("scales", "uint8", shape=blocks)
     return packed_from(FORMATS[mode], shape, words, scales, *tensor_scale)
