@@ -71,6 +71,23 @@ def weights(*shape, seed=0):
     return (random.standard_t(6, shape) * sizes).astype(np.float32)
 
 
+def with_outliers(m, k, seed=0):
+    """Activations like a transformer's: some columns are always large, and some values huge."""
+    random = np.random.default_rng(seed)
+    x = random.standard_t(4, (m, k)) * np.where(np.arange(k) % 150 == 7, 60, 1)
+    x[::3, k // 3] *= 1000
+    x[1::3] = np.maximum(x[1::3] - 2, 0)  # as after a ReLU, which leaves whole blocks of zeros
+    return x.astype(np.float32)
+
+
+def rounded_as_q8_0(x):
+    """To int8 with one scale for every 32 values, as ggml does. These scales are not rounded."""
+    blocks = np.pad(np.float64(x), [(0, 0), (0, -x.shape[1] % 32)]).reshape(-1, 32)
+    peaks = abs(blocks).max(axis=1, keepdims=True)
+    scales = np.where(peaks, peaks / 127, 1)
+    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
+
+
 def quantized_like(values, format, seed=0):
     """`values` in `format`. For an IQ type, random bytes of that shape under ordinary scales."""
     if format.name not in IQ_TYPES:
@@ -110,6 +127,13 @@ def reference_product(x, w):
 def assert_close(got, expected, tolerance=TOLERANCES["float32"]):
     assert got.shape == expected.shape
     assert relative_error(got, expected) < tolerance
+
+
+def assert_as_exact_as_q8_0(got, x, w):
+    """In each row of `x @ w.T`, give or take what float32 sums may err by."""
+    exact, theirs = reference_product(x, w), reference_product(rounded_as_q8_0(x), w)
+    size, error, their_error = np.linalg.norm([exact, got - exact, theirs - exact], axis=-1)
+    np.testing.assert_array_less(error, their_error + TOLERANCES["float32"] * size)
 
 
 def assert_same(got, expected):

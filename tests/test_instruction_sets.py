@@ -11,7 +11,16 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from support import EVERY_FORMAT, assert_close, assert_same, contents, reference_product, threads
+from support import (
+    EVERY_FORMAT,
+    assert_as_exact_as_q8_0,
+    assert_close,
+    assert_same,
+    contents,
+    reference_product,
+    threads,
+    with_outliers,
+)
 from tilequant_kernels.cpu.gemm import loops
 from tilequant_kernels.cpu.gemm.params import NO_GEMM_PARAMS
 from tilequant_kernels.cpu.intrinsics.isa import ISAS
@@ -54,8 +63,8 @@ def any_codes(name, n, k):
         ("q2_k", None),  # offsets, two levels and spans of 16
         ("q2_k", "int8"),
         ("q4_0", "int8"),  # sums that fit 16 bits
-        ("int4", "int8"),  # and do so for half a block
-        ("int2", "int8"),  # or for a whole one
+        ("int4", "int8"),  # several scales of `x` to a block
+        ("q6_k", "int8"),  # and several blocks to a scale of `x`
         ("q4_k", "int8"),  # offsets on the matrix unit
         ("int8", "int8"),  # sums that do not, with -128; a scale for the row
         ("u8-zero", "int8"),
@@ -78,6 +87,9 @@ def test_products(name, activations):
         assert_close(y, reference_product(x, w) + bias)
         with threads(1):
             assert_same(tq.matmul(x, w.T, bias=bias, activations=activations), y)
+    for uneven in (with_outliers(m, k) for m in (1, 5, 53)):
+        y = tq.matmul(uneven, w.T, activations=activations)
+        assert_as_exact_as_q8_0(y, uneven, w)
     x[3, 40] = np.nan
     y = tq.matmul(x, w.T, activations=activations)
     assert_same(np.isnan(y), np.broadcast_to(np.arange(300)[:, None] == 3, y.shape))

@@ -202,14 +202,6 @@ def test_narrow_intermediates():
     assert tq.matmul(np.full(32, 3000.0), w.T, activations="int8")[0] == pytest.approx(96000)
 
 
-def test_an_outlier_stays_local_under_int8():
-    values = gaussian(64, 1024)
-    values[:, :256] = 0
-    w, x = tq.quantize(values, "int8"), gaussian(4, 1024, seed=1)
-    x[:, 0] = 1e6
-    assert_close(tq.matmul(x, w.T, activations="int8"), reference_product(x, w), INT8_TOLERANCE)
-
-
 STRATEGIES = [
     ("mxfp4", "reinterpreted"), ("mxfp4", "placed"), ("mxfp8", "byte"), ("mxfp8", "placed"),
     ("fp8_e5m2", "byte"), ("fp8_e5m2", "placed"), ("mxfp6_e3m2", "byte"), ("mxfp6_e3m2", "placed"),

@@ -6,13 +6,19 @@ It works on lines of NR sums, one for each row of `x`. docs/architecture.md says
 import functools
 from collections.abc import Callable
 
-import numpy as np
 from numba.types import float32, int64
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cpu.intrinsics.njit import inline
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import copy_bytes, filled, load, on_stack, store
+from tilequant_kernels.cpu.intrinsics.vec import (
+    NO_ADDEND,
+    copy_bytes,
+    filled,
+    load,
+    on_stack,
+    store,
+)
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import Axis
 
@@ -20,7 +26,6 @@ from .m_blocks import MBlock
 from .params import GemmParams
 
 Extent = tuple[int, int]  # the first of some rows, panels or steps, and their count
-_NO_ADDEND = np.float32(-0.0)  # it changes no value, not even a zero's sign
 
 
 def epilogue(scheme: Scheme, contracted: Axis, nr: int) -> Callable[..., None]:
@@ -41,11 +46,11 @@ def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
         """Only the lanes from `start` to `stop` are columns of the result, and may be read."""
         bias = params.bias + 4 * (matrix * params.bias_pitch + column)
         if not params.bias:
-            return filled(Line, _NO_ADDEND)
+            return filled(Line, NO_ADDEND)
         if stop - start == nr:
             return load(Line, bias)
         edge = on_stack(Line)
-        store(filled(Line, _NO_ADDEND), edge)
+        store(filled(Line, NO_ADDEND), edge)
         copy_bytes(edge + 4 * start, bias + 4 * start, 4 * (stop - start))
         return load(Line, edge)
 

@@ -1,7 +1,7 @@
 """The staged int8 micro-kernel on Intel's AMX. Its sums equal the vector kernel's, bit for bit.
 
 Of the eight tile registers, four hold sums, two hold 16 rows of `x`, and two hold one step of half
-a weight panel. The processor does not rename tile registers, so successive groups rotate through
+a weight panel. The processor does not rename tile registers, so successive steps rotate through
 them. Otherwise each would wait for the one before.
 """
 
@@ -19,13 +19,14 @@ from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import I8, Definition, Tile, Value, Vec, primitive
 from tilequant_kernels.cpu.intrinsics.vec import (
+    NO_ADDEND,
     add_outer,
     convert,
+    filled,
     fma,
     load,
     on_stack,
     side_by_side,
-    splat,
     store,
     zeros,
 )
@@ -40,7 +41,7 @@ from .pack_x import SUPERBLOCK_STEPS
 
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
-STORE_LAG, SCALE_LAG = 1, 3  # in groups: a product takes 52 cycles, and its store some 200 more
+STORE_LAG, SCALE_LAG = 1, 3  # in steps: a product takes 52 cycles, and its store some 200 more
 FETCHES = SUPERBLOCK_STEPS // 2  # the most steps that each half of a panel prefetches from
 
 _SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // K_PACK, ROW_BYTES)] * 2
@@ -76,8 +77,7 @@ _add_product = _one_of(
     *(
         f"tileloadd ($0,$1), %tmm{x}; tileloadd ($2,$3), %tmm{w}; "
         f"tdpbssd %tmm{w}, %tmm{x}, %tmm{sums}"
-        for sums in SUMS
-        for x, w in OPERANDS
+        for sums, (x, w) in zip(SUMS, 2 * OPERANDS, strict=True)
     )
 )
 
@@ -105,8 +105,7 @@ class AmxKernels(Int8Kernels):
         self.staged_bias = 0  # AMX takes signed weights
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        half_tile, Floats = self._half_tile(look_ahead), Vec(float32, SIDE, SIDE)
-        x_scale, stride = self.x_block.scale, self.x_block.nbytes
+        half_tile = self._half_tile(look_ahead)
 
         @inline
         def matrix_tile(
@@ -114,47 +113,38 @@ class AmxKernels(Int8Kernels):
         ) -> Tile:
             left = half_tile((stage, steps, x_blocks, step_bytes), share, 0)
             right = half_tile((stage + ROW_BYTES, steps, x_blocks, step_bytes), share, FETCHES)
-            scales = splat(Floats, x_blocks + x_scale, stride)
-            return side_by_side(left * scales, right * scales)
+            return side_by_side(left, right)
 
         return matrix_tile
 
     def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """Pipelined: while AMX multiplies one group, the vector units scale an earlier one."""
-        group_steps = self.x_block.group_steps
-        x_total = self.x_block.total
-        stride = self.x_block.nbytes
-        group_count, is_affine = SUPERBLOCK_STEPS // group_steps, self.scheme.is_affine
+        """Pipelined: while AMX multiplies one step, the vector units scale an earlier one."""
+        _, x_scale, _, x_total, _, stride = self.x_block
+        group_steps, is_affine = self.x_block.group_steps, self.scheme.is_affine
         line_bytes, sum_bytes = 4 * self.isa.nr, SIDE * ROW_BYTES
         staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // K_PACK * line_bytes
         Floats, Words, Line = Vec(float32, SIDE, SIDE), Vec(int32, SIDE, SIDE), Vec(float32, SIDE)
-        AllSums, turns = Vec(uint8, group_count * sum_bytes), group_count + SCALE_LAG
+        AllSums, turns = Vec(uint8, SUPERBLOCK_STEPS * sum_bytes), SUPERBLOCK_STEPS + SCALE_LAG
 
         @inline
-        def multiply(superblock: Cursor, group: int) -> None:
+        def multiply(superblock: Cursor, turn: int, sums: Address) -> None:
             stage, steps, x_blocks, step_bytes = superblock
-            _clear(group % 4)
-            for later in unroll(group_steps):
-                step = group * group_steps + later
-                x, w = x_blocks + step * step_bytes, stage + step * staged_bytes
-                choice = 2 * (group % 4) + step % 2 if step < steps else -1
-                _add_product(choice, x, stride, w, line_bytes)
+            if turn < SUPERBLOCK_STEPS:
+                x, w = x_blocks + turn * step_bytes, stage + turn * staged_bytes
+                _clear(turn % 4)
+                _add_product(turn % 4 if turn < steps else -1, x, stride, w, line_bytes)
+            step = turn - STORE_LAG
+            if 0 <= step < SUPERBLOCK_STEPS:
+                _store(step % 4, sums + step * sum_bytes, ROW_BYTES)
 
         @inline
-        def take_turn(superblock: Cursor, turn: int, sums: Address, total: Tile) -> Tile:
-            stage, steps, x_blocks, step_bytes = superblock
-            if turn < group_count:
-                multiply(superblock, turn)
-            group, step = turn - STORE_LAG, (turn - SCALE_LAG) * group_steps
-            if 0 <= group < group_count:
-                _store(group % 4, sums + group * sum_bytes, ROW_BYTES)
-            if 0 <= step < steps:
-                scale = stage + step * staged_bytes + scale_at
-                products = load(Words, sums + (turn - SCALE_LAG) * sum_bytes, ROW_BYTES)
-                total = fma(convert(products, float32), load(Line, scale), total)
-                if is_affine:
-                    x_sums = x_blocks + step * step_bytes + x_total
-                    total = add_outer(total, load(Line, scale + line_bytes), x_sums, stride)
+        def add_group(superblock: Cursor, first: int, group: Tile, total: Tile) -> Tile:
+            stage, _, x_blocks, step_bytes = superblock
+            scale = stage + first * staged_bytes + scale_at
+            total = fma(group, load(Line, scale), total)
+            if is_affine:
+                x_totals = x_blocks + first * step_bytes + x_total
+                total = add_outer(total, load(Line, scale + line_bytes), x_totals, stride)
             return total
 
         @inline
@@ -167,10 +157,22 @@ class AmxKernels(Int8Kernels):
 
         @inline
         def half_tile(superblock: Cursor, share: PrefetchShare, fetched: int) -> Tile:
-            total, sums = zeros(Floats), on_stack(AllSums)
+            _, steps, x_blocks, step_bytes = superblock
+            total, group, sums = zeros(Floats), filled(Floats, NO_ADDEND), on_stack(AllSums)
             for turn in unroll(turns):
                 fetch_in_turn(share, fetched, turn)
-                total = take_turn(superblock, turn, sums, total)
+                multiply(superblock, turn, sums)
+                step = turn - SCALE_LAG
+                if 0 <= step < steps:
+                    products = convert(load(Words, sums + step * sum_bytes, ROW_BYTES), float32)
+                    group = add_outer(
+                        group, products, x_blocks + step * step_bytes + x_scale, stride
+                    )
+                first = step + 1 - group_steps
+                if first >= 0 and first % group_steps == 0:
+                    if first < steps:
+                        total = add_group(superblock, first, group, total)
+                    group = filled(Floats, NO_ADDEND)
             return total
 
         return half_tile

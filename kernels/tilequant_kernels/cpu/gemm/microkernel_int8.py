@@ -1,7 +1,8 @@
 """The micro-kernels for int8 `x`.
 
-A group of columns is summed as integers, and multiplied by the weights' scale. The groups of a
-superblock are then summed as floats, and multiplied by the scale of `x`.
+`x` has a scale for every 32 columns, and the weights one for each group. The columns that share
+both are summed as integers. Those sums are multiplied by the scale that changes more often, and
+added up as floats for as long as the other stays the same.
 """
 
 import functools
@@ -17,7 +18,17 @@ from tilequant_kernels.cpu.intrinsics.isa import Dot, Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import byte_dot, simd_ops
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
-from tilequant_kernels.cpu.intrinsics.vec import convert, filled, fma, load, splat, store, zeros
+from tilequant_kernels.cpu.intrinsics.vec import (
+    NO_ADDEND,
+    add_outer,
+    convert,
+    filled,
+    fma,
+    load,
+    splat,
+    store,
+    zeros,
+)
 from tilequant_kernels.cpu.storage.layout import K_PACK, PackedWeights
 from tilequant_kernels.cpu.storage.readers import (
     k_pack_reader,
@@ -124,42 +135,68 @@ class Int8Kernels:
 
         return either
 
-    def _tile_by(self, dot: Dot, source: _Source, mr: int) -> Callable[..., Tile]:
-        levels, scales, look_ahead = source
-        dot4, dot4_total = byte_dot(self.isa, dot.kind)
-        _, x_scale, correction, x_total, _, stride = self.x_block
-        parts, group_steps = self.x_block.parts, self.x_block.group_steps
-        k_packs, is_affine = STRAND // K_PACK // parts, self.scheme.is_affine
-        Floats, Words = (Vec(kind, self.isa.nr, mr) for kind in (float32, int32))
+    def _part_summer(self, dot: Dot, source: _Source, mr: int) -> Callable[..., Tile]:
+        """Make `sum_part(superblock, step, part, x_block)`: integer sums, converted to floats."""
+        levels, (dot4, dot4_total) = source.levels, byte_dot(self.isa, dot.kind)
+        correction, stride = self.x_block.correction, self.x_block.nbytes
+        k_packs, Words = STRAND // K_PACK // self.x_block.parts, Vec(int32, self.isa.nr, mr)
         # Chosen here, since a conditional expression in the loop stops LLVM from unrolling it.
         corrections = inline(lambda address: splat(Words, address, stride))
         if not dot.bias:
             corrections = inline(lambda address: zeros(Words))
 
         @inline
-        def superblock_tile(
-            superblock: Cursor, steps: int, x_blocks: Address, step_bytes: int
-        ) -> Tile:
+        def sum_part(superblock: Cursor, step: int, part: int, x_block: Address) -> Tile:
+            sums = corrections(x_block + correction + 4 * part)
+            for within in unroll(k_packs):
+                k_pack = part * k_packs + within
+                x = splat(Words, x_block + K_PACK * k_pack, stride)
+                sums = dot4(sums, levels(superblock, step, k_pack), x)
+            return convert(dot4_total(sums), float32)
+
+        return sum_part
+
+    def _tile_by(self, dot: Dot, source: _Source, mr: int) -> Callable[..., Tile]:
+        sum_part, (_, scales, look_ahead) = self._part_summer(dot, source, mr), source
+        _, x_scale, _, x_total, _, stride = self.x_block
+        parts, group_steps = self.x_block.parts, self.x_block.group_steps
+        Floats, is_affine = Vec(float32, self.isa.nr, mr), self.scheme.is_affine
+
+        @inline
+        def by_groups(superblock: Cursor, steps: int, x_blocks: Address, step_bytes: int) -> Tile:
             total = zeros(Floats)
             for first in range(0, steps, group_steps):
                 count = min(group_steps, steps - first) if group_steps > 1 else 1
-                for part in unroll(parts):
-                    trailer = x_blocks + first * step_bytes + 4 * part
-                    sums = corrections(trailer + correction)
-                    for later in range(count):
-                        step = first + later
-                        look_ahead(superblock, step)
-                        for within in unroll(k_packs):
-                            k_pack = part * k_packs + within
-                            x = splat(Words, x_blocks + step * step_bytes + K_PACK * k_pack, stride)
-                            sums = dot4(sums, levels(superblock, step, k_pack), x)
-                    scale, shift = scales(superblock, first, part)
-                    total = fma(convert(dot4_total(sums), float32), scale, total)
-                    if is_affine:
-                        total = fma(splat(Floats, trailer + x_total, stride), shift, total)
-            return total * splat(Floats, x_blocks + x_scale, stride)
+                group = filled(Floats, NO_ADDEND)
+                for step in range(first, first + count):
+                    look_ahead(superblock, step)
+                    x_block = x_blocks + step * step_bytes
+                    sums = sum_part(superblock, step, 0, x_block)
+                    group = add_outer(group, sums, x_block + x_scale, stride)
+                scale, shift = scales(superblock, first, 0)
+                total = fma(group, scale, total)
+                if is_affine:
+                    x_totals = x_blocks + first * step_bytes + x_total
+                    total = add_outer(total, shift, x_totals, stride)
+            return total
 
-        return superblock_tile
+        @inline
+        def by_steps(superblock: Cursor, steps: int, x_block: Address, step_bytes: int) -> Tile:
+            total = zeros(Floats)
+            for step in range(steps):
+                look_ahead(superblock, step)
+                block = filled(Floats, NO_ADDEND)
+                for part in unroll(parts):
+                    sums = sum_part(superblock, step, part, x_block)
+                    scale, shift = scales(superblock, step, part)
+                    block = fma(sums, scale, block)
+                    if is_affine:
+                        total = add_outer(total, shift, x_block + x_total + 4 * part, stride)
+                total = add_outer(total, block, x_block + x_scale, stride)
+                x_block += step_bytes
+            return total
+
+        return by_steps if parts > 1 else by_groups
 
     def fused(self, mr: int) -> Callable[..., Tile]:
         superblock_tile = self._superblock_tile(self._packed(self.dot.bias), mr)

@@ -6,6 +6,9 @@ a block holds one row's 32 columns, then a trailer:
 
     float32  | 32 values | total  |
     int8     | 32 bytes | scale | correction | total |
+
+Each int8 block has its own scale, its peak over 127, whatever the weights' format. That is ggml's
+`q8_0` rounding with a float32 scale, so an outlier coarsens only its 31 neighbours.
 """
 
 from collections.abc import Callable
@@ -23,6 +26,7 @@ from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import (
     convert,
     copy_bytes,
+    filled,
     fold,
     lane,
     largest,
@@ -41,17 +45,20 @@ from .params import GemmParams, m_block_at, steps_of
 
 SUPERBLOCK_STEPS = SUPERBLOCK // STRAND
 _LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak would overflow
+_TOP, _ROUNDER_BITS = np.float32(127), int(ROUNDER.view(np.int32))
 _ByPosition = Vec(int32, K_PACK)  # a sum for each position in a K pack
+_BlockBits, _OneWord = Vec(int32, STRAND), Vec(int32, 1)
 
 
 class XBlock(NamedTuple):
-    """The byte offsets in a block. A group's or a superblock's numbers are in its first block.
+    """The byte offsets in a block.
 
-    group_size  the columns that share a correction and a total. Two groups of 16 have one each.
-    scale       what one int8 unit of the superblock is worth, times the weights' unit
+    group_size  the columns under one scale of the weights. If that is 16, a block has two *parts*,
+                each with a correction and a total. A longer group's total is in its first block.
+    scale       what one int8 unit of the block is worth, times the weights' unit
     correction  what cancels the bias that was added to the weights to make them unsigned
     total       the group's sum, which multiplies the weights' shift. Only affine schemes have it.
-    is_heavy    whether the superblock is past the dot product's `x_limit`, if it has one
+    is_heavy    in a superblock's first block: whether any is past the dot product's `x_limit`
     """
 
     group_size: int
@@ -86,7 +93,7 @@ class XBlock(NamedTuple):
 
 @inline
 def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
-    """A range of steps, perhaps empty or past `stop`: whole superblocks, so no scale changes."""
+    """A range of steps, perhaps empty or past `stop`: whole superblocks, so no group is cut."""
     superblocks = (stop - start + SUPERBLOCK_STEPS - 1) // SUPERBLOCK_STEPS
     first, limit = piece * superblocks // pieces, (piece + 1) * superblocks // pieces
     return start + first * SUPERBLOCK_STEPS, start + limit * SUPERBLOCK_STEPS
@@ -155,61 +162,57 @@ def _heavier_half(levels: Tile) -> int:
     return max(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3))
 
 
+@inline
+def _scale_and_inverse(source: Address) -> tuple[float, float]:
+    # Comparing bits makes a NaN the peak, so that it reaches the row's outputs.
+    bits = lane(largest(load(_BlockBits, source) & 0x7FFFFFFF), 0)
+    peak = lane(view(filled(_OneWord, max(bits, _LEAST_PEAK)), float32), 0)
+    # The least peak's scale is subnormal, which is slow, so a block of zeros takes zero.
+    return peak / _TOP if bits else np.float32(0), _TOP / peak
+
+
 def _quantizer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
-    parts, group_steps, scale_at = x_block.parts, x_block.group_steps, x_block.scale
-    run, top, weight_unit = STRAND // parts, np.float32(127), np.float32(unit)
-    Bits, Run = Vec(int32, STRAND), Vec(float32, run)
-    Trailer = Vec(int8, x_block.nbytes - STRAND)
-    write_sums = _sum_writer(x_block, dot, unit)
-    x_limit, is_heavy_at = dot.x_limit, x_block.is_heavy
+    _, scale_at, correction_at, total_at, is_heavy_at, _ = x_block
+    parts, group_steps, has_total = x_block.parts, x_block.group_steps, x_block.has_total
+    run, weight_unit, x_limit = STRAND // parts, np.float32(unit), dot.x_limit
+    Run, correction_of = Vec(float32, run), _corrector(dot)
 
     @inline
     def quantize_superblock(source: Address, steps: int, target: Address, step_bytes: int) -> None:
-        # Comparing bits makes a NaN the peak, so that it reaches the row's outputs.
-        magnitudes = zeros(Bits) + _LEAST_PEAK
-        for step in range(steps):
-            magnitudes = maximum(magnitudes, load(Bits, source + 4 * STRAND * step) & 0x7FFFFFFF)
-        peak = lane(view(largest(magnitudes), float32), 0)
-        store(peak / top * weight_unit, target + scale_at)
-
         heaviest = 0
-        for first in range(0, steps, group_steps):
+        for step in range(steps):
+            block, values = target + step * step_bytes, source + 4 * STRAND * step
+            scale, inverse = _scale_and_inverse(values)
+            store(scale * weight_unit, block + scale_at)
+            if x_limit:  # past a short panel, the micro-kernels take later blocks for first ones
+                store(np.int32(0), block + is_heavy_at)
             for part in unroll(parts):
-                sums = zeros(_ByPosition)
-                for step in range(first, min(first + group_steps, steps)):
-                    values = load(Run, source + 4 * (step * STRAND + part * run))
-                    levels = convert(view(values * (top / peak) + ROUNDER, int32), int8)
-                    store(levels, target + step * step_bytes + part * run)
-                    # The micro-kernels read past a short panel, where a stray subnormal is slow.
-                    if part == 0 and step:
-                        store(zeros(Trailer), target + step * step_bytes + STRAND)
-                    sums += fold(convert(levels, int32), _ByPosition)
-                    if x_limit:
-                        heaviest = max(heaviest, _heavier_half(convert(levels, int32)))
-                trailer = target + first * step_bytes + 4 * part
-                write_sums(lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3), trailer)
+                rounded = load(Run, values + 4 * part * run) * inverse + ROUNDER
+                levels = view(rounded, int32) - _ROUNDER_BITS
+                store(convert(levels, int8), block + part * run)
+                sums = fold(levels, _ByPosition)
+                front, back = lane(sums, 0) + lane(sums, 1), lane(sums, 2) + lane(sums, 3)
+                store(np.int32(correction_of(front, back)), block + correction_at + 4 * part)
+                if has_total:
+                    total = np.float32(front + back) * scale
+                    store(total, block + total_at + 4 * part)
+                    if step % group_steps:
+                        group_total = block - step % group_steps * step_bytes + total_at
+                        store(load(float32, group_total) + total, group_total)
+                if x_limit:
+                    heaviest = max(heaviest, _heavier_half(levels))
         if x_limit:
             store(np.int32(heaviest > x_limit), target + is_heavy_at)
 
     return quantize_superblock
 
 
-def _sum_writer(x_block: XBlock, dot: Dot, unit: float) -> Callable[..., None]:
-    correction_at, total_at, has_total = x_block.correction, x_block.total, x_block.has_total
-    is_narrow, bias, weight_unit = dot.kind == "narrow", dot.bias, np.float32(unit)
+def _corrector(dot: Dot) -> Callable[[int, int], int]:
+    """Make `correction(front, back)`, from the sums of each K pack's first two levels and last two.
 
-    @inline
-    def write_sums(front: int, back: int, trailer: Address) -> None:
-        """Given the sums of each K pack's first two levels, and of its last two.
-
-        The "narrow" dot product keeps those as two int16 sums, so each has its own correction.
-        """
-        if is_narrow:
-            correction = (-bias * front & 0xFFFF) | (-bias * back << 16)
-        else:
-            correction = -bias * (front + back)
-        store(np.int32(correction), trailer + correction_at)
-        if has_total:
-            store(np.float32(front + back) / weight_unit, trailer + total_at)
-
-    return write_sums
+    The "narrow" dot product keeps those as two int16 sums, so each has its own correction.
+    """
+    bias = dot.bias
+    if dot.kind == "narrow":
+        return inline(lambda front, back: (-bias * front & 0xFFFF) | (-bias * back << 16))
+    return inline(lambda front, back: -bias * (front + back))

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 
-# The columns of `x` under one int8 scale. As in ggml's K types, an outlier harms only these.
+# The columns that a micro-kernel takes at once. A longer block of weights counts as several.
 SUPERBLOCK = 256
 
 
 DotKind = Literal["vnni", "narrow", "signed", "sdot", "portable"]
 
-_USUAL_X = 64  # the mean magnitude of 8 or 16 int8 activations is seldom above this
+_USUAL_X = 90  # the mean magnitude of 8 or 16 int8 activations is seldom above this
 
 
 class MrChoices(NamedTuple):
@@ -135,7 +135,7 @@ class Dot(NamedTuple):
 
     kind        "vnni" and "sdot" are single instructions. AVX2 has none: "narrow" sums its products
                 in int16, and "signed" widens them at once, for levels too large for that.
-    group_size  the columns that are summed as integers before a scale is applied
+    group_size  the columns under one scale of the weights. Up to 32 are summed as integers.
     bias        x86 wants unsigned weights, so this is added to each level, and `x` carries a
                 correction that takes it out again
     x_limit     if not zero, an int16 sum is safe only while its magnitudes of `x` add up to no more
@@ -155,11 +155,12 @@ class Dot(NamedTuple):
         group_size = scheme.group_size(SUPERBLOCK)
         if isa.dot != "narrow":
             return Dot(isa.dot, group_size, bias * (isa.dot == "vnni"))
-        # Summing in int16 halves the work. Each sum gets half of a group's products.
+        # Summing in int16 halves the work. Each sum gets half of the products.
         x_limit = ((1 << 15) - 1) // max(reach, 1)
-        for length in (n for n in (256, 128, 64, 32, 16) if n <= group_size):
-            if length // 2 * 127 <= x_limit:
-                return Dot("narrow", length, bias)
-            if length <= STRAND and length // 2 * _USUAL_X <= x_limit:
-                return Dot("narrow", length, bias, x_limit)
+        for size in (group_size, STRAND // 2):
+            products = min(size, STRAND) // 2
+            if products * 127 <= x_limit:
+                return Dot("narrow", size, bias)
+            if products * _USUAL_X <= x_limit:
+                return Dot("narrow", size, bias, x_limit)
         return Dot("signed", group_size)

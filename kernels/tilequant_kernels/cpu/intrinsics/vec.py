@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -34,6 +35,7 @@ from .primitives import (
     tile_primitive,
 )
 
+NO_ADDEND = np.float32(-0.0)  # it changes no value, not even a zero's sign
 _NO_STRIDE = I64(0)
 
 
@@ -188,6 +190,7 @@ def _listed_pointer(b: Any, pointee: Any, addresses: Value, offset: Value, row: 
 
 
 # `add_outer(sums, line, address, stride)` adds the line times one float32 to each row of the sums.
+# A whole tile may stand for the line, and then each of its rows is scaled by that row's float.
 # `add_outer_listed(sums, line, addresses, offset)` finds each row's float through a list.
 add_outer, add_outer_listed = _outer_product(pointer_to), _outer_product(_listed_pointer)
 
