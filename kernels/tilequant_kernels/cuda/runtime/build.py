@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tilequant_kernels.cuda.intrinsics.isa import TENSOR_MAP
-from tilequant_kernels.jit import compiler_thread
+from tilequant_kernels.jit import compiler_thread, linked
 from tilequant_kernels.jit.cache import cached
 from tilequant_kernels.layout.target import Device
 
@@ -18,6 +18,7 @@ from .kernel import Kernel, Maker
 
 ENTRY = "kernel"
 TENSOR_MAP_BYTES = 128
+_LAST_DIRECTIVE = ".address_size 64"  # of a module's header
 
 
 @functools.cache
@@ -36,7 +37,8 @@ def cubin(make: Maker, gpu: Device, *options: Any) -> bytes:
     capability = gpu.capability
 
     def build() -> bytes:
-        text = to_ptx(make(target, *options), capability)
+        with linked.collecting():  # which numbers the symbols
+            text = to_ptx(make(target, *options), capability)
         if capability not in architectures.supported():
             return text.encode() + b"\0"
         return assemble(text, capability)[0]
@@ -55,7 +57,11 @@ def to_ptx(kernel: Kernel, capability: int) -> str:
         first = f"{ENTRY}_param_0"
         widened = f".param .align 64 .b8 {first}[{TENSOR_MAP_BYTES}],"
         text = text.replace(f".param .u64 {first},", widened).replace(TENSOR_MAP, first)
-    return text
+    symbols = {found[0]: found.groups() for found in linked.SYMBOL.finditer(text)}
+    arrays = (
+        f".visible .{at} .align 16 .b8 {name}[{size}];" for name, (at, size) in symbols.items()
+    )
+    return text.replace(_LAST_DIRECTIVE, "\n".join([_LAST_DIRECTIVE, *arrays]), 1)
 
 
 def assemble(text: str, capability: int) -> tuple[bytes, str]:

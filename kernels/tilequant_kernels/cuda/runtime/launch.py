@@ -12,6 +12,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from tilequant_kernels.jit import linked
 from tilequant_kernels.jit.params import Address, flatten, slots_of
 from tilequant_kernels.layout.target import Device
 
@@ -80,9 +81,13 @@ class _PerThread(threading.local):
 class Launcher:
     """A kernel, loaded on one GPU. That GPU's context must be current at each launch."""
 
-    def __init__(self, code: bytes, kernel: Kernel, context: Context) -> None:
+    def __init__(
+        self, code: bytes, kernel: Kernel, arrays: dict[str, bytes], context: Context
+    ) -> None:
         with context, beside_captures():
             module = checked(cu.cuModuleLoadData(code))
+            for symbol in {found[0] for found in linked.SYMBOL.finditer(code.decode("latin-1"))}:
+                _fill(module, symbol, arrays[symbol])
             self._function = checked(cu.cuModuleGetFunction(module, build.ENTRY.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes))
@@ -92,7 +97,9 @@ class Launcher:
     @functools.cache
     def of(device: Device, make: Maker, options: tuple) -> "Launcher":
         code = build.cubin(make, device, *options)
-        return Launcher(code, make(device, *options), context_of(device.name))
+        with linked.collecting() as arrays:
+            kernel = make(device, *options)
+        return Launcher(code, kernel, arrays, context_of(device.name))
 
     def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None:
         if blocks:
@@ -139,6 +146,17 @@ class Launcher:
             buffer.configs.clear()
         buffer.configs[key] = config
         return config
+
+
+def _fill(module: Any, symbol: str, contents: bytes) -> None:
+    """On a stream of its own, since the caller's may be capturing a graph."""
+    status, address, _ = cu.cuModuleGetGlobal(module, symbol.encode())
+    stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        checked(cu.cuMemcpyHtoDAsync(checked((status, address)), contents, len(contents), stream))
+        checked(cu.cuStreamSynchronize(stream))
+    finally:
+        cu.cuStreamDestroy(stream)
 
 
 def _attribute(name: str) -> Any:
