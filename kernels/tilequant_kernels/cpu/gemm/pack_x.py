@@ -163,7 +163,7 @@ def _heavier_half(levels: Tile) -> int:
 
 
 @inline
-def _scale_and_inverse(source: Address) -> tuple[float, float]:
+def _scale_and_inverse(source: Address) -> tuple[np.float32, np.float32]:
     # Comparing bits makes a NaN the peak, so that it reaches the row's outputs.
     bits = lane(largest(load(_BlockBits, source) & 0x7FFFFFFF), 0)
     peak = lane(view(filled(_OneWord, max(bits, _LEAST_PEAK)), float32), 0)
