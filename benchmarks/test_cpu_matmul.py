@@ -1,5 +1,6 @@
 """`x @ w.T` on the CPU, beside ggml, onnxruntime and NumPy, with equal threads.
 
+`x` is recorded from real models.
 The closing table has every engine's time in the race. pytest-benchmark's has one product of ours.
 """
 
@@ -11,13 +12,14 @@ import pytest
 
 import ceilings
 import ggml_peer
+import recorded
 import tilequant as tq
-from checks import check_product
+from checks import check_product, checked_int8_error
 from racing import Race, Turn, track
-from support import IQ_TYPES
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (2880, 2880), (1536, 576)]
-ROWS = 1, 4, 16, 64, 512
+# No tile was tuned on these: Llama 3.2 3B's down projection, and Qwen2.5 1.5B's up projection.
+SHAPES = [(3072, 8192), (8960, 1536)]
+ROWS = 1, 8, 16, 64, 512
 GGML_TYPES = [name for name in ggml_peer.TYPES if name != "ggml_mxfp4"]  # mxfp4 stands for it
 FLOAT_FORMATS = "q4_0", "q4_k", "mxfp4", "nvfp4", "nf4", "int4", "q8_0", "int8", "fp8_e4m3", "mxfp8"
 SAMPLE_ROWS = 32  # repeated to fill the matrix, since searching encoders are slow
@@ -55,7 +57,7 @@ def ggml_blocks(name, k):
 
 @functools.lru_cache(maxsize=len(FLOAT_FORMATS))
 def quantized(name, shape):
-    if name in IQ_TYPES:
+    if tq.FORMATS[name].layout:
         few = tq.frombuffer(ggml_blocks(name, shape[1]), name, (SAMPLE_ROWS, shape[1]))
     else:
         few = tq.quantize(sample(shape[1]), name)
@@ -118,21 +120,23 @@ def onnxruntime(n, x, count):
 
 
 def activations_for(m, shape):
-    return np.random.default_rng(1).standard_normal((m, shape[1]), np.float32)
+    return recorded.activations(m, shape[1])
 
 
 def race(shape, x, activations, engines, products_per_call=1):
     """Checks the engines. Gives each one's seconds for a product, and the facts for the report."""
+    check, errors = checked_int8_error if activations == "int8" else check_product, {}
     for name, (calls, rows) in engines.items():
+        errors[name] = check(name, calls[0](), x, rows)
         # Each of our tensors plans its first product. The peers have one plan for all.
-        for call in calls if "tilequant" in name else calls[:1]:
-            check_product(name, call(), x, rows, activations)
+        for call in calls[1:] * ("tilequant" in name):
+            call()
 
     peak = ceilings.multiplying(activations)
     contest = Race({name: engine.calls for name, engine in engines.items()} | {"peak": [peak] * 2})
     contest.run(3)
     times = contest.seconds
-    facts = {"shape": shape, "m": len(x), "activations": activations}
+    facts = {"shape": shape, "m": len(x), "activations": activations, "errors": errors}
     facts |= {"bandwidth": contest.bytes_per_second, "peak": peak.amount / times.pop("peak")}
     return {name: seconds / products_per_call for name, seconds in times.items()}, facts
 
@@ -142,8 +146,9 @@ def file_results(benchmark, record, our_calls, times, facts):
         **facts
     )
     track(benchmark, our_calls)
+    shared = {key: fact for key, fact in facts.items() if key != "errors"}
     for name, seconds in times.items():
-        record(benchmark.group, name, seconds, **facts)
+        record(benchmark.group, name, seconds, error=facts["errors"][name], **shared)
 
 
 @every_m

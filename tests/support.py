@@ -80,9 +80,9 @@ def with_outliers(m, k, seed=0):
     return x.astype(np.float32)
 
 
-def rounded_as_q8_0(x):
+def rounded_as_q8_0(x, block=32):
     """To int8 with one scale for every 32 values, as ggml does. These scales are not rounded."""
-    blocks = np.pad(np.float64(x), [(0, 0), (0, -x.shape[1] % 32)]).reshape(-1, 32)
+    blocks = np.pad(np.float64(x), [(0, 0), (0, -x.shape[1] % block)]).reshape(-1, block)
     peaks = abs(blocks).max(axis=1, keepdims=True)
     scales = np.where(peaks, peaks / 127, 1)
     return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
