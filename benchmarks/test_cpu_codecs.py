@@ -71,15 +71,6 @@ def test_decode(benchmark, record, values, engine):
     record(benchmark.group, engine, benchmark.stats["median"])
 
 
-@pytest.mark.parametrize("name", ["q4_k", *IQ_TYPES])
-def test_unpack_blocks(benchmark, record, values, name):
-    """From a file's bytes to the kernels' layout, which is most of loading a GGUF."""
-    data = quantized_like(values, tq.FORMATS[name]).tobytes()
-    benchmark.group = f"unpacking {SHAPE} on one thread"
-    assert benchmark(tq.frombuffer, data, name, SHAPE).tobytes() == data
-    record(benchmark.group, f"tilequant {name}", benchmark.stats["median"])
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("name", ["q4_0", "nvfp4", "q4_k", "fp8_block"])
 def test_encoding_memory(benchmark, values, name, dtype):

@@ -25,7 +25,7 @@ from tilequant_kernels.cpu.intrinsics.isa import ISAS, Dot
 from tilequant_kernels.cpu.intrinsics.njit import optimized
 from tilequant_kernels.cpu.quantize import blocks
 from tilequant_kernels.cpu.quantize import encode as cpu_encode
-from tilequant_kernels.cpu.storage import pack
+from tilequant_kernels.cpu.storage import pack, repack
 from tilequant_kernels.cuda import resample as cuda_resample
 from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.grouped import gather_x, sort_rows
@@ -151,7 +151,7 @@ def cpu_listings() -> Listings:
         "conv": (conv.convolve, conv.NO_CONV_PARAMS, *operands),
         "x to int8": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[0], 4, dot, 1.0),
         "pack x": (pack_x.pack_x_panels, NO_GEMM_PARAMS, x_blocks[1], 6, None, 1.0),
-        "pack": (pack.write_codes, pack.NO_PACK_PARAMS, 5, isa),
+        "pack": (repack.repack_panels, repack.NO_REPACK_PARAMS, isa.nr),
         "unpack": (pack.read_codes, pack.NO_PACK_PARAMS, 7, isa),
         "dequantize": (pack.read_values, pack.NO_PACK_PARAMS, FORMATS["q6_k"].scheme, isa),
         "resample": (cpu_resample.resample_pixels, NO_RESAMPLING),

@@ -145,6 +145,12 @@ def test_the_kernels_that_list_rows_compile():
     assert "griddepcontrol" in compiled(gather_x.gather_x_kernel, 90, 80)
 
 
+def test_the_kernel_that_unpacks_files_compiles():
+    from tilequant_kernels.cuda.storage import repack
+
+    assert "st.global" in compiled(repack.unpack_rows, 75)
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "q5_1"])
 def test_the_portable_kernels_compile(name):
     from tilequant_kernels.cuda.intrinsics.portable import FLOAT16

@@ -1,6 +1,6 @@
 """Tensors to and from the interleaved block bytes of GGML and tract."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -8,10 +8,12 @@ import numpy as np
 from tilequant.core.facts import BlockQuantFact, fact_for
 from tilequant.core.format import Format
 from tilequant.core.presets import as_format
+from tilequant.core.raw_rows import RawRows
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant.interop import host_arrays
 from tilequant_kernels.layout.blocks import BlockLayout
 from tilequant_kernels.storage.base import Band, bands
+from tilequant_kernels.storage.repacking import RawArray
 
 
 def pack_bytes(data: Any, format: str | Format, shape: Sequence[int]) -> TensorBase:
@@ -22,7 +24,7 @@ def pack_bytes(data: Any, format: str | Format, shape: Sequence[int]) -> TensorB
     return packed(fact, "cpu", block_reader(fact, raw))
 
 
-def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> Callable[[slice], Band]:
+def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> RawRows:
     layout = cast(BlockLayout, fact.format.layout)
     rows = raw.reshape(fact.m, fact.format._nbytes((fact.k,)))
     dtypes = np.dtype(np.uint8), *(scales.dtype for scales in fact.format.scheme.scale_tensors)
@@ -31,7 +33,7 @@ def block_reader(fact: BlockQuantFact, raw: np.ndarray) -> Callable[[slice], Ban
         codes, *scale_tensors = layout.split(rows[chosen], dtypes)
         return Band(codes, tuple(scale_tensors))
 
-    return band_of
+    return RawRows(band_of, lambda chosen: [RawArray(rows[chosen], layout.bit_map)])
 
 
 def blocks_of(format: Format, band: Band) -> np.ndarray:

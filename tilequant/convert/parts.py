@@ -1,6 +1,5 @@
 """Tensors to and from their parts: unpacked codes, and grids of scales."""
 
-import operator
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -47,14 +46,10 @@ def pack_parts(
     given = host_arrays.as_numpy("from_parts", "codes", codes)
     fact = fact_for("from_parts", format, given.shape)
     format, flat = fact.format, given.reshape(fact.m, fact.k)
-    band_of = band_reader(
-        fact,
-        lambda rows: _as_codes("codes", format.scheme.field, 0, flat[rows]),
-        _listed_scales(format, scales, zeros, tensor_scale),
-    )
+    scales_of = scales_reader(fact, _listed_scales(format, scales, zeros, tensor_scale))
 
     def storable_band_of(rows: slice) -> Band:
-        band = band_of(rows)
+        band = Band(_as_codes("codes", format.scheme.field, 0, flat[rows]), scales_of(rows))
         try:
             if format.layout:
                 format.layout.require_held((band.codes, *band.scale_tensors))
@@ -65,23 +60,21 @@ def pack_parts(
     return packed(fact, "cpu", storable_band_of)
 
 
-def band_reader(
-    fact: BlockQuantFact, codes_of: Callable[[slice], np.ndarray], given: Sequence[Any]
-) -> Callable[[slice], Band]:
-    """From the unsigned codes of flat rows, and the numbers of each of the scheme's grids."""
+def scales_reader(
+    fact: BlockQuantFact, given: Sequence[Any]
+) -> Callable[[slice], tuple[np.ndarray, ...]]:
+    """Make the reader of a band's scale tensors, from the numbers of each of the scheme's grids."""
     format = fact.format
-    scale_tensors = [
-        _checked_scales(fact, position, numbers) for position, numbers in enumerate(given)
-    ]
+    grids = [_checked_scales(fact, position, numbers) for position, numbers in enumerate(given)]
 
-    def band_of(rows: slice) -> Band:
-        indices = np.arange(rows.start, rows.stop)
-        cells = [format._scale_rows(fact.shape, indices)] * len(scale_tensors)
-        if format.tensor_scale:
-            cells[-1] = indices % len(scale_tensors[-1])
-        return Band(codes_of(rows), tuple(map(operator.getitem, scale_tensors, cells)))
+    def rows_of(position: int, rows: slice) -> np.ndarray:
+        if len(grid := grids[position]) == fact.m:
+            return grid[rows]
+        if format.tensor_scale and position == len(grids) - 1:
+            return grid.repeat(rows.stop - rows.start, axis=0)
+        return grid[format._scale_rows(fact.shape, np.arange(rows.start, rows.stop))]
 
-    return band_of
+    return lambda rows: tuple(rows_of(position, rows) for position in range(len(grids)))
 
 
 def _has_tuple_of_scales(format: Format) -> bool:
@@ -147,11 +140,14 @@ def _as_codes(name: str, field: Field, zero_point: float, array: np.ndarray) -> 
     low = -(1 << field.bits - 1) if isinstance(number, IntegerFormat) else -zero_point
     if not is_integer:
         raise TypeError(f"from_parts: {name} must be integers, but holds {array.dtype}.")
-    if array.size and not low <= array.min() <= array.max() <= low + mask:
+    may_stray = (array.dtype, low, mask) != (np.uint8, 0, 0xFF)
+    if may_stray and array.size and not low <= array.min() <= array.max() <= low + mask:
         raise ValueError(
             f"from_parts: {name} must lie in {low} to {low + mask}, but runs from {array.min()} "
             f"to {array.max()}. Give one unpacked code for each value."
         )
+    if array.dtype == np.uint8 and not zero_point:  # the check above leaves nothing to mask
+        return array
     return (array.astype(np.uint8) + np.uint8(zero_point)) & np.uint8(mask)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilequant.core.format import Format
-from tilequant.core.hardware import devices
+from tilequant.core.hardware import or_cpu
 from tilequant.core.presets import FORMATS, as_format
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant_kernels.storage.column_permutation import ColumnOrder
@@ -61,7 +61,7 @@ def unflatten(version: int, *contents: Any) -> TensorBase:
         scales = as_numbers(format.scheme.scale_tensors[0].field, 0, scales)
         scales = tuple(scales) if format.offset else scales
         stored = pack_parts(format, codes, scales, zeros, tensor_scale)
-    if device != "cpu" and any(device == found.name for found in devices()):
+    if or_cpu(device) != "cpu":
         return packed(stored.fact, device, stored._read, axes, *order)
     return TensorBase(stored.fact, StorageHandle(stored._storage, *map(ColumnOrder, order)), axes)
 

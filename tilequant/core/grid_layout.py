@@ -17,6 +17,7 @@ import numpy as np
 
 from tilequant_kernels.codec.packing import pack_codes
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.layout.bit_maps import BitMap, Origins, constant, entry_bits, widened, xor
 from tilequant_kernels.layout.blocks import BlockLayout
 
 _STORED_DTYPES = tuple(map(np.dtype, ("u2", "u1", "u1", "u2")))
@@ -83,6 +84,31 @@ class GridLayout(BlockLayout):
         if self.folds_sign:
             sub_scales = np.where(signs, 7 - sub_scales, 8 + sub_scales)
         return [self._ranks_of(indices) ^ self._flips_of(signs), sub_scales, scales]
+
+    def _trace(self) -> BitMap:
+        indices, signs, sub_scales, scales = super()._trace().arrays.values()
+        run, bits = self.values // self.counts[0], self.top_bit.bit_length()
+        ranks = _grid_of(self.ggml_type).runs.view(np.uint8).reshape(-1, run)
+        # An entry has its ranks as a strand would: four to a byte each, in bit planes. Then one
+        # move carries all of a plane's bits there.
+        at, bit = np.arange(run)[:, None], np.arange(bits)
+        width = np.where(bit < bits & ~1, bits & ~1, 1)
+        places = at % 4 * 8 + at // 4 * width + np.where(width == 1, 2 * bit, bit)
+        table = ((ranks[..., None] >> bit & 1) << places).sum(axis=(1, 2), dtype=np.uint32)
+        index, at = np.divmod(np.arange(self.values)[:, None], run)
+        looked_up = entry_bits(index, places[at[:, 0]])[None]
+        codes = xor(looked_up, widened(self._sign_origins(signs), bits, low=bits - 1))
+        if self.folds_sign:  # 7 - s is 8 + s with every bit flipped
+            eight = constant(8, self.counts[2], 4)
+            sub_scales = xor(widened(sub_scales, 4), eight, signs.repeat(4, axis=2))
+        return BitMap(8 * self.nbytes, dict(enumerate([codes, sub_scales, scales])), indices, table)
+
+    def _sign_origins(self, signs: Origins) -> Origins:
+        """One bit for each value."""
+        if self.sign_bits == 7:
+            signs = xor(widened(signs, 8), widened(signs.T, 8, low=7))
+        each = signs.reshape(len(signs), -1, 1)
+        return each.repeat(self.values // each.shape[1], axis=1)
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         return super().join(self._stored_fields(*arrays))

@@ -56,6 +56,11 @@ def present(op: str, name: Any) -> Device:
     return gpus[ordinal]
 
 
+def or_cpu(name: str) -> str:
+    """A device's name if it is present, as a pickle needs."""
+    return name if name != "cpu" and any(name == found.name for found in devices()) else "cpu"
+
+
 def target_device(op: str, target: str | Device) -> Device:
     """A device that need not be present: an instruction set, or a GPU such as "sm_100"."""
     if isinstance(target, Device):

@@ -15,6 +15,7 @@ from tilequant_kernels.storage.conv_weights import StorageHandle
 from . import hardware
 from .facts import BlockQuantFact
 from .format import Format
+from .raw_rows import RawRows
 
 BandReader = Callable[[slice], Band]  # gives the band that holds some flat rows
 
@@ -138,8 +139,11 @@ def packed(
 ) -> TensorBase:
     """New storage on `device`, whose flat rows come from `band_of`, a few at a time."""
     storage = hardware.allocate(device, fact)
-    for rows in bands(fact.m, fact.k):
-        storage.write(rows.start, band_of(rows))
+    if isinstance(band_of, RawRows):
+        band_of.repack_into(storage, fact)
+    else:
+        for rows in bands(fact.m, fact.k):
+            storage.write(rows.start, band_of(rows))
     storage.finish()
     columns = None if order is None else hardware.column_order(device, order)
     return TensorBase(fact, StorageHandle(storage, columns), axes or tuple(range(len(fact.shape))))

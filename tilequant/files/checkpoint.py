@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilequant.core import hardware
 from tilequant.tensor import QuantizedTensor
 
 from . import containers, folders, gguf_companions, gguf_file, gguf_tensors, safetensors_file
@@ -24,8 +25,8 @@ SAVED_ALONE = "tilequant.saved_alone"
 class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
     """What `load` returns: tensors by name, each read from the file when it is asked for.
 
-    Plain arrays are read-only views of the mapped file. A quantized tensor is copied into the
-    kernels' layout, and is kept only for as long as you keep it.
+    Plain arrays are read-only views of the mapped file. A quantized tensor goes straight
+    into its device's layout, and is kept only for as long as you keep it.
 
     path      what was opened
     metadata  the file's own: GGUF's keys, or safetensors' `__metadata__`
@@ -50,7 +51,7 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
         config: dict[str, Any],
     ) -> None:
         self.path, self.metadata, self.config = path, metadata, config
-        self._shards, self._makers = shards, makers
+        self._shards, self._makers, self._device = shards, makers, "cpu"
         self._in_use: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def __getitem__(self, name: str) -> QuantizedTensor | np.ndarray:
@@ -59,7 +60,8 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
             with blaming(f"{self.path}: tensor {quoted(name)}"):
                 if isinstance(entry := make(), Opaque):
                     raise entry.refusal()
-                tensor = self._in_use[name] = entry.tensor() if isinstance(entry, Packed) else entry
+                tensor = entry.tensor(self._device) if isinstance(entry, Packed) else entry
+                self._in_use[name] = tensor
         return tensor
 
     def __contains__(self, name: object) -> bool:
@@ -72,22 +74,30 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
         return len(self._makers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load, (self.path,), {"metadata": self.metadata}
+        return load, (self.path,), {"metadata": self.metadata, "_device": self._device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Like a tensor, it returns to its GPU only if that is present."""
+        vars(self).update(state)
+        self._device = hardware.or_cpu(self._device)
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {len(self)} tensors)"
 
 
-def load(path: str | os.PathLike[str]) -> Checkpoint:
+def load(path: str | os.PathLike[str], *, device: Any = "cpu") -> Checkpoint:
     """Map a GGUF or safetensors file, or a model's folder, as name -> QuantizedTensor or ndarray.
 
     Only headers are read. A quantized layer appears once, as `<layer>.weight` of shape (N, K),
     with its codes and scales unchanged. A tensor that cannot be read raises when it is asked for.
+    Quantized tensors go straight to `device`, such as "cuda". Plain arrays stay on the host.
 
     >>> tq.save("w.safetensors", {"w": tq.quantize(np.ones((4, 64)), "nf4")})
     >>> tq.load("w.safetensors")["w"]
     QuantizedTensor(nf4, shape=(4, 64), 4.5 bits per weight, device='cpu')
     """
+    # Naming the CPU as `present` does would import the compiler.
+    device = device if device == "cpu" else hardware.present("load", device).name
     given = Path(path).absolute()
     first = folders.model_in(given) if given.is_dir() else given
     files = folders.files_of(first)
@@ -99,6 +109,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
             folders.require_present(files.shards, given)
     opened = {shard: open_file(shard) for shard in files.shards if shard == given or shard.exists()}
     model, more = assembled(given, opened, files.places)
+    model._device = device
     for doubt in doubts + more:
         warnings.warn(f"load: {doubt}", type(doubt), 2)
     return model

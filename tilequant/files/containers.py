@@ -13,6 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from tilequant.core.raw_rows import FileMapping
+
 from .entries import Entry, quoted
 
 LONGEST_HEADER = 100_000_000  # bytes, as in the safetensors library; also for JSON files
@@ -58,9 +60,9 @@ def _mapping_of(file: BinaryIO) -> mmap.mmap:
     frees them, and the C library maps the file over them.
     """
     if sys.platform == "win32":  # which has no such limit
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
     size = os.fstat(file.fileno()).st_size
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    mapping = FileMapping(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     address = np.frombuffer(mapping, np.uint8).ctypes.data
     c_mmap = ctypes.CDLL(None, use_errno=True).mmap
     c_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long

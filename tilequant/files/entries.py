@@ -46,8 +46,8 @@ class Packed(NamedTuple):
     def bands(self) -> Iterator[tuple[slice, Band]]:
         return ((rows, self.band_of(rows)) for rows in bands(self.fact.m, self.fact.k))
 
-    def tensor(self) -> QuantizedTensor:
-        return assemble(self.fact, "cpu", self.band_of, self.axes, self.order)
+    def tensor(self, device: str = "cpu") -> QuantizedTensor:
+        return assemble(self.fact, device, self.band_of, self.axes, self.order)
 
 
 class Opaque(NamedTuple):

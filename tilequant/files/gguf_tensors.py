@@ -1,8 +1,9 @@
 """GGML's tensor types as entries, and entries as GGML's types. Only bits move."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,9 +11,12 @@ from tilequant.convert.block_bytes import block_reader, blocks_of
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Format
 from tilequant.core.presets import FORMATS
+from tilequant.core.raw_rows import RawRows
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.layout.bit_maps import CODES, BitMap
 from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.storage.base import Band
+from tilequant_kernels.storage.repacking import RawArray
 
 from .containers import chunks
 from .entries import Entry, Opaque, Packed, type_name
@@ -31,6 +35,8 @@ _PLAIN = {0, 1, 30, 28, 43, 24, 25, 26, 27}
 _FP8 = TYPES[43]
 _TWINS = {"mxfp4": "ggml_mxfp4", "nvfp4": "ggml_nvfp4"}  # the same codes and scales, interleaved
 _FIRST_NAN = {"mxfp4": 0xFF, "nvfp4": 0x7F}  # among scale bytes; ggml reads these as numbers
+# Each of NVFP4's scale bytes as ggml reads it: without its sign, and with 0x7F as zero.
+_AS_E4M3 = np.array([0 if byte == 0x7F else byte & 0x7F for byte in range(256)], np.uint8)
 
 
 def as_stored(format: Format) -> Format:
@@ -99,18 +105,32 @@ def join_tensor_scales(entries: dict[str, Entry]) -> None:
 def _with_tensor_scales(unscaled: Entry, scales: np.ndarray) -> Packed:
     fact = BlockQuantFact("nvfp4" if isinstance(unscaled, Packed) else "fp8_e4m3", unscaled.shape)
 
-    def band_of(rows: slice) -> Band:
+    def of_rows(rows: slice) -> np.ndarray:
         matrices = np.arange(rows.start, rows.stop) * len(scales) // fact.m
-        of_rows = scales.view(np.uint32)[matrices, None]
-        if not isinstance(unscaled, Packed):
-            return Band(
-                np.asarray(unscaled).view(np.uint8).reshape(fact.m, fact.k)[rows], (of_rows,)
-            )
-        codes, (ggml_bytes,) = unscaled.band_of(rows)
-        e4m3 = np.where(ggml_bytes == 0x7F, 0, ggml_bytes & 0x7F)  # as ggml reads them
-        return Band(codes, (e4m3, of_rows))
+        return scales.view(np.uint32)[matrices, None]
 
-    return Packed(fact, band_of)
+    def band_of(rows: slice) -> Band:
+        if not isinstance(unscaled, Packed):
+            codes = np.asarray(unscaled).view(np.uint8).reshape(fact.m, fact.k)
+            return Band(codes[rows], (of_rows(rows),))
+        codes, (ggml_bytes,) = unscaled.band_of(rows)
+        return Band(codes, (_AS_E4M3.take(ggml_bytes), of_rows(rows)))
+
+    def arrays_of(rows: slice) -> list[RawArray]:
+        if not isinstance(unscaled, Packed):
+            return [RawArray.of(CODES, band_of(rows).codes), RawArray.of(1, of_rows(rows))]
+        (blocks,) = cast(RawRows, unscaled.band_of).arrays_of(rows)
+        return [
+            blocks._replace(bit_map=_with_e4m3_scales(blocks.bit_map)),
+            RawArray.of(2, of_rows(rows)),
+        ]
+
+    return Packed(fact, RawRows(band_of, arrays_of))
+
+
+@functools.cache
+def _with_e4m3_scales(ggml_nvfp4: BitMap) -> BitMap:
+    return ggml_nvfp4.translated(1, _AS_E4M3)
 
 
 class Stored(NamedTuple):

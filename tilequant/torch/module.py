@@ -128,7 +128,7 @@ class QuantizedModule(torch_compat.ExtraWeights, nn.Module):
             missing.append(name)
             return others
         try:
-            self.weight = _stored_weights(name, parts).to(self._weight.device)
+            self.weight = _stored_weights(name, parts, self._weight.device)
         except ValueError as error:
             errors.append(f"{name}: {error}")
         return others
@@ -137,9 +137,9 @@ class QuantizedModule(torch_compat.ExtraWeights, nn.Module):
         return f"{self._weight.format}, shape={self._shape}, bias={self.bias is not None}"
 
 
-def _stored_weights(name: str, parts: dict[str, Any]) -> QuantizedTensor:
+def _stored_weights(name: str, parts: dict[str, Any], device: str) -> QuantizedTensor:
     if isinstance(whole := parts.get(name), QuantizedTensor):
-        return whole
+        return whole.to(device)
     if name + native.DESCRIPTION not in parts:
         raise ValueError("it is not quantized. Load float weights first, and then call quantize_.")
-    return native.joined(name, parts).tensor()
+    return native.joined(name, parts).tensor(device)

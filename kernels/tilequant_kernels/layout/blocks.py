@@ -8,6 +8,8 @@ import numpy as np
 
 from tilequant_kernels.jit.lock_free import cached_property
 
+from .bit_maps import CODES, BitMap, entry_bits, traced
+
 
 @dataclass(frozen=True)
 class Bits:
@@ -102,6 +104,24 @@ class Trits:
         blocks[:, self.at :][:, : self.run] = (fraction * 256 + 242) // 243
 
 
+def _looking_up(pieces: list[Trits], bit_map: BitMap) -> BitMap:
+    """With codes that are base-3 digits. A table gives all ten of two neighbouring bytes."""
+    digits = np.zeros((256, 5), np.uint8)
+    Trits(0, 1, 5, 0).read(np.arange(256, dtype=np.uint8)[:, None], digits)
+    lowest = np.array([0, 2, 4, 6, 16])  # the second byte's are 8 higher, as a strand has them
+    of_byte = (digits << lowest).sum(axis=1, dtype=np.uint32)
+    table = (of_byte[:, None] << 8 | of_byte).reshape(-1)
+    held = np.concatenate([np.arange(piece.at, piece.at + piece.run) for piece in pieces])
+    codes = np.empty((1, sum(piece.run * piece.digits for piece in pieces), 2), np.int32)
+    for piece in pieces:
+        digit, byte = np.divmod(np.arange(piece.digits * piece.run)[:, None], piece.run)
+        index, half = np.divmod(held.searchsorted(piece.at + byte), 2)
+        bits = entry_bits(index, 8 * half + lowest[digit] + np.arange(2))
+        codes[0, piece.first :][: len(bits)] = bits
+    indices = (8 * held[:, None] + np.arange(8)).astype(np.int32).reshape(1, -1, 16)
+    return BitMap(bit_map.nbits, {**bit_map.arrays, CODES: codes}, indices, table)
+
+
 Place = tuple[Bits | WordBits | Trits, ...]  # all the bits of the codes, or of one scale tensor
 
 
@@ -138,6 +158,19 @@ class BlockLayout:
         if faulty := np.flatnonzero((claims != 1).any(axis=1)).tolist():
             raise ValueError(f"Bytes {faulty} of the block have bits claimed twice, or never.")
         return self.places
+
+    @cached_property
+    def bit_map(self) -> BitMap:
+        """What `split` does, for kernels to follow."""
+        return self._trace()
+
+    def _trace(self) -> BitMap:
+        fields = [np.dtype(np.uint16)] * len(self.places)
+        arrays = traced(lambda rows: BlockLayout.split(self, rows, fields), self.nbytes)
+        bit_map = BitMap(8 * self.nbytes, dict(enumerate(arrays)))
+        if trits := [piece for piece in self.places[CODES] if isinstance(piece, Trits)]:
+            return _looking_up(trits, bit_map)
+        return bit_map
 
     def require_held(self, arrays: Sequence[np.ndarray]) -> None:
         """Refuse numbers that fit their fields, but that `join` could not store.

@@ -1,24 +1,26 @@
 """What the back ends have in common: a matrix is held once, in its device's packed layout.
 
 It goes in and comes out in bands: a few rows, unpacked to one code for each byte. Encoders, files
-and devices meet only in bands, so each needs one converter, not one for every other.
+and devices meet in bands, so each needs one converter, not one for every other. For speed, a
+file's rows can also go in as they are, with a map of their bits: see `repacking.py`.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.layout.counting import round_up
-from tilequant_kernels.layout.fields import Float, Fp8, Quant
-from tilequant_kernels.layout.numbers import E4M3, F32
+from tilequant_kernels.layout.numbers import F32
+
+from .repacking import RawArray
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
-_TAME_SCALE = 2.0**16  # scales up to here overflow nothing, so float16's need no scan
+TAME_SCALE = 2.0**16  # scales up to here overflow nothing, so float16's need no scan
 
 
 class Band(NamedTuple):
@@ -51,35 +53,13 @@ def padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return grown
 
 
-def channel_scale_product(scheme: Scheme, scale_tensors: tuple[np.ndarray, ...]) -> np.ndarray:
-    """float32 [rows]: the product of the scales that are constant along each row."""
-    product = np.ones(len(scale_tensors[0]), np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for position in scheme.channel_scales:
-            product *= scheme.scale_tensors[position].decode(scale_tensors[position][:, 0])
-    return product
-
-
 class RangeFlags(NamedTuple):
     """What in a matrix's data would make a fast path wrong. The dispatcher reads these."""
 
     nan_codes: bool = False  # placement reads E4M3's NaN as 480
-    largest_scale: float = _TAME_SCALE  # CPU: times a lift or an int8 sum, it may overflow
+    largest_scale: float = TAME_SCALE  # CPU: times a lift or an int8 sum, it may overflow
     non_finite: bool = False  # GPU: a weight read past the sum's range is not cancelled by a zero
     extreme: bool = False  # GPU: too large or small for any prescale to bring into FP8's range
-
-    def including(self, scheme: Scheme, band: Band) -> RangeFlags:
-        nan_codes = scheme.field == Quant(E4M3) and (band.codes & 0x7F).max(initial=0) == 0x7F
-        scale_tensors = (
-            (scheme.scale_tensors[position], band.scale_tensors[position])
-            for position in scheme.group_scales
-        )
-        peaks = [
-            float(np.fmax.reduce(abs(scales.decode(codes)), axis=None, initial=0))
-            for scales, codes in scale_tensors
-            if isinstance(scales.field, Float | Fp8) and scales.field.format.largest > _TAME_SCALE
-        ]
-        return RangeFlags(self.nan_codes or bool(nan_codes), max([self.largest_scale, *peaks]))
 
     def overflows(self, factor: float) -> bool:
         """Whether a scale times `factor` could pass float32's limit."""
@@ -99,6 +79,10 @@ class Storage(ABC):
     @abstractmethod
     def write(self, first_row: int, band: Band) -> None:
         """Store a band. `first_row` is a multiple of `BAND_ROWS`."""
+
+    def repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
+        """Like `write`, for rows as a file holds them. The host may use `threads` threads."""
+        raise NotImplementedError
 
     def finish(self) -> None:  # noqa: B027
         """Make the written bands visible to every later product."""

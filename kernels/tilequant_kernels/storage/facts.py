@@ -4,7 +4,7 @@ Kernels check no bounds. So a matrix's memory is allocated from its fact, and ev
 written, row that is read and product that is bound is first checked against it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.planning.problem import Problem
 
 from .base import BAND_ROWS, Band
+from .repacking import RawArray
 
 
 class Buffer(NamedTuple):
@@ -42,6 +43,22 @@ class PackedFact(NamedTuple):
         ]
         given = [(array.shape, array.dtype) for array in (band.codes, *band.scale_tensors)]
         if given != wanted or first_row % BAND_ROWS or not 0 <= first_row <= self.rows - count:
+            raise self._misfit(f"a band of {given} at row {first_row}")
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The numbers in a row: of the codes, and then of each scale tensor."""
+        return self.columns, *(one.width(self.columns) for one in self.scheme.scale_tensors)
+
+    def require_raw(self, first_row: int, arrays: Sequence[RawArray]) -> None:
+        """Between them the arrays must give every number once, and hold all the bits for it."""
+        lengths, count = self.lengths, arrays[0].height
+        keys = sorted(key for raw in arrays for key in raw.bit_map.arrays)
+        fits = keys == list(range(len(lengths))) and all(
+            raw.height == count and raw.holds(lengths) for raw in arrays
+        )
+        if not fits or first_row % BAND_ROWS or not 0 <= first_row <= self.rows - count:
+            given = [(raw.words.shape, raw.words.dtype) for raw in arrays]
             raise self._misfit(f"a band of {given} at row {first_row}")
 
     def require_rows(self, rows: np.ndarray) -> None:

@@ -11,8 +11,9 @@ from tilequant.files.entries import Entry, Packed
 from tilequant_kernels.layout.counting import ceil_div
 
 from .floats import FP8, scaled_bytes, tensor_scale
-from .layers import E8M0, Layer, high_first_reader, packed_from
+from .layers import E8M0, Layer, packed_from
 from .settings import Settings
+from .stored_codes import StoredCodes
 
 MARK, HEADER_KEY = "comfy_quant", "_quantization_metadata"
 _LONGEST_MARK = 1 << 16
@@ -76,7 +77,8 @@ def read(layer: Layer, scale: str) -> Packed:
         shape = (*words.shape[:-1], 2 * words.shape[-1])
         scales = _untiled(layer, scale, ("float8_e4m3fn", "uint8"), (*shape[:-1], shape[-1] // 16))
         overall = tensor_scale(layer, "weight_scale_2", "weight")
-        return packed_from(FORMATS[name], shape, high_first_reader(words), scales, overall)
+        codes = StoredCodes.of(words, 4, shape[-1], high_first=True)
+        return packed_from(FORMATS[name], shape, codes, scales, overall)
     if layer.has("weight_scale_2"):
         raise ValueError(f"it is marked as {name}, which has no weight_scale_2.")
     if name == "mxfp8":

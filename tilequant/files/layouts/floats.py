@@ -1,5 +1,6 @@
 """Layers of small floats and codebooks: MXFP4, MXFP6, NVFP4, FP8 and bitsandbytes."""
 
+from dataclasses import replace
 from math import gcd, prod
 
 import numpy as np
@@ -18,11 +19,10 @@ from .layers import (
     blocked,
     configured_tiles,
     count,
-    high_first_reader,
     packed_from,
     scale_name,
-    stream_reader,
 )
+from .stored_codes import StoredCodes
 
 FP8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _QUANT_STATE = {"quant_type", "blocksize", "dtype", "shape"}
@@ -88,10 +88,10 @@ def scaled_bytes(layer: Layer, codes: str, scale: str) -> Packed:
     block, scales = blocked(shape, scales, [(1, 32)] if is_mx else tiles)
     has_zeros = layer.has("weight_zero_point")
     if is_integer:
-        signed = stream_reader(words, 8, shape[-1])
+        unsigned = replace(StoredCodes.of(words, 8, shape[-1]), flip=0x80)
         zeros = signed_zeros(layer, shape, 8) if has_zeros else None
         require_zeros(layer)
-        return with_zeros(8, block, shape, lambda rows: signed(rows) ^ 0x80, scales, zeros)
+        return with_zeros(block, shape, unsigned, scales, zeros)
     if has_zeros and layer.array("weight_zero_point").astype(float).any():
         raise ValueError("FP8 codes with a zero point are not read.")
     format = Format(FP8[words.dtype.name], block, scale_name(scales))
@@ -115,11 +115,12 @@ def bitsandbytes(layer: Layer, state: str) -> Packed:
     if 2 * data.size != prod(shape):
         raise ValueError(f"{data.size} bytes are not the codes of shape {shape}.")
     absmax = _absmax(layer, fields, ceil_div(prod(shape), size))
-    scales = absmax.repeat(min(size, prod(shape)) // block)[: prod(shape) // block]
-    codes_of = high_first_reader(data.reshape(prod(shape[:-1]), shape[-1] // 2))
+    scales = absmax if size == block else absmax.repeat(min(size, prod(shape)) // block)
+    scales = scales[: prod(shape) // block]
+    codes = StoredCodes.of(data.reshape(*shape[:-1], shape[-1] // 2), 4, shape[-1], high_first=True)
     codebook = layer.array("weight.quant_map", "float32", shape=(16,))
     format = Format("u4", block, "f32", codebook=codebook)
-    return packed_from(format, shape, codes_of, scales.reshape(format._scales_shape(shape)))
+    return packed_from(format, shape, codes, scales.reshape(format._scales_shape(shape)))
 
 
 def _absmax(layer: Layer, fields: dict, blocks: int) -> np.ndarray:

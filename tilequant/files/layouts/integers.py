@@ -1,6 +1,7 @@
 """Layers of integer codes: GPTQ, AWQ, compressed-tensors and MLX."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,43 +15,38 @@ from tilequant_kernels.layout.counting import ceil_div
 from .known_settings import AUTO_ROUND_PACKINGS
 from .layers import (
     FLOATS,
-    CodeReader,
     Layer,
     Shape,
     blocked,
     configured_tiles,
     count,
     packed_from,
-    stream_reader,
 )
+from .stored_codes import AWQ_SLOTS, StoredCodes
 
 _WORDS = "int32", "int16", "int8", "int64"
-_AWQ_SLOTS = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of a word's eight output columns
 _MLX_FLOATS = {"mxfp4": 32, "mxfp8": 32, "nvfp4": 16}  # and their blocks
 
 
 def with_zeros(
-    bits: int,
     block: Block,
     shape: Shape,
-    codes_of: CodeReader,
+    codes: StoredCodes,
     scales: np.ndarray,
     zeros: np.ndarray | None,
     order: np.ndarray | None = None,
 ) -> Packed:
     """`scale * (code - zero)`. If every zero is the middle code, the faster signed codes do."""
+    bits = codes.bits
     middle = np.uint8(1 << bits - 1)
     is_signed = bits in (2, 4, 8) and (zeros is None or bool((zeros == middle).all()))
 
-    def stored_codes(rows: slice) -> np.ndarray:
-        codes = codes_of(rows) if order is None else codes_of(rows).take(order, axis=1)
-        return codes ^ middle if is_signed else codes
-
+    codes = replace(codes, flip=codes.flip ^ int(middle) * is_signed, order=order)
     value = f"q{bits}f" if is_signed else f"u{bits}"
     format = Format(value, block, scales.dtype.name, zero_point=not is_signed)
     zeros = np.broadcast_to(middle, scales.shape) if zeros is None else zeros
     scale_tensors = [scales] if is_signed else [scales, zeros]
-    return packed_from(format, shape, stored_codes, *scale_tensors)._replace(order=order)
+    return packed_from(format, shape, codes, *scale_tensors)._replace(order=order)
 
 
 def _sorted_into_groups(group_of: np.ndarray, groups: int) -> tuple[Block, np.ndarray | None]:
@@ -102,8 +98,8 @@ def gptq(layer: Layer) -> Packed:
         zeros = bitstreams.unpack(packed_zeros, bits, rows)
     else:
         zeros = _zeros_plus_one(packed_zeros, bits, rows, settings)
-    codes_of = stream_reader(words.T, bits, shape[1])
-    return with_zeros(bits, block, shape, codes_of, scales.T, zeros.T, order)
+    codes = StoredCodes.of(words.T, bits, shape[1])
+    return with_zeros(block, shape, codes, scales.T, zeros.T, order)
 
 
 def gptq_label_doubt(layer: Layer) -> str | None:
@@ -137,19 +133,10 @@ def awq(layer: Layer) -> Packed:
     words = layer.array("qweight", "int32", rank=2)
     groups, shape = len(layer.array("scales", rank=2)), (8 * words.shape[-1], words.shape[-2])
     scales = layer.array("scales", *FLOATS, shape=(groups, shape[0])).T
-    zeros = _awq_rows(layer.array("qzeros", "int32", shape=(groups, *words.shape[1:])))
-
-    def codes_of(rows: slice) -> np.ndarray:
-        return _awq_rows(words[:, rows.start // 8 : ceil_div(rows.stop, 8)])
-
-    return with_zeros(4, _group_block(layer, shape, scales), shape, codes_of, scales, zeros)
-
-
-def _awq_rows(words: np.ndarray) -> np.ndarray:
-    """[K, N / 8] words to [N, K] codes."""
-    shifts = 4 * np.array(_AWQ_SLOTS, np.int32)[:, None]
-    codes = np.ascontiguousarray(words.T)[:, None] >> shifts & 15
-    return codes.astype(np.uint8).reshape(8 * words.shape[1], len(words))
+    zero_words = layer.array("qzeros", "int32", shape=(groups, *words.shape[1:]))
+    zeros = StoredCodes(zero_words.T, 4, groups, row_slots=AWQ_SLOTS).unpacked(slice(0, shape[0]))
+    codes = StoredCodes(words.T, 4, shape[1], row_slots=AWQ_SLOTS)
+    return with_zeros(_group_block(layer, shape, scales), shape, codes, scales, zeros)
 
 
 def compressed_tensors(layer: Layer) -> Packed:
@@ -179,8 +166,8 @@ def compressed_tensors(layer: Layer) -> Packed:
         zeros = bitstreams.unpack(down.mT, bits, scales.shape[-2]).mT
     elif layer.has("weight_zero_point"):
         zeros = signed_zeros(layer, shape, bits)
-    codes_of = stream_reader(words, bits, shape[-1])
-    return with_zeros(bits, block, shape, codes_of, scales, zeros, order)
+    codes = StoredCodes.of(words, bits, shape[-1])
+    return with_zeros(block, shape, codes, scales, zeros, order)
 
 
 def _is_always(layer: Layer, key: str, *values: object) -> bool:

@@ -1,22 +1,24 @@
 """A quantized layer that is stored as several arrays, and what the readers of such layers share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilequant.convert import bitstreams
-from tilequant.convert.parts import band_reader
+from tilequant.convert.parts import scales_reader
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Block, Format
 from tilequant.core.presets import FORMATS
+from tilequant.core.raw_rows import RawRows
 from tilequant.files.entries import Entry, Opaque, Packed, quoted
 from tilequant_kernels.layout.counting import ceil_div
+from tilequant_kernels.storage.base import Band
+from tilequant_kernels.storage.repacking import RawArray
 
 from .settings import Settings
+from .stored_codes import StoredCodes
 
 Shape = tuple[int, ...]
-CodeReader = Callable[[slice], np.ndarray]  # flat rows to unsigned codes, one to a byte
 FLOATS = "float16", "bfloat16", "float32"
 E8M0 = "uint8", "float8_e8m0fnu"
 
@@ -95,30 +97,20 @@ def configured_tiles(settings: Settings) -> list[Any]:
     return tiles + [(1, size) for size in groups]
 
 
-def stream_reader(words: np.ndarray, bits: int, columns: int) -> CodeReader:
-    """For rows that are each a stream of bits, lowest first."""
-    lines = words.reshape(int(np.prod(words.shape[:-1])), words.shape[-1])
-    if 8 * lines.itemsize * lines.shape[1] < bits * columns:
-        raise ValueError(
-            f"{words.dtype} of shape {words.shape} cannot hold rows of {columns} codes."
-        )
-    return lambda rows: bitstreams.unpack(lines[rows], bits, columns)
-
-
-def high_first_reader(words: np.ndarray) -> CodeReader:
-    """For bytes that each hold two 4-bit codes, the first in the high nibble."""
-    lines = words.reshape(int(np.prod(words.shape[:-1])), words.shape[-1])
-    return lambda rows: bitstreams.unpack(
-        lines[rows] << 4 | lines[rows] >> 4, 4, 2 * lines.shape[1]
-    )
-
-
 def packed_from(
-    format: Format, shape: Shape, codes: np.ndarray | CodeReader, *scale_tensors: np.ndarray
+    format: Format, shape: Shape, codes: np.ndarray | StoredCodes, *scale_tensors: np.ndarray
 ) -> Packed:
-    """`codes` may be the words of `stream_reader`. `scale_tensors` are in the scheme's order."""
+    """`codes` may be the words of plain `StoredCodes`. `scale_tensors` go in the scheme's order."""
     format = next((named for named in FORMATS.values() if named == format), format)
-    if isinstance(codes, np.ndarray):
-        codes = stream_reader(codes, format.scheme.field.bits, shape[-1])
+    if isinstance(stored := codes, np.ndarray):
+        stored = StoredCodes.of(stored, format.scheme.field.bits, shape[-1])
     fact = BlockQuantFact(format, shape)
-    return Packed(fact, band_reader(fact, codes, scale_tensors))
+    scales_of = scales_reader(fact, scale_tensors)
+
+    def band_of(rows: slice) -> Band:
+        return Band(stored.unpacked(rows), scales_of(rows))
+
+    def arrays_of(rows: slice) -> list[RawArray]:
+        return [stored.raw(rows), *(RawArray.of(*pair) for pair in enumerate(scales_of(rows), 1))]
+
+    return Packed(fact, RawRows(band_of, arrays_of) if stored.can_stay_raw else band_of)

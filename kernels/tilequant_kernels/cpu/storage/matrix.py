@@ -1,28 +1,47 @@
 """A matrix in host memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.scheme import ScaleTensor, Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cpu.intrinsics.njit import Task
 from tilequant_kernels.cpu.runtime import pool, thread_count
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
 from tilequant_kernels.jit.params import per_scale_tensor
+from tilequant_kernels.layout.bit_maps import CODES
 from tilequant_kernels.layout.counting import ceil_div
-from tilequant_kernels.storage.base import Band, Storage, bands, channel_scale_product, padded
+from tilequant_kernels.layout.fields import Float, Fp8, Quant
+from tilequant_kernels.layout.numbers import E4M3
+from tilequant_kernels.storage.base import TAME_SCALE, Band, Storage, bands
+from tilequant_kernels.storage.repacking import RawArray, passes
 
-from . import pack
-from .layout import CACHE_LINE, PackedWeights, lanes_of, panel_fact
+from . import pack, repack
+from .layout import CACHE_LINE, PackedWeights, lanes_of, panel_fact, strand_of
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + CACHE_LINE, np.uint8)
+def _aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    nbytes = prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     return raw[-address_of(raw) % CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
+
+
+def _largest_scale(scales: ScaleTensor, stored: np.ndarray) -> float:
+    """The largest magnitude other than NaN, or 0 for a type whose numbers are all tame."""
+    if not isinstance(scales.field, Float | Fp8) or scales.field.format.largest <= TAME_SCALE:
+        return 0
+    # A float's bits sort as its magnitude does, so only the largest of each sign needs decoding.
+    signed = stored.view(f"i{stored.itemsize}")
+    ends = np.array([stored.max(initial=0), signed.max(initial=0)], stored.dtype)
+    if not np.isnan(peak := float(abs(scales.decode(ends)).max())):
+        return peak
+    return max(
+        float(np.fmax.reduce(abs(scales.decode(panel)), None, initial=0)) for panel in stored
+    )
 
 
 class HostMatrix(Storage):
@@ -35,7 +54,7 @@ class HostMatrix(Storage):
         lanes = lanes_of(rows, columns, host_isa().nr)
         self.isa = replace(host_isa(), is_narrow=lanes < host_isa().nr)
         self.fact = panel_fact(scheme, rows, columns, self.isa.nr)
-        self.buffers = {name: _aligned_zeros(*one) for name, one in self.fact.buffers.items()}
+        self.buffers = {name: _aligned_empty(*one) for name, one in self.fact.buffers.items()}
         codes, self._channel_scales, *self._scale_tensors = self.buffers.values()
         group_scales = [self._scale_tensors[position] for position in scheme.group_scales]
         self.packed = PackedWeights(
@@ -49,22 +68,45 @@ class HostMatrix(Storage):
             scale_tensors=per_scale_tensor([address_of(scales) for scales in group_scales]),
             widths=per_scale_tensor([scales.shape[1] for scales in group_scales]),
         )
+        # Writing rows fills whole lines. Only what follows the last line needs zeros.
+        codes[:, ceil_div(rows, lanes) * self.packed.steps * lanes :] = 0
+        self._channel_scales[rows:] = 0
+        for stored, length in zip(self._scale_tensors, self.fact.lengths[1:], strict=True):
+            stored[:, length:] = 0
+        line_bytes = 4 * lanes
+        streams = [
+            (address_of(one), self.packed.steps * line_bytes, line_bytes, 4) for one in codes
+        ]
+        others = [(address_of(one), *one.strides[:2], one.itemsize) for one in self._scale_tensors]
+        self._targets = np.array(streams + others, np.int64)
 
     def write(self, first_row: int, band: Band) -> None:
         self.fact.require_band(first_row, band)
-        nr, lanes, count = self.isa.nr, self.packed.lanes, len(band.codes)
-        rows = np.arange(first_row, first_row + count)
-        codes = padded(band.codes, 1, STRAND)
-        self._transfer(pack.write_codes, self.scheme.field.bits, rows, codes)
-        panels = ceil_div(count, nr)
-        for target, scales in zip(self._scale_tensors, band.scale_tensors, strict=True):
-            lines = padded(scales, lanes, 1).reshape(panels, lanes, scales.shape[1]).swapaxes(1, 2)
-            target[first_row // nr :][:panels, : scales.shape[1]] = lines
-        if self.scheme.channel_scales:
-            self._channel_scales[first_row:][:count] = channel_scale_product(
-                self.scheme, band.scale_tensors
-            )
-        self.range_flags = self.range_flags.including(self.scheme, band)
+        arrays = [RawArray.of(*pair) for pair in enumerate((band.codes, *band.scale_tensors))]
+        self._repack(first_row, arrays, thread_count.count)
+
+    def repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
+        self.fact.require_raw(first_row, arrays)
+        self._repack(first_row, arrays, threads)
+
+    def _repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
+        nr, strand, lengths = self.isa.nr, strand_of(self.scheme.field.bits), self.fact.lengths
+        panels = repack.Panels(address_of(self._targets), first_row // nr, self.packed.lanes, nr)
+        for raw in map(RawArray.addressable, arrays):
+            for work in passes(raw, lengths, strand):
+                has_nan = repack.run(raw, work, panels, threads)
+                if has_nan and CODES in raw.bit_map.arrays and self.scheme.field == Quant(E4M3):
+                    self.range_flags = self.range_flags._replace(nan_codes=True)
+
+    def finish(self) -> None:
+        pairs = list(zip(self.scheme.scale_tensors, self._scale_tensors, strict=True))
+        products = self._channel_scales[: self.rows]
+        products[:] = 1
+        with np.errstate(over="ignore", invalid="ignore"):
+            for scales, stored in (pairs[position] for position in self.scheme.channel_scales):
+                products *= scales.decode(stored[:, 0].reshape(-1)[: self.rows])
+        peaks = [_largest_scale(*pairs[position]) for position in self.scheme.group_scales]
+        self.range_flags = self.range_flags._replace(largest_scale=max([TAME_SCALE, *peaks]))
 
     def read(self, rows: np.ndarray) -> Band:
         self.fact.require_rows(rows)

@@ -1,4 +1,4 @@
-"""Kernels that move rows between panels and plain arrays: codes in, codes out, values out."""
+"""Kernels that read rows of panels into plain arrays, as codes or as values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from numba.types import float32, uint32
 
 from tilequant_kernels.codec.block_scales import Reader, scale_readers, value_decoder
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.codec.strands import STRAND, Cursor, vector_reader, word_writer
+from tilequant_kernels.codec.strands import STRAND, Cursor, vector_reader
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
@@ -77,26 +77,6 @@ def _over_rows(isa: Isa, visit: Callable[..., None]) -> Task:
                 visit(params, index, row, row_at(weights, row), first, limit)
 
     return task
-
-
-def write_codes(bits: int, isa: Isa) -> Task:
-    """From uint8 [height, steps * 32]."""
-    words = strand_of(bits).words
-    k_pack_at = inline(lambda codes, k_pack: load(uint32, codes + K_PACK * k_pack))
-    make_word = word_writer(strand_of(bits), k_pack_at, inline)
-
-    @inline
-    def visit(
-        params: PackParams, index: int, row: int, strand: Address, first: int, limit: int
-    ) -> None:
-        line_bytes = 4 * params.weights.lanes
-        for step in range(first, limit):
-            codes = params.plain + (index * params.weights.steps + step) * STRAND
-            for position in unroll(words):
-                target = strand + step * line_bytes + position * params.weights.stream_bytes
-                store(np.uint32(make_word(codes, position)), target)
-
-    return _over_rows(isa, visit)
 
 
 def _unpacker(bits: int) -> Callable[..., None]:

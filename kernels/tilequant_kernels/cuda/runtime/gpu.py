@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.target import Device
 
+from . import pinned
 from .driver import Context, beside_captures, checked, context_of, current_ordinal
 from .kernel import Launch, Maker
 from .launch import Launcher
@@ -61,6 +62,9 @@ class Driver:
     def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None:
         # The driver takes its own copy of pageable memory before it returns.
         checked(cu.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, stream))
+
+    def upload_rows(self, matrix: np.ndarray, address: Address, threads: int) -> None:
+        pinned.upload_rows(matrix, address, threads)
 
     def download(self, address: Address, array: np.ndarray) -> None:
         checked(cu.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))

@@ -85,6 +85,9 @@ class Simulator:
     def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None:
         bytes_at(address, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
 
+    def upload_rows(self, matrix: np.ndarray, address: Address, threads: int) -> None:
+        self.upload(matrix, address)
+
     def download(self, address: Address, array: np.ndarray) -> None:
         array.reshape(-1).view(np.uint8)[:] = bytes_at(address, array.nbytes)
 

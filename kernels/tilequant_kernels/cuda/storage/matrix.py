@@ -1,12 +1,13 @@
 """A matrix in a GPU's memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.portable import KINDS
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Allocation
@@ -15,9 +16,10 @@ from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.conv_windows import Convolution, Im2col, im2col_at, im2col_tables
 from tilequant_kernels.storage.base import Band, RangeFlags, Storage
+from tilequant_kernels.storage.repacking import RawArray
 from tilequant_kernels.storage.views import View
 
-from . import pack
+from . import pack, repack
 from .dense_io import WARPS, Dense
 from .layout import (
     QUAD,
@@ -58,30 +60,39 @@ class DeviceMatrix(Storage):
         self._tables: dict[tuple, Allocation] = {}
 
     @contextlib.contextmanager
-    def _staging(self, count: int) -> Iterator[DeviceBand]:
+    def _staging(self, count: int, pitch: int) -> Iterator[DeviceBand]:
         """Scratch for a band of `count` rows."""
         widths = [scales.width(self.columns) for scales in self.scheme.scale_tensors]
         sizes = [
             n * scales.dtype.itemsize
             for n, scales in zip(widths, self.scheme.scale_tensors, strict=True)
         ]
-        *offsets, nbytes = _end_to_end([count * size for size in (self.columns, *sizes)])
+        *offsets, nbytes = _end_to_end([count * size for size in (pitch, *sizes)])
         with runtime.using(self.device), runtime.borrow(nbytes) as start:
             codes, *scale_tensors = (start + offset for offset in offsets)
             yield DeviceBand(
-                count, codes, per_scale_tensor(scale_tensors), per_scale_tensor(widths)
+                count, pitch, codes, per_scale_tensor(scale_tensors), per_scale_tensor(widths)
             )
 
     def write(self, first_row: int, band: Band) -> None:
         self.fact.require_band(first_row, band)
-        with self._staging(len(band.codes)) as staged:
+        with self._staging(len(band.codes), self.columns) as staged:
             arrays = (band.codes, *band.scale_tensors)
             addresses = (staged.codes, *staged.scale_tensors)
             for array, address in zip(arrays, addresses, strict=False):
                 runtime.upload(np.ascontiguousarray(array), address)
-            blocks = ceil_div(staged.height, TILE_N) * max(self.packed.k_tiles, 1)
-            params = PackParams(self.packed, staged, first_row, self._range_scan)
-            runtime.launcher(self.gpu, pack.write_band, self.scheme)(params, blocks)
+            self._write_staged(first_row, staged)
+
+    def repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
+        self.fact.require_raw(first_row, arrays)
+        with self._staging(arrays[0].height, round_up(self.columns, STRAND)) as staged:
+            repack.unpack(self.gpu, self.fact, arrays, staged, threads)
+            self._write_staged(first_row, staged)
+
+    def _write_staged(self, first_row: int, staged: DeviceBand) -> None:
+        blocks = ceil_div(staged.height, TILE_N) * max(self.packed.k_tiles, 1)
+        params = PackParams(self.packed, staged, first_row, self._range_scan)
+        runtime.launcher(self.gpu, pack.write_band, self.scheme)(params, blocks)
 
     def finish(self) -> None:
         range_scan = np.zeros(2, np.uint32)
@@ -106,7 +117,7 @@ class DeviceMatrix(Storage):
             np.empty((count, one.width(self.columns)), one.dtype)
             for one in self.scheme.scale_tensors
         ]
-        with self._staging(count) as staged, runtime.borrow(indices.nbytes) as wanted:
+        with self._staging(count, self.columns) as staged, runtime.borrow(indices.nbytes) as wanted:
             runtime.upload(indices, wanted)
             blocks = ceil_div(count * max(self.packed.k_tiles, 1) * QUAD, WARP)
             params = PackParams(self.packed, staged, wanted, 0)

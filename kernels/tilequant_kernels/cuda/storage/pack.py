@@ -58,9 +58,10 @@ _SPECIALS: dict[Field, tuple[int, int]] = {
 
 
 class DeviceBand(NamedTuple):
-    """A `Band` of `height` rows in device memory, each array contiguous."""
+    """A `Band` of `height` rows in device memory. Rows of `codes` are `pitch` bytes apart."""
 
     height: int
+    pitch: int
     codes: Address
     scale_tensors: tuple[Address, ...]
     widths: tuple[int, ...]
@@ -79,7 +80,7 @@ class PackParams(NamedTuple):
 
 
 NO_PACK_PARAMS = PackParams(
-    NO_WEIGHTS, DeviceBand(0, 0, per_scale_tensor([]), per_scale_tensor([])), 0, 0
+    NO_WEIGHTS, DeviceBand(0, 0, 0, per_scale_tensor([]), per_scale_tensor([])), 0, 0
 )
 
 
@@ -120,7 +121,7 @@ def write_band(gpu: Device, scheme: Scheme) -> Kernel:
         for slot in unroll(STRAND):
             row, column = top + slots[slot][0], left + slots[slot][1]
             if row < band.height and column < weights.columns:
-                codes[slot] = load_unsigned(band.codes, row * weights.columns + column, 1)
+                codes[slot] = load_unsigned(band.codes, row * band.pitch + column, 1)
             if special and codes[slot] & special == special:
                 atomic_max(params.range_scan, severity)
         store_strand(codes, 0, weights, k_tile, n_tile, lane)
@@ -160,7 +161,7 @@ def read_band(gpu: Device, scheme: Scheme) -> Kernel:
         for slot in range(STRAND):
             column = k_tile * TILE_K + int(lane_origins[lane, 1] + slot_offsets[slot, 1])
             if slot_offsets[slot, 0] == row % 2 and column < weights.columns:
-                store(np.uint8(code(strand, slot)), band.codes + index * weights.columns + column)
+                store(np.uint8(code(strand, slot)), band.codes + index * band.pitch + column)
         if k_tile % 2 or thread % QUAD:
             return
         for entry in range(entry_count):
