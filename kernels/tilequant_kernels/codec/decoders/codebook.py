@@ -29,7 +29,7 @@ def simd_floats(codes: Codes, simd: SimdOps) -> ColumnDecoder | None:
 def shuffled_floats(codes: Codes, simd: SimdOps) -> ColumnDecoder | None:
     if simd.column_table is None or codes.field.bits > SHUFFLED_BITS:
         return None
-    return ColumnDecoder(simd.column_table(codes.levels))
+    return ColumnDecoder(simd.column_table(codes))
 
 
 def widened_bytes(codes: Codes, form: Callable, simd: SimdOps) -> ColumnDecoder | None:
@@ -46,13 +46,16 @@ def ptx_fragments(codes: Codes, ptx: PtxOps) -> FragmentDecoder | None:
         return None
     if ptx.number == F16 and np.isin(codes.levels, np.arange(-128, 128)).all():
         return FragmentDecoder(_permuted_integers(codes.levels, bits, ptx))
-    return FragmentDecoder(permuted_halves(codes.levels / scale, bits, ptx), scale)
+    return FragmentDecoder(permuted_halves(codes, ptx), scale)
 
 
-def permuted_halves(levels: np.ndarray, bits: int, ptx: PtxOps) -> DecodeFragment:
+def permuted_halves(codes: Codes, ptx: PtxOps) -> DecodeFragment:
     """Look up the low and the high byte of each half apart, then interleave them."""
-    table, permute_bytes = levels.astype(ptx.number.dtype).view(np.uint8), ptx.permute_bytes
-    low_bytes, high_bytes = (_byte_table(table[byte::2], bits, ptx) for byte in (0, 1))
+    table = (codes.levels / codes.codebook_scale).astype(ptx.number.dtype).view(np.uint8)
+    bits, permute_bytes = codes.field.bits, ptx.permute_bytes
+    low_bytes, high_bytes = (
+        _byte_table(table[byte::2], bits, ptx, codes.is_codebook) for byte in (0, 1)
+    )
 
     @ptx.inline.jit
     def four(indices: int, selectors: int) -> tuple[int, int]:
@@ -77,20 +80,24 @@ def _permuted_integers(levels: np.ndarray, bits: int, ptx: PtxOps) -> DecodeFrag
     return _by_nibbles(four, ptx)
 
 
-def _byte_table(table: np.ndarray, bits: int, ptx: PtxOps) -> Callable[[int, int], int]:
+def _byte_table(
+    table: np.ndarray, bits: int, ptx: PtxOps, is_linked: bool = False
+) -> Callable[[int, int], int]:
     """Make `look_up(indices, selectors)`, for four codes.
 
     One permute indexes eight bytes. Sixteen take one for each half of the table, and a third that
     picks between the two answers by `selectors`.
     """
-    entries, permute_bytes = tuple(np.resize(table, 16).view(np.uint32).tolist()), ptx.permute_bytes
+    words, permute_bytes = np.resize(table, 16).view(np.uint32), ptx.permute_bytes
+    constants = tuple(words.tolist())
+    word = ptx.linked(words) if is_linked else ptx.inline.jit(lambda at: constants[at])
 
     @ptx.inline.jit
     def look_up(indices: int, selectors: int) -> int:
-        lower = permute_bytes(entries[0], entries[1], indices)
+        lower = permute_bytes(word(0), word(1), indices)
         if bits < 4:
             return lower
-        return permute_bytes(lower, permute_bytes(entries[2], entries[3], indices), selectors)
+        return permute_bytes(lower, permute_bytes(word(2), word(3), indices), selectors)
 
     return look_up
 

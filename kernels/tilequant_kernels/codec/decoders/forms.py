@@ -53,6 +53,10 @@ class Codes(NamedTuple):
         return float(abs(self.levels[np.isfinite(self.levels)]).max())
 
     @property
+    def fits_bfloat16(self) -> bool:
+        return not (self.levels[np.isfinite(self.levels)].view(np.uint32) & 0xFFFF).any()
+
+    @property
     def as_bytes(self) -> ByteLevels | None:
         """None unless the levels are small integers that arithmetic or one byte shuffle finds."""
         if isinstance(self.field, Placed) or not (self.are_integers or self.field.bits <= 4):

@@ -23,7 +23,8 @@ class Ops(NamedTuple):
     from_bits: Callable[[Lanes], Lanes]
     from_half: Callable[[Lanes], Lanes]
     maximum: Callable[[Lanes, Lanes], Lanes]
-    table: Callable[[np.ndarray], Decoder]  # makes a look-up in constant float32 values
+    table: Callable[[np.ndarray], Decoder]  # makes a look-up in linked float32 values
+    linked: Callable[[np.ndarray], Decoder]  # likewise, for one index that all lanes share
     to_bits: Callable[[Lanes], Lanes]  # sign-extended
     truncate: Callable[[Lanes], Lanes]
     above: Callable[[Lanes, Lanes, Lanes, Lanes], Lanes]  # `c if a > b else d`, of floats
@@ -38,6 +39,7 @@ NUMPY = Ops(
     from_half=lambda bits: np.asarray(bits).astype(np.uint16).view(np.float16).astype(np.float32),
     maximum=np.maximum,
     table=lambda values: values.take,
+    linked=lambda values: values.take,
     to_bits=lambda value: np.asarray(value, np.float32).view(np.int32).astype(np.int64),
     truncate=lambda value: np.asarray(value).astype(np.int64),
     above=lambda a, b, c, d: np.where(a > b, c, d),
@@ -50,14 +52,14 @@ class SimdOps(NamedTuple):
     Decoded to floats, a pack becomes a tile whose row `i` is byte `i` of every lane.
 
     byte_table(table)    makes a look-up of up to 16 bytes, by one byte shuffle
-    column_table(table)  makes a look-up of up to 16 float32. None if there are no shuffles.
+    column_table(codes)  makes a look-up of up to 16 float32 levels. None if there are no shuffles.
     columns_in(bits)     makes a function that spreads a pack over four rows of such integers
     signed_columns       from a pack of int8 to four rows of float32
     """
 
     ops: Ops
     byte_table: Callable[[np.ndarray], Decoder]
-    column_table: Callable[[np.ndarray], Decoder] | None
+    column_table: Callable[[Any], Decoder] | None
     columns_in: Callable[[int], Decoder]
     signed_columns: Decoder
 
@@ -89,6 +91,7 @@ class PtxOps(NamedTuple):
     permute_bytes: Instruction  # prmt: each nibble of c picks one of the eight bytes of a and b
     fma: Instruction  # on pairs of halves
     from_float16: Instruction  # a pair of float16 to a pair of `number`
+    linked: Callable[[np.ndarray], Decoder]  # makes a look-up in linked uint32 values
 
     def pair(self, value: float) -> int:
         return pair_bits(value, self.number)

@@ -22,7 +22,7 @@ def portable(field: Field, ops: Ops) -> Decoder:
 
 def ptx_fragments(codes: Codes, ptx: PtxOps) -> FragmentDecoder:
     """E2M1 is stored for placement, its default, so the halves come out in another order."""
-    looked_up = codebook.permuted_halves(codes.levels, codes.field.bits, ptx)
+    looked_up = codebook.permuted_halves(codes, ptx)
     return FragmentDecoder(from_neighbouring_nibbles(looked_up, ptx))
 
 

@@ -93,20 +93,22 @@ def _ranking(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
     order, between = _ranking(levels)
-    above, truncate, midpoints, count = ops.above, ops.truncate, tuple(between), len(between)
+    above, truncate, midpoint, count = ops.above, ops.truncate, ops.linked(between), len(between)
 
-    def chooser(answers: tuple[np.float32, ...]) -> Callable[[Lanes], Lanes]:
+    def chooser(answers: np.ndarray) -> Callable[[Lanes], Lanes]:
+        answer = ops.linked(answers)
+
         @ops.jit
         def choose(t: Lanes) -> Lanes:
-            chosen = above(t, midpoints[0], answers[1], answers[0])
+            chosen = above(t, midpoint(0), answer(1), answer(0))
             for rank in range(1, count):
-                chosen = above(t, midpoints[rank], answers[rank + 1], chosen)
+                chosen = above(t, midpoint(rank), answer(rank + 1), chosen)
             return chosen
 
         return choose
 
-    position = chooser(tuple(order.astype(np.float32)))
-    return Rounder(chooser(tuple(levels[order])), ops.jit(lambda t, zero: truncate(position(t))))
+    position = chooser(order.astype(np.float32))
+    return Rounder(chooser(levels[order]), ops.jit(lambda t, zero: truncate(position(t))))
 
 
 def bisecting_rounder(levels: np.ndarray, ops: Ops) -> Callable[[Lanes, Lanes], Lanes]:
@@ -118,14 +120,14 @@ def bisecting_rounder(levels: np.ndarray, ops: Ops) -> Callable[[Lanes, Lanes], 
     depth, is_sorted = count.bit_length() - 1, bool((np.diff(order) > 0).all())
     midpoints += 0  # -0.0 would lose to +0.0 below
     tiers = [midpoints[(count >> tier + 1) - 1 :: count >> tier] for tier in range(depth)]
-    midpoint_at, root = ops.table(np.concatenate([tiers[0], *tiers])), tiers[0][0]
+    midpoint_at, root = ops.table(np.concatenate([tiers[0], *tiers])), ops.linked(tiers[0])
     code_at, to_bits, truncate = ops.table(order.astype(np.float32)), ops.to_bits, ops.truncate
 
     @ops.jit
     def code(t: Lanes, zero: Lanes) -> Lanes:
         node = u32(1)
         for tier in unroll(depth):
-            midpoint = midpoint_at(node) if tier else root
+            midpoint = midpoint_at(node) if tier else root(0)
             node = u32(node << 1 | u32(to_bits(midpoint - t)) >> 31)
         return i64(node - count) if is_sorted else i64(truncate(code_at(node - count)))
 

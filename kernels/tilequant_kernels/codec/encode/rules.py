@@ -13,6 +13,7 @@ import numpy as np
 
 from tilequant_kernels.codec.decoders.ops import Ops
 from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.stand_ins import from_levels
 from tilequant_kernels.codec.strands import Cursor
 from tilequant_kernels.layout.numbers import FloatFormat
 
@@ -64,10 +65,10 @@ class Rules:
     def _up(self) -> Rule:
         """The smallest scale that clips nothing."""
         put, (_, _, up, largest, _), is_safe = self.put, self.coder, self.has_tensor_scale
-        below, above = wanted_scale_terms(self.scheme)
+        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme))
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
-            wanted = abs(max(low / below, high / above)) / tensor_scale
+            wanted = abs(max(low / term(0), high / term(1))) / tensor_scale
             put(block, up(wanted))
             return is_safe or wanted <= largest, ZERO, ZERO
 
@@ -106,10 +107,11 @@ class Rules:
 
     def _nearest(self) -> Rule:
         """NVIDIA's: a scale is never zero, and a zero block's is one."""
-        put, nearest, top = self.put, self.coder.nearest, wanted_scale_terms(self.scheme)[1]
+        put, nearest = self.put, self.coder.nearest
+        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme))
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
-            wanted = max(-low, high) / (top * tensor_scale)
+            wanted = max(-low, high) / (term(1) * tensor_scale)
             put(block, max(nearest(wanted if wanted > 0 else ONE), 1))
             return True, ZERO, ZERO
 

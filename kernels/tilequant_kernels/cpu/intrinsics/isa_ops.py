@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from tilequant_kernels.codec.decoders.forms import Codes
 from tilequant_kernels.codec.decoders.ops import Ops, SimdOps
 
 from .isa import DotKind, Isa
@@ -30,6 +31,7 @@ from .primitives import (
     tile_of,
     tile_primitive,
 )
+from .tables import Table, linked
 from .vec import above, convert, maximum, signed_bytes, transpose_bytes
 
 _BYTE_SHUFFLES = {  # by the registers' bits
@@ -61,31 +63,34 @@ def _as_words(b: Any, value: Value) -> Value:
 # Look-ups.
 
 
-def _gather(b: Any, table: np.ndarray, element: Any, indices: Value) -> Value:
-    entries = ir.ArrayType(element, len(table))(table.tolist())
-    constant = ir.GlobalVariable(b.module, entries.type, b.module.get_unique_name("table"))
-    constant.linkage, constant.global_constant, constant.initializer = "internal", True, entries
+def _gather(b: Any, table: Table, element: Any, indices: Value) -> Value:
     result = ir.VectorType(element, indices.type.count)(ir.Undefined)
     for lane in map(I32, range(indices.type.count)):
         index = b.zext(b.extract_element(indices, lane), I32)
-        result = b.insert_element(result, b.load(b.gep(constant, [I32(0), index])), lane)
+        result = b.insert_element(result, table.load(b, element, index), lane)
     return result
 
 
-def _look_up_bytes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> Value:
-    entries = np.resize(table.astype(np.uint8), 16)
+def _byte_entries(isa: Isa, entries: np.ndarray, is_linked: bool = False) -> Table:
+    """Sixteen bytes, repeated to fill a register."""
+    sixteen = np.resize(entries.astype(np.uint8), 16)
+    return Table(np.resize(sixteen, max(16, isa.register_bits // 8)), is_linked)
+
+
+def _look_up_bytes(b: Any, isa: Isa, table: Table, indices: Value) -> Value:
     if isa.name == "generic":
-        return _gather(b, entries, I8, indices)
+        return _gather(b, table, I8, indices)
 
     def emit(piece: Value) -> Value:
-        repeated = piece.type(np.resize(entries, piece.type.count).tolist())
-        return call(b, _BYTE_SHUFFLES[isa.register_bits], piece.type, repeated, piece)
+        entries = table.load(b, piece.type, I32(0))
+        return call(b, _BYTE_SHUFFLES[isa.register_bits], piece.type, entries, piece)
 
     return _per_register(b, isa, emit, indices)
 
 
-def byte_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
+def byte_table(isa: Isa, entries: np.ndarray) -> Callable[..., Any]:
     """Make `look_up(codes)` for byte codes and up to 16 byte entries."""
+    table = _byte_entries(isa, entries)
 
     @primitive
     def look_up(codes: Vec) -> Definition:
@@ -102,54 +107,57 @@ def _interleave(b: Any, x: Value, y: Value, half: int) -> Value:
     return recast(b, shuffle(b, x, y, lanes), ir.IntType(2 * bit_width(x.type.element)))
 
 
-def _columns_by_permutes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+def _columns_by_permutes(b: Any, isa: Isa, tables: list[Table], codes: Value) -> list[Value]:
     """One 512-bit register holds all 16 floats, and a permute reads each lane's low four bits."""
-    entries = ir.VectorType(ir.FloatType(), 16)(np.resize(table, 16).tolist())
+    entries = tables[0].load(b, ir.VectorType(ir.FloatType(), 16), I32(0))
     name, words = "llvm.x86.avx512.permvar.sf.512", recast(b, codes, I32)
     permute = functools.partial(call, b, name, entries.type, entries)
     return [_per_register(b, isa, permute, b.lshr(words, words.type(8 * at))) for at in range(4)]
 
 
-def _byte_planes(b: Any, isa: Isa, table: np.ndarray, indices: Value) -> list[Value]:
+def _byte_planes(b: Any, isa: Isa, planes: list[Table], indices: Value) -> list[Value]:
     """Each byte of the floats is a shuffle of its own, which beats a gather."""
-    planes = table.astype("<f4").view(np.uint8).reshape(-1, 4).T
     return [_look_up_bytes(b, isa, plane, indices) for plane in planes]
 
 
-def _columns_by_four_planes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+def _columns_by_four_planes(b: Any, isa: Isa, planes: list[Table], codes: Value) -> list[Value]:
     indices = shuffle(b, codes, codes, by_column(codes.type.count))
-    found, columns = _byte_planes(b, isa, table, indices), []
+    found, columns = _byte_planes(b, isa, planes, indices), []
     for half in (0, 1):
         low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
         columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
     return columns
 
 
-def _columns_by_two_planes(b: Any, isa: Isa, table: np.ndarray, codes: Value) -> list[Value]:
+def _columns_by_two_planes(b: Any, isa: Isa, planes: list[Table], codes: Value) -> list[Value]:
     """For floats whose low halves are zero: a 32-bit lane holds the high halves of two columns."""
     by_pair = (at & -15 | at // 2 % 4 * 4 | at // 8 % 2 * 2 for at in range(codes.type.count))
-    found, columns = _byte_planes(b, isa, table, shuffle(b, codes, codes, by_pair)), []
+    found, columns = _byte_planes(b, isa, planes, shuffle(b, codes, codes, by_pair)), []
     for half in (0, 1):
         pair = recast(b, _interleave(b, found[2], found[3], half), I32)
         columns += [b.shl(pair, pair.type(16)), b.and_(pair, pair.type(0xFFFF0000))]
     return columns
 
 
-def column_table(isa: Isa, table: np.ndarray) -> Callable[..., Any]:
-    """Make `look_up(codes)`: row `i` is the float32 entry for byte `i` of each 32-bit lane.
+def column_table(isa: Isa, known: Codes) -> Callable[..., Any]:
+    """Make `look_up(codes)`: row `i` is the float32 level for byte `i` of each 32-bit lane.
 
-    Up to 16 entries.
+    Up to 16 levels.
     """
-    has_low_bits = (table.view(np.uint32) & 0xFFFF).any()
-    by_planes = _columns_by_four_planes if has_low_bits else _columns_by_two_planes
-    find = _columns_by_permutes if isa.register_bits == 512 else by_planes
+    levels = np.resize(known.levels, 16).astype("<f4")
+    if isa.register_bits == 512:
+        find, tables = _columns_by_permutes, [Table(levels, known.is_codebook)]
+    else:
+        find = _columns_by_two_planes if known.fits_bfloat16 else _columns_by_four_planes
+        planes = levels.view(np.uint8).reshape(-1, 4).T
+        tables = [_byte_entries(isa, plane, known.is_codebook) for plane in planes]
 
     @tile_primitive
     def look_up(codes: Vec) -> Definition:
         result = Vec(types.float32, codes.lanes // 4, 4)
 
         def emit(b: Any, tile: Value) -> Value:
-            columns = find(b, isa, table, b.extract_value(tile, 0))
+            columns = find(b, isa, tables, b.extract_value(tile, 0))
             return tile_of(b, [b.bitcast(column, result.llvm) for column in columns])
 
         return result, emit
@@ -204,7 +212,8 @@ def _software_half(b: Any, bits: Value, floats: Any) -> Value:
 @functools.cache
 def vector_ops(isa: Isa) -> Ops:
     def table(values: np.ndarray) -> Callable[..., Any]:
-        return _to_floats(lambda b, codes, floats: _gather(b, values, floats.element, codes))
+        entries = Table(values, is_linked=True)
+        return _to_floats(lambda b, codes, floats: _gather(b, entries, floats.element, codes))
 
     return Ops(
         jit=inline,
@@ -213,6 +222,7 @@ def vector_ops(isa: Isa) -> Ops:
         from_half=_to_floats(_software_half if isa.name == "generic" else _hardware_half),
         maximum=maximum,
         table=table,
+        linked=linked,
         to_bits=_lanewise(types.int32, lambda b, floats, words: b.bitcast(floats, words)),
         truncate=_lanewise(types.int32, lambda b, floats, words: b.fptosi(floats, words)),
         above=above,

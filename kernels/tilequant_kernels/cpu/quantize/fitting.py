@@ -16,6 +16,7 @@ from tilequant_kernels.codec.encode.request import RUN
 from tilequant_kernels.codec.encode.rounding import nearest
 from tilequant_kernels.codec.encode.scale_access import Block
 from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.stand_ins import from_levels
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
@@ -75,15 +76,15 @@ def _stretches(scheme: Scheme) -> tuple[Float, Float]:
 def line_fitter(scheme: Scheme, isa: Isa) -> Callable[..., Line]:
     """Make `fit(block, norm, budget)`, which ignores how the line will be stored."""
     refit, (least, most) = _refitter(scheme, isa), _stretches(scheme)
-    bottom, top = map(Float, Reach.of(scheme))
+    reach = from_levels(scheme, vector_ops(isa), *Reach.of(scheme))
     is_affine = scheme.is_affine
     holds_zero = scheme.offset_sign < 0 or scheme.with_role("zero") != ()
-    # Uneven levels can put the peak at either end, through the scale's sign.
-    anchors = 3 if is_affine else 1 if -bottom == top else 2
 
     @routine
     def fit(block: Block, norm: Float, budget: int) -> Line:
-        low, high = measure(block)
+        (low, high), bottom, top = measure(block), reach(0), reach(1)
+        # Uneven levels can put the peak at either end, through the scale's sign.
+        anchors = 3 if is_affine else 1 if -bottom == top else 2
         low, high = low * norm, high * norm
         if holds_zero:
             low = min(low, ZERO)

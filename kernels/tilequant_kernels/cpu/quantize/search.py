@@ -14,6 +14,7 @@ from tilequant_kernels.codec.encode.rounding import ROUNDER, scale_coder
 from tilequant_kernels.codec.encode.rules import HALF_LIMIT, Choice, Rule
 from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
 from tilequant_kernels.codec.scheme import ScaleTensor
+from tilequant_kernels.codec.stand_ins import from_levels
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Vec
@@ -51,7 +52,8 @@ def flat_search(access: ScaleAccess, isa: Isa) -> Search:
     get_second, put_second = access.get(int(is_affine)), access.put(int(is_affine))
     # A byte has so few scales that all within an octave or so are tried, and no fit is needed.
     is_coarse, octave = number.bits == 8, 1 << number.mantissa_bits
-    below, above = (octave * (1 + (top < 4)) + 1, octave) if is_coarse else (1, 1)
+    below = from_levels(scheme, access.ops, octave * (1 + (top < 4)) + 1 if is_coarse else 1)
+    above = octave if is_coarse else 1
     sign = 0 if is_coarse else 1 << number.bits - 1
     line = access.line()
 
@@ -64,7 +66,7 @@ def flat_search(access: ScaleAccess, isa: Isa) -> Search:
             scale = step / norm / unit / from_bits(block.params.tensor_scale_bits)
             start = up(abs(scale)) if is_coarse else nearest(scale)
         size = start & ~sign
-        for magnitude in range(max(size - below, 0), min(size + above, last_code) + 1):
+        for magnitude in range(max(size - int(below(0)), 0), min(size + above, last_code) + 1):
             code = second = magnitude | start & sign
             put(block, code)
             for side in range(2 if has_zero else 1):

@@ -15,9 +15,10 @@ import llvmlite
 import llvmlite.binding as llvm
 import numba
 
+from tilequant_kernels.codec.stand_ins import with_stand_ins
 from tilequant_kernels.cpu.intrinsics.isa import ISAS, Isa
 from tilequant_kernels.cpu.intrinsics.njit import Task, optimized
-from tilequant_kernels.jit import compiler_thread, numba_compat
+from tilequant_kernels.jit import compiler_thread, linked, numba_compat
 from tilequant_kernels.jit.cache import cached, digest
 from tilequant_kernels.jit.params import Address, flatten
 
@@ -110,15 +111,24 @@ def _load_once(make: Callable[..., Task], example: tuple, options: tuple) -> Non
 
 
 def _load(make: Callable[..., Task], example: tuple, options: tuple) -> Address:
-    key = (make.__module__, make.__name__, options, _target())
-    name = f"{make.__name__}_{digest(key)}"
+    shared_options = with_stand_ins(options, keeps_scale=False)
+    key, own_key = (
+        (make.__module__, make.__name__, one, _target()) for one in (shared_options, options)
+    )
+    name, own_name = (f"{make.__name__}_{digest(one)}" for one in (key, own_key))
     versions = numba.__version__, llvmlite.__version__
 
     def build() -> bytes:
         machine = _machine()
-        return machine.emit_object(optimized(make(*options), example, name, machine))
+        with linked.collecting():  # which numbers the symbols
+            return machine.emit_object(optimized(make(*shared_options), example, name, machine))
 
     code = cached((key, versions), build)
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+    if linked.SYMBOL.search(code.decode("latin-1")):
+        with linked.collecting():
+            make(*options)  # which points the symbols at this codebook's tables
+    # Each codebook has its own copy of the code, since the tables' addresses are written into it.
+    renamed = code.replace(name.encode(), own_name.encode())
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(renamed))
     _engine().finalize_object()
-    return _engine().get_function_address(name)
+    return _engine().get_function_address(own_name)

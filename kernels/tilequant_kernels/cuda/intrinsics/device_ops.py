@@ -11,6 +11,7 @@ from numba.cuda.extending import intrinsic
 
 from tilequant_kernels.codec.decoders import ptx_scalar_decoders
 from tilequant_kernels.codec.decoders.ops import Decoder, InlinePtx, Ops
+from tilequant_kernels.jit.linked import link
 from tilequant_kernels.layout.target import Device
 
 from .ptx import device, on_each_half, ptx, registers
@@ -78,14 +79,21 @@ _from_bits = ptx("mov.b32 $0, $1;", "f", "r", pure=True)
 _to_bits = ptx("mov.b32 $0, $1;", "r", "f", pure=True)
 
 
+def linked(values: np.ndarray) -> Decoder:
+    """Make a look-up in float32 or uint32. With a constant index it is an operand, and no load."""
+    address = f".reg .u64 at; mov.u64 at, {link(values, 'const')}; mad.wide.u32 at, $1, 4, at;"
+    kind = "f" if values.dtype == np.float32 else "r"
+    return ptx(f"{{{address} ld.const.b32 $0, [at];}}", kind, "r", pure=True)
+
+
 def _table(values: np.ndarray) -> Decoder:
     """Every lane of a warp must look up together."""
     if len(values) > 32:
-        return device(lambda code: cuda.const.array_like(values)[code])
+        return linked(values)
     # Constant memory serves a warp one address at a time. So each lane loads one entry, and a
     # look-up is a shuffle from the lane that holds it.
-    by_lane = np.resize(values, 32)
-    return device(lambda code: _of_lane(cuda.const.array_like(by_lane)[cuda.laneid], code))
+    by_lane = linked(np.resize(values, 32))
+    return device(lambda code: _of_lane(by_lane(cuda.laneid), code))
 
 
 BASIC_OPS = Ops(
@@ -95,6 +103,7 @@ BASIC_OPS = Ops(
     from_half=_from_half,
     maximum=device(lambda a, b: np.int64(max(np.int32(a), np.int32(b)))),
     table=_table,
+    linked=linked,
     to_bits=device(lambda value: np.int32(_to_bits(value))),
     truncate=device(lambda value: np.int32(value)),
     above=device(lambda a, b, c, d: c if a > b else d),

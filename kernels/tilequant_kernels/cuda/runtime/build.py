@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from tilequant_kernels.codec.stand_ins import with_stand_ins
 from tilequant_kernels.cuda.intrinsics.isa import TENSOR_MAP
 from tilequant_kernels.jit import compiler_thread, linked
 from tilequant_kernels.jit.cache import cached
@@ -34,7 +35,7 @@ def _toolchain() -> tuple:
 def cubin(make: Maker, gpu: Device, *options: Any) -> bytes:
     """What the driver loads. For a GPU newer than the compiler it is PTX, for it to assemble."""
     target = replace(gpu, name="cuda", model="", processors=1)  # like cards share their code
-    capability = gpu.capability
+    capability, options = gpu.capability, with_stand_ins(options, keeps_scale=True)
 
     def build() -> bytes:
         with linked.collecting():  # which numbers the symbols

@@ -8,6 +8,7 @@ import numpy as np
 from tilequant_kernels.codec.block_scales import Reader, ScaleReaders, scale_readers, value_decoder
 from tilequant_kernels.codec.decoders.ops import Ops, Words
 from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.codec.stand_ins import from_levels
 from tilequant_kernels.codec.strands import STRAND, Cursor, vector_reader
 from tilequant_kernels.cuda.intrinsics.portable import device, load, ops_for, registers
 from tilequant_kernels.jit.casts import i32, i64
@@ -87,7 +88,7 @@ def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
     """
     (scale_of, _, _, shift_of), to_bits = packed_scale_readers(scheme, ops), ops.to_bits
     group_size = scheme.group_size(BLOCK_K)
-    peak = np.float32(scheme.codes().peak_level)
+    peak = from_levels(scheme, ops, scheme.codes().peak_level)
     is_affine = scheme.is_affine
 
     @device
@@ -95,7 +96,7 @@ def bound_finder(scheme: Scheme, ops: Ops) -> Callable[[Words, int], int]:
         greatest = i32(0)
         for part in unroll(BLOCK_K // group_size):
             scale = scale_of((packed_scales, part * group_size, row))
-            reach = abs(scale) * peak
+            reach = abs(scale) * peak(0)
             if is_affine:
                 reach += abs(shift_of((packed_scales, part * group_size, row), scale))
             greatest = max(greatest, i32(to_bits(reach) & 0x7FFFFFFF))

@@ -17,7 +17,7 @@ from tilequant_kernels.codec.decoders.forms import (
 from tilequant_kernels.codec.decoders.ops import PtxOps, Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import Strand, vector_reader
-from tilequant_kernels.cuda.intrinsics.device_ops import INLINE_PTX, ops_for
+from tilequant_kernels.cuda.intrinsics.device_ops import INLINE_PTX, linked, ops_for
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Half2,
     and_xor,
@@ -49,6 +49,7 @@ def fragment_decoder(gpu: Device, scheme: Scheme, field: Field, half2: Half2) ->
         permute_bytes=permute_bytes,
         fma=half2.fma,
         from_float16=device(lambda pair: pack(widen(pair))),
+        linked=linked,
     )
     return ptx_fragment_decoder(codes, ptx) or _portable(gpu, layout, codes, half2)
 
