@@ -13,13 +13,14 @@ from numba.extending import intrinsic
 
 from tilequant_kernels.jit import numba_compat
 from tilequant_kernels.jit.params import Address, flatten
+from tilequant_kernels.jit.sharing import sharing
 
 Task = Callable[..., None]  # `task(params, index)` or `task(params, index, scratch)`
 
 _ENTRY_OPTIONS, _INNER_OPTIONS = numba_compat.kernel_options()
 # No fast-math: results must keep NaN, and must not depend on how loops were vectorised.
-inline = numba.njit(forceinline=True, error_model="numpy", **_INNER_OPTIONS)
-routine = numba.njit(error_model="numpy", **_INNER_OPTIONS)
+inline = sharing(numba.njit(forceinline=True, error_model="numpy", **_INNER_OPTIONS))
+routine = sharing(numba.njit(error_model="numpy", **_INNER_OPTIONS))
 
 
 def struct_reader(example: tuple) -> tuple[Any, int]:
