@@ -26,7 +26,7 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     fma,
     load,
     on_stack,
-    side_by_side,
+    opaque,
     store,
     zeros,
 )
@@ -42,7 +42,7 @@ from .pack_x import SUPERBLOCK_STEPS
 SIDE, ROW_BYTES = 16, 64  # a tile register's rows or 32-bit lanes, and the bytes of one row
 SUMS, OPERANDS = (0, 1, 2, 3), ((4, 6), (5, 7))  # the registers' numbers
 STORE_LAG, SCALE_LAG = 1, 3  # in steps: a product takes 52 cycles, and its store some 200 more
-FETCHES = SUPERBLOCK_STEPS // 2  # the most steps that each half of a panel prefetches from
+
 
 _SHAPES = [(SIDE, ROW_BYTES)] * 4 + [(SIDE, STRAND)] * 2 + [(STRAND // K_PACK, ROW_BYTES)] * 2
 _CONFIGURATION = struct.pack(
@@ -51,7 +51,7 @@ _CONFIGURATION = struct.pack(
 
 
 def _one_of(*texts: str) -> Callable[..., Any]:
-    """Make `run(choice, *integers)`, which runs one of these statements, or none for -1.
+    """Make `run(choice, *integers)`, which runs one of these statements.
 
     Tile registers are named in an instruction's text, so each choice needs a statement of its own.
     """
@@ -71,12 +71,11 @@ def _one_of(*texts: str) -> Callable[..., Any]:
 
 
 _configure, _save_configuration = _one_of("ldtilecfg ($0)"), _one_of("sttilecfg ($0)")
-_clear = _one_of(*(f"tilezero %tmm{sums}" for sums in SUMS))
 _store = _one_of(*(f"tilestored %tmm{sums}, ($0,$1)" for sums in SUMS))
-_add_product = _one_of(
+_multiply = _one_of(
     *(
         f"tileloadd ($0,$1), %tmm{x}; tileloadd ($2,$3), %tmm{w}; "
-        f"tdpbssd %tmm{w}, %tmm{x}, %tmm{sums}"
+        f"tilezero %tmm{sums}; tdpbssd %tmm{w}, %tmm{x}, %tmm{sums}"
         for sums, (x, w) in zip(SUMS, 2 * OPERANDS, strict=True)
     )
 )
@@ -105,42 +104,33 @@ class AmxKernels(Int8Kernels):
         self.staged_bias = 0  # AMX takes signed weights
 
     def staged(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        half_tile = self._half_tile(look_ahead)
+        """Pipelined: while AMX multiplies one step, the vector units scale an earlier one.
 
-        @inline
-        def matrix_tile(
-            stage: Address, steps: int, x_blocks: Address, step_bytes: int, share: PrefetchShare
-        ) -> Tile:
-            left = half_tile((stage, steps, x_blocks, step_bytes), share, 0)
-            right = half_tile((stage + ROW_BYTES, steps, x_blocks, step_bytes), share, FETCHES)
-            return side_by_side(left, right)
-
-        return matrix_tile
-
-    def _half_tile(self, look_ahead: Callable[..., None]) -> Callable[..., Tile]:
-        """Pipelined: while AMX multiplies one step, the vector units scale an earlier one."""
+        The turns go through the left half of the panel, and on into the right without a pause.
+        """
         _, x_scale, _, x_total, _, stride = self.x_block
         group_steps, is_affine = self.x_block.group_steps, self.scheme.is_affine
         line_bytes, sum_bytes = 4 * self.isa.nr, SIDE * ROW_BYTES
         staged_bytes, scale_at = self.step_lines * line_bytes, STRAND // K_PACK * line_bytes
         Floats, Words, Line = Vec(float32, SIDE, SIDE), Vec(int32, SIDE, SIDE), Vec(float32, SIDE)
-        AllSums, turns = Vec(uint8, SUPERBLOCK_STEPS * sum_bytes), SUPERBLOCK_STEPS + SCALE_LAG
+        Ring, Panel = Vec(uint8, len(SUMS) * sum_bytes), Vec(float32, 2 * SIDE, SIDE)
 
         @inline
-        def multiply(superblock: Cursor, turn: int, sums: Address) -> None:
+        def multiply(superblock: Cursor, half: int, turn: int, ring: Address) -> None:
+            """A `turn` past this half's steps belongs to the next half."""
             stage, steps, x_blocks, step_bytes = superblock
-            if turn < SUPERBLOCK_STEPS:
-                x, w = x_blocks + turn * step_bytes, stage + turn * staged_bytes
-                _clear(turn % 4)
-                _add_product(turn % 4 if turn < steps else -1, x, stride, w, line_bytes)
-            step = turn - STORE_LAG
-            if 0 <= step < SUPERBLOCK_STEPS:
-                _store(step % 4, sums + step * sum_bytes, ROW_BYTES)
+            half, step = half + turn // SUPERBLOCK_STEPS, turn % SUPERBLOCK_STEPS
+            x, w = x_blocks + step * step_bytes, stage + half * ROW_BYTES + step * staged_bytes
+            if half < 2 and step < steps:
+                _multiply(turn % 4, x, stride, w, line_bytes)
+            if turn >= STORE_LAG:
+                done = (turn - STORE_LAG) % 4
+                _store(done, ring + done * sum_bytes, ROW_BYTES)
 
         @inline
-        def add_group(superblock: Cursor, first: int, group: Tile, total: Tile) -> Tile:
+        def add_group(superblock: Cursor, half: int, first: int, group: Tile, total: Tile) -> Tile:
             stage, _, x_blocks, step_bytes = superblock
-            scale = stage + first * staged_bytes + scale_at
+            scale = stage + half * ROW_BYTES + first * staged_bytes + scale_at
             total = fma(group, load(Line, scale), total)
             if is_affine:
                 x_totals = x_blocks + first * step_bytes + x_total
@@ -148,31 +138,43 @@ class AmxKernels(Int8Kernels):
             return total
 
         @inline
-        def fetch_in_turn(share: PrefetchShare, fetched: int, turn: int) -> None:
+        def fetch(share: PrefetchShare, number: int) -> None:
             """All at once, the prefetches would stall the core, and cost 20% at 16 rows."""
-            for fetch in unroll(FETCHES):
-                step = share.first + (fetched + fetch) * share.stride
-                if turn == fetch * turns // FETCHES and step < share.limit:
-                    look_ahead(share.weights, share.panel, step)
+            step = share.first + number * share.stride
+            if step < share.limit:
+                look_ahead(share.weights, share.panel, step)
 
         @inline
-        def half_tile(superblock: Cursor, share: PrefetchShare, fetched: int) -> Tile:
+        def half_tile(superblock: Cursor, share: PrefetchShare, half: int, ring: Address) -> Tile:
             _, steps, x_blocks, step_bytes = superblock
-            total, group, sums = zeros(Floats), filled(Floats, NO_ADDEND), on_stack(AllSums)
-            for turn in unroll(turns):
-                fetch_in_turn(share, fetched, turn)
-                multiply(superblock, turn, sums)
-                step = turn - SCALE_LAG
-                if 0 <= step < steps:
-                    products = convert(load(Words, sums + step * sum_bytes, ROW_BYTES), float32)
-                    group = add_outer(
-                        group, products, x_blocks + step * step_bytes + x_scale, stride
-                    )
+            total, group = zeros(Floats), filled(Floats, NO_ADDEND)
+            for step in unroll(SUPERBLOCK_STEPS):
+                if step % 2 == 0:
+                    fetch(share, (half * SUPERBLOCK_STEPS + step) // 2)
+                multiply(superblock, half, step + SCALE_LAG, ring)
+                if step < steps:
+                    sums = load(Words, ring + step % 4 * sum_bytes, ROW_BYTES)
+                    x_scales = x_blocks + step * step_bytes + x_scale
+                    group = add_outer(group, convert(sums, float32), x_scales, stride)
                 first = step + 1 - group_steps
                 if first >= 0 and first % group_steps == 0:
                     if first < steps:
-                        total = add_group(superblock, first, group, total)
+                        total = add_group(superblock, half, first, group, total)
                     group = filled(Floats, NO_ADDEND)
             return total
 
-        return half_tile
+        @inline
+        def matrix_tile(
+            stage: Address, steps: int, x_blocks: Address, step_bytes: int, share: PrefetchShare
+        ) -> Tile:
+            superblock, ring = (stage, steps, x_blocks, step_bytes), on_stack(Ring)
+            for turn in unroll(SCALE_LAG):
+                multiply(superblock, 0, turn, ring)
+            lines = on_stack(Panel)
+            for half in range(opaque(2)):  # unrolled, the halves would spill each other's totals
+                store(
+                    half_tile(superblock, share, half, ring), lines + half * ROW_BYTES, line_bytes
+                )
+            return load(Panel, lines, line_bytes)
+
+        return matrix_tile

@@ -289,17 +289,6 @@ def row_of(x: Vec, index: Any) -> Definition:
     return Vec(x.dtype, x.lanes), emit
 
 
-@tile_primitive
-def side_by_side(left: Vec, right: Vec) -> Definition:
-    """One tile, with the lanes of both."""
-
-    def emit(b: Any, *tiles: Value) -> Value:
-        pairs = ([b.extract_value(tile, row) for tile in tiles] for row in range(left.rows))
-        return tile_of(b, [shuffle(b, x, y, range(2 * left.lanes)) for x, y in pairs])
-
-    return Vec(left.dtype, 2 * left.lanes, left.rows), emit
-
-
 @primitive
 def signed_bytes(x: Vec) -> Definition:
     """Row `i` is byte `i` of each 32-bit lane, sign-extended."""
