@@ -26,6 +26,25 @@ w = pickle.load(sys.stdin.buffer)
 assert tq.matmul(np.ones((64, 256), "f"), w.T, activations={activations!r}).all()
 print(time.perf_counter() - start)
 """
+SWEEP = """
+import time, numpy as np, tilequant as tq
+x, start = np.random.default_rng(0).standard_normal((64, 512), "f"), time.perf_counter()
+for format in {formats}:
+    assert abs(tq.quantize(x, format).dequantize() - x).mean() < 0.5
+print(time.perf_counter() - start)
+"""
+SWEPT = (
+    "q4_0 q8_0 q4_k q6_k iq4_nl int2 int4 int8 nf4 mxfp4 mxfp6_e2m3 mxfp8 nvfp4 fp8_e4m3 fp8_block"
+)
+NEW_CODEBOOK = """
+import time, numpy as np, tilequant as tq
+random = np.random.default_rng(0)
+for _ in range(2):
+    x, start = random.standard_normal((64, 512), "f"), time.perf_counter()
+    w = tq.quantize(x, tq.Format("u4", 64, "f16", codebook=np.sort(random.standard_normal(16))))
+    assert np.allclose(x @ w.T, x @ w.dequantize().T, atol=1e-3)
+print(time.perf_counter() - start)
+"""
 IMPORT = """
 import time, numpy
 start = time.perf_counter()
@@ -92,6 +111,16 @@ def test_first_product(benchmark, record, tmp_path, name, activations):
     benchmark.pedantic(run, rounds=3)
     record("first product, cold", f"tilequant {name} {activations}", times[0])
     record("first product, warm", f"tilequant {name} {activations}", statistics.median(times[1:]))
+
+
+@pytest.mark.parametrize(
+    ("label", "program"),
+    [("15 formats", SWEEP.format(formats=SWEPT.split())), ("a second codebook", NEW_CODEBOOK)],
+    ids=["sweep", "codebook"],
+)
+def test_cold_cache(benchmark, record, tmp_path, label, program):
+    seconds = benchmark.pedantic(seconds_printed_by, [program], {"TILEQUANT_CACHE": str(tmp_path)})
+    record("with a cold cache", f"tilequant {label}", seconds)
 
 
 @pytest.mark.parametrize("m", [1, 16])
