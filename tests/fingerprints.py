@@ -95,7 +95,7 @@ def cuda_gemm(capability, name, problem, dtype, variant=None):
     field = strategies(scheme.field, gpu).get(variant, scheme.field.read_on(gpu)).placed()
     x_type = variant if variant in ("int8", "fp8") else None
     typed = PROBLEMS[problem]._replace(dtype=dtype)
-    make, options = kernel_of(planning.plan_product(gpu, scheme, field, typed, True, x_type))
+    make, options = kernel_of(planning.plan_product(gpu, scheme, field, typed, x_type=x_type))
     return ptx_of(make, gpu.capability, *options)
 
 

@@ -14,6 +14,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU, or NUMBA_ENABLE_CUDASIM=1")
 
 
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """Tests bias the planner, which remembers its choices."""
+    planning.plan_product.cache_clear()
+    yield
+    planning.plan_product.cache_clear()
+
+
 @pytest.fixture(params=["as planned", "large tiles"])
 def both_planners(request, monkeypatch):
     """Runs a test with the planner's own choices, and again without the small-M kernel.
@@ -28,6 +36,12 @@ def both_planners(request, monkeypatch):
             return modelled(device, scheme, problem, tiling) + penalty
 
         monkeypatch.setattr(planning, "microseconds", biased)
+
+
+@pytest.fixture
+def plain_kernel(monkeypatch):
+    """As on a card with no tensor cores."""
+    monkeypatch.setattr(planning, "tensor_core_tilings", lambda *problem: ())
 
 
 def pytest_collection_modifyitems(items):

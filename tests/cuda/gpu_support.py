@@ -1,9 +1,12 @@
 """Device arrays and references for tests that run on a GPU or in the simulator."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 
 import tilequant as tq
+from tilequant_kernels.cuda.gemm import planning
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
@@ -59,3 +62,11 @@ def assert_product(y, x, w, bias=0):
     assert (y.shape, y.dtype) == (expected.shape, x.dtype)
     error = np.linalg.norm(y.astype(np.float64) - expected)
     assert error <= TOLERANCES[x.dtype.name] * np.linalg.norm(expected)
+
+
+def product_tiled_so(tiling, plan, x, w, bias=None):
+    forced = planning.planned(tq.devices()[1], plan.scheme, plan.field, plan.problem, tiling)
+    with mock.patch.object(planning, "plan_product", return_value=forced):
+        w._storage.prepared_calls.clear()
+        out = np.full((len(x), len(w)), np.nan, x.dtype)
+        return tq.matmul(x, w.T, bias=bias, out=out)

@@ -30,10 +30,12 @@ CASES = [
     ("sm_90a", "iq1_s", 1, F16, "mma.sync.aligned.m16n8k16"),
     ("sm_90a", "iq2_xs", 4096, BFLOAT16, "wgmma.mma_async"),
     ("sm_100a", "mxfp4", 1, F16, "cvt.rn.f16x2.e2m1x2"),
-    ("sm_100a", "nf4", 64, BFLOAT16, "prmt.b32"),
+    ("sm_100a", "nf4", 64, BFLOAT16, "linked_"),
+    ("sm_86", "nf4", 64, F32, "ld.shared.v4"),
     ("sm_120a", "nvfp4", 16, BFLOAT16, "cvt.rn.f16x2.e2m1x2"),
     ("sm_120a", "mxfp6_e2m3", 1, F16, "mma.sync.aligned.m16n8k16"),
     ("sm_120a", "mxfp4", 1, F32, "cvt.rn.f16x2.e2m1x2"),
+    ("sm_90a", "q4_k", 1, F32, "0x1c1f"),  # a shuffle within a quad
     ("sm_75", "int4", 1, F16, "fma.rn.f32"),
 ]
 
@@ -95,6 +97,35 @@ def test_the_8_bit_kernels_compile(name, activations, instruction):
     make, options = kernel_of(plan)
     assert instruction in compiled(make, 90, *options)
     assert ".local" not in compiled(quantize_x.quantize_rows, 90, "bfloat16", activations)
+
+
+def test_the_kernels_for_stream_k_and_for_splitting_x_compile():
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+    from tilequant_kernels.cuda.gemm.sm80 import split_x
+
+    device, scheme = cuda_device(90, 132), tq.FORMATS["nf4"].scheme
+    problem = Problem(4096, 4096, 4096, "float16")
+    every = planning.wgmma_tilings(device, scheme, problem)
+    *_, tiling = (one for one in every if one.config.stream_k and one.shared_codebook)
+    make, options = kernel_of(planning.planned(device, scheme, scheme.field, problem, tiling))
+    assert "st.release.gpu" in compiled(make, 90, *options)
+    assert ".local" not in compiled(split_x.split_rows, 80)
+
+
+def test_a_second_codebook_gets_the_same_cubin(monkeypatch):
+    from tilequant_kernels.cuda.intrinsics.portable import FLOAT16
+    from tilequant_kernels.cuda.runtime import build
+    from tilequant_kernels.cuda.storage import pack
+
+    def cubin_for(power):
+        scheme = tq.Format("u3", 64, "f16", codebook=np.linspace(0.1, 1.2, 8) ** power).scheme
+        return build.cubin(pack.read_values, cuda_device(90, 1), scheme, FLOAT16)
+
+    first = cubin_for(1)
+    monkeypatch.setattr(build, "to_ptx", lambda *_: pytest.fail("It compiled again."))
+    assert cubin_for(2) == first
+    assert b"linked_const" in first
 
 
 @pytest.mark.parametrize("capability", [80, 120])

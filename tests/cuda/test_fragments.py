@@ -8,6 +8,7 @@ import pytest
 import tilequant as tq
 from decoder_cases import CASES, assert_fragments, every_code_in_every_slot, packed
 from gpu_support import BFLOAT16, to_device
+from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.storage.layout import TileLayout
 
 pytestmark = pytest.mark.gpu
@@ -20,9 +21,9 @@ class Arrays(NamedTuple):
 
 def decoder_for(gpu, name, dtype):
     from tilequant_kernels.cuda.gemm.dequant.fragments import fragment_decoder
-    from tilequant_kernels.cuda.intrinsics.instructions import half2_of
 
-    return fragment_decoder(gpu, *CASES[name], half2_of(dtype))
+    scheme, field = CASES[name]
+    return fragment_decoder(gpu, scheme, Variant(field, dtype))
 
 
 def decode_strands(gpu, name, dtype):

@@ -12,11 +12,13 @@ from gpu_support import ALL_FORMATS
 from support import IQ_TYPES
 from tilequant.layout import K, M, N
 from tilequant_kernels.cuda.gemm import planning
-from tilequant_kernels.cuda.gemm.configs import StageLayout
+from tilequant_kernels.cuda.gemm.configs import Shares, StageLayout
 from tilequant_kernels.cuda.gemm.planning import planned, wgmma_tilings
 from tilequant_kernels.cuda.storage.layout import SLACK_N_TILES, TILE_N, TileLayout
 from tilequant_kernels.layout.target import cuda_device
 from tilequant_kernels.planning.problem import Problem
+
+H100 = cuda_device(90, 132)
 
 
 def plan(name, target, m=1, dtype=np.float16, n=32, k=256, **options):
@@ -49,7 +51,8 @@ def test_a_strategy_is_forced_or_refused():
     [
         ("sm_90", 16, np.float16, "mma.sync"),
         ("sm_90", 64, np.float16, "wgmma"),
-        ("sm_90", 64, np.float32, "plain"),
+        ("sm_90", 64, np.float32, "mma.sync"),
+        ("sm_75", 64, np.float32, "plain"),
         ("sm_80", 64, np.float16, "mma.sync"),
         ("sm_120", 64, np.float16, "mma.sync"),
         ("sm_75", 1, np.float16, "plain"),
@@ -91,7 +94,7 @@ def test_an_unheard_of_format_gets_the_tensor_cores():
 def test_a_cluster_exchanges_its_sums_within_the_stages(name):
     scheme, problem = ALL_FORMATS[name].scheme, Problem(512, 512, 4096, "float16")
     for rounding in (None, "int8", "fp8"):
-        for shape, splits, *_ in wgmma_tilings(scheme, problem, rounding):
+        for shape, splits, *_ in wgmma_tilings(H100, scheme, problem, rounding):
             tokens = -(-shape.block_m // (8 * splits)) * 8 * splits * (splits > 1)
             ring = shape.stages * StageLayout.of(TileLayout.of(scheme), shape).nbytes
             assert 4 * tokens * shape.block_n <= ring
@@ -132,14 +135,25 @@ def test_the_grid_is_the_partitionings_outermost_cut():
 
 def test_every_split_is_shown_as_it_runs():
     """13 K blocks do not divide evenly among any of these clusters."""
-    gpu, scheme, problem = (
-        cuda_device(90, 132),
-        tq.FORMATS["int4"].scheme,
-        Problem(64, 256, 1664, "float16"),
-    )
-    for tiling in wgmma_tilings(scheme, problem):
-        chosen = planned(gpu, scheme, scheme.field, problem, tiling)
+    scheme, problem = tq.FORMATS["int4"].scheme, Problem(64, 256, 1664, "float16")
+    for tiling in wgmma_tilings(H100, scheme, problem):
+        chosen = planned(H100, scheme, scheme.field, problem, tiling)
         assert chosen.launch_shape.cluster == chosen.split_k == tiling.split_k
+
+
+@pytest.mark.parametrize("k_blocks", [1, 2, 3, 32])
+def test_stream_k_gives_every_block_a_share_and_leaves_whole_waves(k_blocks):
+    """A block with no share would never raise the flag that its neighbour waits for."""
+    for tiles in range(1, 600):
+        blocks, shared = Shares.of(132, tiles, k_blocks)
+        assert blocks <= min(132, shared * k_blocks)
+        assert shared <= tiles
+        assert (tiles - shared) % 132 == 0
+
+
+def test_a_part_filled_wave_is_shared():
+    """The tiles of 192 by 192 that suit it would make 1.25 waves."""
+    assert plan("int4", "sm_90", 960, n=6336, k=8192).shares
 
 
 def test_a_stack_has_thread_blocks_for_each_matrix():

@@ -73,7 +73,7 @@ def test_whole_aligned_slabs_encode_and_decode_as_on_the_cpu(name, dtype):
 
 
 @each_format
-def test_plain_product(format):
+def test_plain_product(format, plain_kernel):
     w = quantized_like(gaussian(7, ragged_columns(format, 70)), format)
     x, bias = gaussian(3, w.shape[1], seed=1), gaussian(7, seed=2)
     assert tq.explain(x, w.to("cuda").T).kernel == "plain"

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
+from gpu_support import (
+    ALL_FORMATS,
+    BFLOAT16,
+    assert_product,
+    gaussian,
+    product_tiled_so,
+    ragged_columns,
+)
 from tilequant_kernels.cuda.gemm import planning
 from tilequant_kernels.cuda.gemm.configs import SmallMConfig
 from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import conversion_to_8bit
@@ -29,17 +36,17 @@ def always_rounded(monkeypatch):
     """Small products would not repay the rounding, so the planner is left no other choice."""
     if tq.devices()[1].isa != "sm_90":
         pytest.skip("needs wgmma")
-    every, candidates = planning.wgmma_tilings, planning._tensor_core_tilings
+    every, candidates = planning.wgmma_tilings, planning.tensor_core_tilings
 
-    def rounded_only(scheme, problem, rounding=None):
-        return (t for t in every(scheme, problem, rounding) if t.config.x_type == rounding)
+    def rounded_only(device, scheme, problem, rounding=None):
+        return (t for t in every(device, scheme, problem, rounding) if t.config.x_type == rounding)
 
     def without_small_m(*arguments):
         found = list(candidates(*arguments))
         return [one for one in found if not isinstance(one.config, SmallMConfig)] or found
 
     monkeypatch.setattr(planning, "wgmma_tilings", rounded_only)
-    monkeypatch.setattr(planning, "_tensor_core_tilings", without_small_m)
+    monkeypatch.setattr(planning, "tensor_core_tilings", without_small_m)
 
 
 def product(x, w, activations, **options):
@@ -83,6 +90,15 @@ def test_weights_that_bytes_hold_lose_nothing(name, activations, dtype):
         w, bias = tq.quantize(gaussian(n, k) * sizes / 16, name), gaussian(n, seed=2)
         x = on_the_grid(m, k, activations, dtype)
         assert_product(product(x, w, activations, bias=bias), x, w, bias)
+
+
+@pytest.mark.parametrize("outline", planning.WGMMA_8BIT_CONFIGS, ids=lambda one: one.block_m)
+def test_every_tile_height_with_and_without_stream_k(outline):
+    w, x = tq.quantize(gaussian(700, 1181) / 16, "int4"), on_the_grid(500, 1181, "int8")
+    plan = tq.explain(x, (on_gpu := w.to("cuda")).T, activations="int8")
+    for tiling in planning.wgmma_tilings(plan.device, plan.scheme, plan.problem, "int8"):
+        if tiling.config.block_m == outline.block_m:
+            assert_product(product_tiled_so(tiling, plan, x, on_gpu), x, w)
 
 
 @each_rounding

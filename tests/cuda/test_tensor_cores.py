@@ -1,31 +1,31 @@
 """The mma.sync and wgmma kernels, against float64."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import tilequant as tq
-from gpu_support import ALL_FORMATS, BFLOAT16, assert_product, gaussian, ragged_columns
+from gpu_support import (
+    ALL_FORMATS,
+    BFLOAT16,
+    assert_product,
+    gaussian,
+    product_tiled_so,
+    ragged_columns,
+    same_parts,
+    to_device,
+)
 from random_products import KINDS, Case
 from support import quantized_like
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cuda.gemm import planning
-from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, LargeMConfig
+from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, LargeMConfig, WgmmaConfig
+from tilequant_kernels.storage.base import RangeFlags
 
 pytestmark = pytest.mark.gpu
 
 both_planners = pytest.mark.usefixtures("both_planners")
 each_half = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
 each_kernel = pytest.mark.parametrize("m", [5, 13, 40])  # 13 may scale fragments, not sums
-
-
-def product_tiled_so(tiling, plan, x, w, bias=None):
-    forced = planning.planned(tq.devices()[1], plan.scheme, plan.field, plan.problem, tiling)
-    with mock.patch.object(planning, "plan_product", return_value=forced):
-        w._storage.prepared_calls.clear()
-        out = np.full((len(x), len(w)), np.nan, x.dtype)
-        return tq.matmul(x, w.T, bias=bias, out=out)
 
 
 @each_half
@@ -58,17 +58,64 @@ def test_every_wgmma_tiling_of_a_wide_format(name, number):
     w = tq.quantize(gaussian(301, ragged_columns(tq.FORMATS[name], 1568)), name)
     x = gaussian(300, w.shape[1], seed=1, dtype=(np.float16, BFLOAT16)[name == "q6_k"])
     plan = tq.explain(x, (on_gpu := w.to("cuda")).T)
-    tilings = list(planning.wgmma_tilings(plan.scheme, plan.problem))
-    assert len(tilings) == len(planning.WGMMA_CONFIGS) * MAX_SPLIT_K
-    for tiling in tilings[number * MAX_SPLIT_K :][:MAX_SPLIT_K]:
+    outline = planning.WGMMA_CONFIGS[number]
+    every = planning.wgmma_tilings(plan.device, plan.scheme, plan.problem)
+    tilings = [one for one in every if one.config[:4] == outline[:4]]
+    assert {one.split_k for one in tilings} == {*range(1, MAX_SPLIT_K + 1)}
+    for tiling in tilings:
         assert_product(product_tiled_so(tiling, plan, x, on_gpu), x, w)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stream_k_on_few_tiles_and_many_gives_the_same_bits_each_time(transposed):
+    """Shares that lie within one tile, that span two, and that precede whole waves."""
+    for m, n, k in [(130, 5, 96), (300, 555, 4100), (1100, 4200, 900), (2100, 4200, 128)]:
+        w = tq.quantize(gaussian(*(n, k)[:: -1 if transposed else 1]), "int4")
+        x, bias = gaussian(m, k, seed=1, dtype=np.float16), gaussian(n, seed=2)
+        host, on_gpu = (one.T if transposed else one for one in (w, w.to("cuda")))
+        plan = tq.explain(x, on_gpu.T)
+        every = planning.wgmma_tilings(plan.device, plan.scheme, plan.problem)
+        tiling = next(one for one in every if one.config.stream_k and one.config.block_m == 256)
+        y = product_tiled_so(tiling, plan, x, on_gpu, bias)
+        assert_product(y, x, host, bias)
+        np.testing.assert_array_equal(product_tiled_so(tiling, plan, x, on_gpu, bias), y)
+
+
+@pytest.mark.parametrize("m", [3, 13])
+@pytest.mark.parametrize("name", ["q4_k", "nf4", "u7 book"])
+def test_every_tiling_for_few_rows(name, m):
+    format = ALL_FORMATS[name]
+    w = tq.quantize(gaussian(77, ragged_columns(format, 2950)), format)
+    x = gaussian(m, w.shape[1], seed=1, dtype=np.float16)
+    plan = tq.explain(x, (on_gpu := w.to("cuda")).T)
+    for tiling in planning.small_m_tilings(plan.device, plan.scheme, plan.problem):
+        assert_product(product_tiled_so(tiling, plan, x, on_gpu), x, w)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_codebooks_that_share_kernels_keep_their_own_values(dtype):
+    values, x = gaussian(300, 512), gaussian(40, 512, seed=1, dtype=dtype)
+    for seed in 2, 3, 2:
+        levels = np.sort(np.tanh(gaussian(16, seed=seed)))
+        format = tq.Format("u4", 64, "f16", codebook=levels)
+        w, on_gpu = tq.quantize(values, format), tq.quantize(to_device(values), format)
+        assert same_parts(on_gpu, w)
+        np.testing.assert_array_equal(np.asarray(on_gpu), w.dequantize())
+        for rows in x[:1], x:
+            plan = tq.explain(rows, on_gpu.T)
+            every = planning.tensor_core_tilings(
+                plan.device, plan.scheme, plan.problem, RangeFlags(), None
+            )
+            for tiling in {one.shared_codebook: one for one in every}.values():
+                assert_product(product_tiled_so(tiling, plan, rows, on_gpu), rows, w)
+
+
 @pytest.mark.parametrize("m", [17, 40, 100])
-def test_small_weights_as_planned(m):
+def test_small_weights_are_read_again_for_each_16_rows(m):
     w, x = tq.quantize(gaussian(555, 544), "int4"), gaussian(m, 544, seed=1, dtype=np.float16)
-    assert tq.explain(x, w.to("cuda").T).kernel == "mma.sync"
-    assert_product(x @ w.to("cuda").T, x, w)
+    plan = tq.explain(x, (on_gpu := w.to("cuda")).T)
+    tiling = next(planning.small_m_tilings(plan.device, plan.scheme, plan.problem))
+    assert_product(product_tiled_so(tiling, plan, x, on_gpu), x, w)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +195,7 @@ def test_the_kernels_for_cards_without_wgmma(number, turn):
     on_gpu, gpu = w.to("cuda"), tq.devices()[1]
     plan = tq.explain(x, on_gpu.T, target="sm_80")
     tilings = list(planning.mma_sync_tilings(gpu, plan.scheme, plan.problem))
-    assert_product(product_tiled_so(tilings[number], plan, x, on_gpu, bias), x, w, bias)
+    assert_product(product_tiled_so(tilings[-1 - number], plan, x, on_gpu, bias), x, w, bias)
 
 
 def test_routes_on_cards_without_wgmma(monkeypatch):
@@ -164,7 +211,7 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
 
 
 def test_routes_in_half_stages(monkeypatch):
-    monkeypatch.setattr(planning, "WGMMA_CONFIGS", planning.WGMMA_CONFIGS[-1:])
+    monkeypatch.setattr(planning, "WGMMA_CONFIGS", [WgmmaConfig(block_m=256, warpgroups=2)])
     experts, x = tq.quantize(gaussian(3, 200, 416), "q8_0"), gaussian(900, 416, dtype=np.float16)
     routes, on_gpu = np.random.default_rng(0).integers(0, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)

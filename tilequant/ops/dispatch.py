@@ -48,10 +48,8 @@ def plan(
         problem = problem._replace(dtype="float32")  # its kernels read and write nothing else
         may_quantize = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
         return cpu_planning.plan_product(device, matrix.scheme, field, problem, may_quantize)
-    is_finite = not matrix.range_flags.non_finite
-    fits_bytes = is_finite and not matrix.range_flags.extreme
-    x_type = cast(XType | None, options.activations if fits_bytes else None)
-    return cuda_planning.plan_product(device, matrix.scheme, field, problem, is_finite, x_type)
+    flags, x_type = matrix.range_flags, cast(XType | None, options.activations)
+    return cuda_planning.plan_product(device, matrix.scheme, field, problem, flags, x_type)
 
 
 def strategies(stored: Field, device: Device) -> dict[str, Field]:

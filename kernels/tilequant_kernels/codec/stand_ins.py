@@ -29,7 +29,7 @@ class _Kind(NamedTuple):
         levels, codes = scheme.levels, scheme.codes()
         with np.errstate(over="ignore", invalid="ignore"):
             are_fp8 = np.array_equal(levels.astype(E4M3.dtype), levels)
-        are_integers = np.isin(levels, np.arange(-128, 128)).all() or codes.as_bytes is not None
+        are_integers = bool(np.isin(levels, np.arange(-128, 128)).all() or codes.as_bytes)
         is_sorted = bool((levels[1:] >= levels[:-1]).all())
         return _Kind(is_sorted, codes.fits_bfloat16, are_fp8 or are_integers, codes.codebook_scale)
 

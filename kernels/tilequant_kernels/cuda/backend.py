@@ -10,7 +10,13 @@ from tilequant_kernels.storage.views import Operands
 
 from .gemm.copying import CopyingLaunch
 from .gemm.grouped.launch import grouped_launch, warp_sorted_launch
-from .gemm.launch import DeviceLaunch, conv_launch, dense_launch, quantizing_launch
+from .gemm.launch import (
+    DeviceLaunch,
+    conv_launch,
+    dense_launch,
+    quantizing_launch,
+    splitting_launch,
+)
 from .gemm.plan import CudaPlan
 from .runtime.current import runtime
 from .runtime.workspace import Scratch, Workspace
@@ -33,7 +39,10 @@ def device_launch(
     if not operands.out.size:
         return lambda *arguments: None
     make = _LAUNCHES[plan.mode] if plan.activations == plan.problem.dtype else quantizing_launch
-    return CopyingLaunch(plan, operands, order, functools.partial(make, matrix, plan)).run
+    prepare = functools.partial(make, matrix, plan)
+    if plan.variant.dtype == "float32":  # on tensor cores
+        prepare = functools.partial(splitting_launch, prepare, plan)
+    return CopyingLaunch(plan, operands, order, prepare).run
 
 
 def host_launch(

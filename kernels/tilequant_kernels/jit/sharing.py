@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> Any:
     """Equality would not do: 1 equals 1.0, and 0.0 equals -0.0."""
     if isinstance(value, tuple):
         return type(value), *map(_identity, value)

@@ -115,24 +115,24 @@ def _columns_by_permutes(b: Any, isa: Isa, tables: list[Table], codes: Value) ->
     return [_per_register(b, isa, permute, b.lshr(words, words.type(8 * at))) for at in range(4)]
 
 
-def _byte_planes(b: Any, isa: Isa, planes: list[Table], indices: Value) -> list[Value]:
+def _byte_planes(b: Any, isa: Isa, tables: list[Table], indices: Value) -> list[Value]:
     """Each byte of the floats is a shuffle of its own, which beats a gather."""
-    return [_look_up_bytes(b, isa, plane, indices) for plane in planes]
+    return [_look_up_bytes(b, isa, table, indices) for table in tables]
 
 
-def _columns_by_four_planes(b: Any, isa: Isa, planes: list[Table], codes: Value) -> list[Value]:
+def _columns_by_four_planes(b: Any, isa: Isa, tables: list[Table], codes: Value) -> list[Value]:
     indices = shuffle(b, codes, codes, by_column(codes.type.count))
-    found, columns = _byte_planes(b, isa, planes, indices), []
+    found, columns = _byte_planes(b, isa, tables, indices), []
     for half in (0, 1):
         low, high = (_interleave(b, found[at], found[at + 1], half) for at in (0, 2))
         columns += [_interleave(b, low, high, quarter) for quarter in (0, 1)]
     return columns
 
 
-def _columns_by_two_planes(b: Any, isa: Isa, planes: list[Table], codes: Value) -> list[Value]:
+def _columns_by_two_planes(b: Any, isa: Isa, tables: list[Table], codes: Value) -> list[Value]:
     """For floats whose low halves are zero: a 32-bit lane holds the high halves of two columns."""
     by_pair = (at & -15 | at // 2 % 4 * 4 | at // 8 % 2 * 2 for at in range(codes.type.count))
-    found, columns = _byte_planes(b, isa, planes, shuffle(b, codes, codes, by_pair)), []
+    found, columns = _byte_planes(b, isa, tables, shuffle(b, codes, codes, by_pair)), []
     for half in (0, 1):
         pair = recast(b, _interleave(b, found[2], found[3], half), I32)
         columns += [b.shl(pair, pair.type(16)), b.and_(pair, pair.type(0xFFFF0000))]

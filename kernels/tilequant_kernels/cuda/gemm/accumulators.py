@@ -12,18 +12,21 @@ from numba import cuda
 
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Floats,
-    Half2,
+    half2_of,
     inverse,
     load_four,
     load_shared_four,
     load_two,
+    store_float_if,
     store_half_if,
     store_shared_four,
+    store_two_if,
     store_word_if,
 )
-from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, registers
+from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
 from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP
 from tilequant_kernels.jit.casts import i32
+from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
 from .addressing import Addressing
@@ -37,6 +40,19 @@ NO_SUMS = (np.float32(0),) * 4
 @device
 def added(a: Floats, b: Floats) -> Floats:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]
+
+
+@device
+def scaled_and_added(sums: Floats, upper: np.float32, lower: np.float32, totals: Floats) -> Floats:
+    """With a scale for each of the two outputs."""
+    first = fma(sums[0], upper, totals[0]), fma(sums[1], upper, totals[1])
+    return (*first, fma(sums[2], lower, totals[2]), fma(sums[3], lower, totals[3]))
+
+
+@device
+def four_of(sums: Any, m_tile: int) -> Floats:
+    """One MMA's worth of a wgmma's sums."""
+    return sums[4 * m_tile], sums[4 * m_tile + 1], sums[4 * m_tile + 2], sums[4 * m_tile + 3]
 
 
 @device
@@ -57,11 +73,36 @@ class Writer(NamedTuple):
     write: Callable[..., None]
 
 
+def _pair_storers(dtype: str) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Make `store_both(target, pair, is_wanted)` and `store_either(target, pair, left, right)`."""
+    pack = half2_of(dtype).pack
+
+    @device
+    def either_half(target: Address, pair: Floats, has_left: bool, has_right: bool) -> None:
+        halves, is_whole = pack(pair), has_left & has_right & (target & 3 == 0)
+        store_word_if(target, halves, is_whole)
+        store_half_if(target, halves, has_left & ~is_whole)
+        store_half_if(target + 2, halves >> 16, has_right & ~is_whole)
+
+    @device
+    def either_float(target: Address, pair: Floats, has_left: bool, has_right: bool) -> None:
+        store_float_if(target, pair[0], has_left)
+        store_float_if(target + 4, pair[1], has_right)
+
+    if dtype == "float32":
+        return store_two_if, either_float
+    return device(lambda at, pair, wanted: store_word_if(at, pack(pair), wanted)), either_half
+
+
 def accumulator_writer(
-    variant: Variant, addresses: Addressing, half2: Half2, post_scale: float, is_prescaled: bool
+    variant: Variant, addresses: Addressing, post_scale: float, is_prescaled: bool
 ) -> Writer:
     """The true sums are these times `post_scale`, and over their prescales if `is_prescaled`."""
-    pack, target_of, transposed = half2.pack, addresses.target, variant.transposed
+    target_of, transposed = addresses.target, variant.transposed
+    (store_both, store_either), size = (
+        _pair_storers(variant.dtype),
+        np.dtype(variant.dtype).itemsize,
+    )
     from_bits, zero, factor = BASIC_OPS.from_bits, np.float32(0), np.float32(post_scale)
 
     @device
@@ -80,16 +121,16 @@ def accumulator_writer(
         return (upper, lower) if m_block.matrix >= 0 else (zero, zero), addends
 
     @device
-    def finished_pair(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> int:
+    def finished_pair(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> Floats:
         (upper, lower), addends = terms
         first, second = (sums[1], sums[3]) if token else (sums[0], sums[2])
         if not transposed:
             first, second = first * factor, second * factor
-        return pack(finish(first, upper, addends[0]), finish(second, lower, addends[1]))
+        return finish(first, upper, addends[0]), finish(second, lower, addends[1])
 
     @device
     def prepare_dense(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
-        target = params.out + 2 * ((m_block.position + token) * params.out_pitch + output)
+        target = params.out + size * ((m_block.position + token) * params.out_pitch + output)
         return (
             target,
             i32(m_block.rows - token if output < params.n else 0),
@@ -102,8 +143,8 @@ def accumulator_writer(
     ) -> None:
         first, room, terms = place
         for token in unroll(2):
-            target = first + (TILE_M * m_tile + token) * (2 * params.out_pitch)
-            store_word_if(target, finished_pair(sums, token, terms), room > TILE_M * m_tile + token)
+            target = first + (TILE_M * m_tile + token) * (size * params.out_pitch)
+            store_both(target, finished_pair(sums, token, terms), room > TILE_M * m_tile + token)
 
     @device
     def prepare_scattered(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
@@ -120,12 +161,9 @@ def accumulator_writer(
         has_right = (column >= -1) & (column < params.n - 1)
         for token in unroll(2):
             row = target_of(params, m_block, first + TILE_M * m_tile + token)
-            target = params.out + 2 * (row * params.out_pitch + column)
+            target = params.out + size * (row * params.out_pitch + column)
             pair = finished_pair(sums, token, terms)
-            is_whole = has_left & has_right & (target & 3 == 0)
-            store_word_if(target, pair, (row >= 0) & is_whole)
-            store_half_if(target, pair, (row >= 0) & has_left & ~is_whole)
-            store_half_if(target + 2, pair >> 16, (row >= 0) & has_right & ~is_whole)
+            store_either(target, pair, (row >= 0) & has_left, (row >= 0) & has_right)
 
     if variant.mode == "dense":
         return Writer(prepare_dense, write_dense)

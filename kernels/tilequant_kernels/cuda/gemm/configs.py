@@ -9,26 +9,54 @@ from typing import Literal, NamedTuple
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, WARP, TileLayout
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.target import Device
 
 XType = Literal["int8", "fp8"]  # what `x` may be quantized to
 # How thread blocks find their rows. See `addressing.py`, and `sm80/warp_sort.py`.
 Mode = Literal["dense", "grouped", "warp sorted", "conv"]
 
-# The bytes of a row of `x` in shared memory. The 16 spare ones avoid ldmatrix's bank conflicts.
-X_PITCH = 2 * BLOCK_K + 16
-CELL_PADDING = 16  # likewise, after each pixel of a convolution's stage
+FLOAT32_TERMS = 3  # bfloat16 numbers that add up to any float32: see `sm80/split_x.py`
+TERM_BYTES = 2 * BLOCK_K  # of one term of a row of `x`, in one K block
+# After each row of `x` in shared memory, or each pixel, to avoid ldmatrix's bank conflicts.
+CELL_PADDING = 16
+CODEBOOK_BYTES = 32 * 1024  # of `dequant/shared_codebook.py`'s table
 MAX_SPLIT_K = 6  # the most thread blocks in a cluster of the wgmma kernel
+MAX_STREAM_SPLIT = 4  # the most that share a work tile under stream-K, on average
 FACTOR_BYTES = 8 * BLOCK_K  # the `factors` of the rows that one transposed stage sums over
-HOPPER_SHARED_BYTES = 228 * 1024  # of one SM; CUDA reserves 1 KiB of it for each thread block
+HOPPER_SHARED_BYTES = 228 * 1024  # of one SM
+RESERVED_BYTES = 1024  # of shared memory, by CUDA, for each thread block
+
+
+def shared_room(gpu: Device, shared_codebook: bool = False, occupancy: int = 1) -> int:
+    """The bytes of shared memory that each of `occupancy` thread blocks has for its stages."""
+    kibibytes = {80: 164, 87: 164, 90: 228, 100: 228}.get(gpu.capability, 100)
+    return 1024 * kibibytes // occupancy - RESERVED_BYTES - CODEBOOK_BYTES * shared_codebook
+
+
+def x_terms(dtype: str) -> int:
+    return FLOAT32_TERMS if dtype == "float32" else 1
+
+
+def x_pitch(dtype: str) -> int:
+    """The bytes of a row of `x` in a stage of the `mma.sync` kernels."""
+    return x_terms(dtype) * TERM_BYTES + CELL_PADDING
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for, beside its scheme and its config."""
+    """What a kernel is compiled for, beside its scheme and its config.
+
+    `shared_codebook` looks levels up in shared memory, and not in registers.
+    """
 
     field: Field
     dtype: str
-    mode: Mode
-    transposed: bool
+    mode: Mode = "dense"
+    transposed: bool = False
+    shared_codebook: bool = False
+
+    @property
+    def table_bytes(self) -> int:
+        return CODEBOOK_BYTES * self.shared_codebook
 
 
 # The SIMT kernel adds to its float32 totals once for each K tile, and 256 such err by under 8e-6.
@@ -50,24 +78,24 @@ class SimtConfig(NamedTuple):
 class SmallMConfig(NamedTuple):
     """All of a block's warps work on the same `n_tiles` weight tiles, and split K.
 
+    most_warps      on one SM, as the registers allow. A block's own are chosen at launch.
     stages          the K blocks that each warp keeps in flight
     scales_weights  whether group scales multiply the weights, and not each group's float32 sums
     """
 
     block_m: int
     n_tiles: int
-    warps: int
+    most_warps: int
     stages: int
-    occupancy: int
     scales_weights: bool = False
 
     @property
     def block_n(self) -> int:
         return self.n_tiles * TILE_N
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.warps * self.block_m * max(4 * self.block_n, self.stages * X_PITCH)
+    def warp_bytes(self, dtype: str) -> int:
+        """The shared memory of one warp: its stages of `x`, and later its sums."""
+        return self.block_m * max(4 * self.block_n, self.stages * x_pitch(dtype))
 
 
 class LargeMConfig(NamedTuple):
@@ -82,10 +110,9 @@ class LargeMConfig(NamedTuple):
     def block_n(self) -> int:
         return self.warps * self.n_tiles * TILE_N
 
-    @property
-    def shared_bytes(self) -> int:
+    def shared_bytes(self, dtype: str) -> int:
         """Two stages of `x`, and the address of each of its rows."""
-        return self.block_m * (2 * X_PITCH + 8)
+        return self.block_m * (2 * x_pitch(dtype) + 8)
 
 
 class ConvConfig(NamedTuple):
@@ -108,6 +135,7 @@ class WgmmaConfig(NamedTuple):
     wgmmas_in_flight  how many may still be running while the next fragment is decoded
     k_tiles           in a stage: a K block, or half of one where that would make too few stages
     x_type            for the 8-bit tensor cores
+    stream_k          whether thread blocks may share work tiles: see `sm90/stream_k.py`
     """
 
     block_m: int
@@ -118,20 +146,31 @@ class WgmmaConfig(NamedTuple):
     stages: int = 0  # the planner gives it as many as fit
     has_factors: bool = False  # whether a stage holds its rows' channel scales
     x_type: XType | None = None
+    stream_k: bool = False
 
     @property
     def block_n(self) -> int:
         return 4 * self.warpgroups * TILE_N
 
     @property
+    def consumers(self) -> int:
+        """The threads that multiply."""
+        return 4 * self.warpgroups * WARP
+
+    @property
+    def partial_bytes(self) -> int:
+        """What a thread block may leave for another under stream-K: its sums, and their flags."""
+        return 4 * self.block_m * self.block_n + 16 * self.consumers
+
+    @property
     def borrows_registers(self) -> bool:
         """Whether the consumers need more than an even share, and take the producer's."""
-        return self.block_m == 256
+        return self.block_m > (128 if self.x_type or self.warpgroups > 2 else 192)
 
     @property
     def threads(self) -> int:
         """The consumers and a producer warp. Only a whole warpgroup can give registers up."""
-        return (4 * self.warpgroups + (4 if self.borrows_registers else 1)) * WARP
+        return self.consumers + (4 if self.borrows_registers else 1) * WARP
 
     @property
     def stage_k(self) -> int:
@@ -153,9 +192,11 @@ Config = SimtConfig | SmallMConfig | LargeMConfig | WgmmaConfig | ConvConfig
 class Tiling(NamedTuple):
     """One of the planner's candidates: a config, and what is chosen at launch.
 
-    split_k                the thread blocks of a cluster; or for a convolution, the warps along K
-    out_tile               a convolution's extents of output pixels for each thread block
-    warps_n, shared_bytes  of a convolution's thread blocks
+    split_k          the thread blocks of a cluster; or with `mma.sync`, a block's warps along K
+    out_tile         a convolution's extents of output pixels for each thread block
+    warps_n          of a convolution's thread blocks
+    shared_bytes     of a thread block, if the config does not fix them
+    shared_codebook  as in `Variant`
     """
 
     config: Config
@@ -163,6 +204,22 @@ class Tiling(NamedTuple):
     out_tile: tuple[int, ...] = ()
     warps_n: int = 1
     shared_bytes: int = 0
+    shared_codebook: bool = False
+
+
+class Shares(NamedTuple):
+    """How stream-K divides work: `blocks` thread blocks share the first `tiles` work tiles."""
+
+    blocks: int
+    tiles: int
+
+    @staticmethod
+    def of(slots: int, tiles: int, k_blocks: int) -> "Shares":
+        """A tile's last block reads the others' sums in turn, so few should share one."""
+        if tiles < slots:
+            return Shares(min(slots, tiles * min(k_blocks, MAX_STREAM_SPLIT)), tiles)
+        left_over = tiles % slots
+        return Shares(slots, left_over + slots * (2 * left_over < slots or k_blocks < 2))
 
 
 class StageLayout(NamedTuple):

@@ -69,7 +69,8 @@ class CopyingLaunch:
 
         # Tensor-core kernels load `x` 16 bytes at a time, and store dense outputs in pairs.
         is_plain = plan.kernel == "plain"
-        x_alignment, out_alignment = (1, 1) if is_plain else (16, 4 if plan.mode == "dense" else 1)
+        x_alignment = 1 if is_plain else 16
+        out_alignment = 2 * dtype.itemsize if plan.mode == "dense" and not is_plain else 1
         self._x_width = problem.convolution.channels if problem.convolution else problem.k
         self._x = _Rows.of(operands.x, self._x_width, dtype, x_alignment, bool(self._x_picks))
         copies_out = bool(self._out_picks or operands.addend)
@@ -80,7 +81,8 @@ class CopyingLaunch:
 
         def launch_for(out_pitch: int) -> DeviceLaunch:
             x_pitch = self._x.copy_pitch if self._x.pitch is None else self._x.pitch
-            return prepare(KernelOperands(x_pitch, out_pitch, self._bias, operands.table))
+            x_rows = operands.x.size // max(1, self._x_width)
+            return prepare(KernelOperands(x_rows, x_pitch, out_pitch, self._bias, operands.table))
 
         self._into_out = None if self._out.pitch is None else launch_for(self._out.pitch)
         if operands.may_alias or not self._into_out:

@@ -1,7 +1,7 @@
 """Models of how long each tiling takes, in microseconds. They need only rank the tilings.
 
-Their constants are fitted to times on an H100: to benchmarks/sweep_tiles.py, where the choice takes
-1% longer than the best wgmma tiling on average and 23% at worst; and to ResNet-50's 3 by 3 layers,
+benchmarks/fit_costs.py fits their constants to times on an H100, and reports how much longer the
+choice takes than the best tiling. Convolutions are fitted to ResNet-50's 3 by 3 layers instead,
 where it takes at most 10% longer.
 """
 
@@ -9,41 +9,73 @@ from math import sqrt
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.dequant.eligible_8bit import conversion_to_8bit
-from tilequant_kernels.cuda.storage.layout import BLOCK_K
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_M
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.problem import Problem
 
 from .configs import (
+    FLOAT32_TERMS,
     HOPPER_SHARED_BYTES,
+    RESERVED_BYTES,
     ConvConfig,
     LargeMConfig,
+    Shares,
     SmallMConfig,
     Tiling,
     WgmmaConfig,
+    x_terms,
 )
 
 BYTES_PER_MICROSECOND = 2.7e6
 
 # Times that belong to a mainloop are for one K block. A token is a row of `x`.
 
-# The mma.sync kernels.
+# How much longer a format takes to decode, as a share of a plain integer's time.
+EACH_SCALE_READ = 0.0199
+BYTE_CODES = 0.198
+REGISTER_CODEBOOK = 1.42
+SHARED_CODEBOOK = 0.203
+
+# The small-M kernel, for one warp.
+WARP_DECODE = 0.0221  # a weight tile
+WARP_MMA = 0.0085  # a weight tile by an M tile, for each product of terms
+WARP_STAGE = 0.00439  # an M tile of one term of `x`
+WARP_TOKEN = 0.00107  # one term of a token
+WARP_X_SUMS = 0.00345  # of an M tile, for a format with shifts
+WARP_LATENCY = 0.389  # from memory, shared among the K blocks in flight
+WARP_SLOWDOWN = 5.27  # of one warp, against an SM that has enough to issue from
+WARP_START = 0.097
+SMALL_M_IMBALANCE = 0.426  # the share of an SM's unused block slots that cost as if used
+SMALL_M_WAVE = 1.52
+TABLE_COPY = 1.01  # for each thread block
+
+# The large-M mma.sync kernel.
 LOAD_ROW = 0.0027  # to load and decode a row of weights
-LOAD_SCALE_SHARE = 0.03  # the share by which that grows for each scale that the row reads
 MMA_ROW_TOKEN = 6e-5  # to multiply a row of weights by a token
-LARGE_M_LATENCY, LARGE_M_TOKEN_LATENCY = 0.6, 0.009  # of a block with no other to hide behind
-MMA_SYNC_START = 1.7
+LARGE_M_LATENCY = 0.6  # of a block with no other to hide behind
+LARGE_M_TOKEN_LATENCY = 0.009
+LARGE_M_START = 1.7
+TERMS_ROW_TOKEN = 7.26e-05  # with float32 `x`, for each product of terms
+TERMS_TOKEN_LATENCY = 0.00811
+SPLIT_X_START = 1.32
 
 # The wgmma kernel, for one warpgroup.
-TOKEN_MULTIPLY = {None: 0.0023, "int8": 0.0013, "fp8": 0.0012}  # by what `x` is quantized to
-TWO_STAGES_FACTOR = 1.15  # when the largest tile leaves no room for a third stage
-DECODE, DECODE_SCALE, DECODE_CODEBOOK, TOKEN_ISSUE = 0.15, 0.004, 0.1, 0.0011
-DECODE_BYTES, DECODE_SCALED_BYTES = 0.07, 0.19
-CLUSTER_WASTE = 10  # block slots that go unused, for each block of a cluster after the first
-IMBALANCE = 0.44  # with dependent launch, early blocks fill some SMs and leave others idle
-FOURTH_WARPGROUP_SAVING = 0.08  # of a warpgroup's time: four on an SM hide each other's waits
-TOKEN_STORE, SPLIT_K_REDUCTION = 0.005, 1.4  # once for each work tile
-WGMMA_START, QUANTIZE_X_START = 0.87, 2.2
+TOKEN_MULTIPLY = 0.0012
+TOKEN_COPY = 0.000711  # which the block's warpgroups share
+DECODE = 0.0912
+WGMMA_LATENCY = 0.0246  # which the other warpgroups of an SM hide
+BYTE_TOKEN_MULTIPLY = 0.00109
+CLUSTER_WASTE = 6  # SMs that go unused, for each block of a cluster after the first
+FULL_CARD_SLOWDOWN = 0.72  # when every SM is busy, and they share L2 and the power limit
+TOKEN_STORE = 0.00545  # these are once for each work tile
+SPLIT_K_REDUCTION = 1.06
+SPLIT_K_TOKEN = 0.0043
+STREAM_K_START = 5.11
+STREAM_K_TOKEN = 0.00226  # for each block whose sums a work tile adds
+TABLE_START = 1.27
+WGMMA_START = 0.134
+QUANTIZE_X_START = 2.52
 
 # Convolutions: a weight tile, each token of it, and copying one value into the stage.
 CONV_TILE, CONV_TILE_TOKEN, STAGE_VALUE = 0.0107, 0.00029, 1.9e-5
@@ -64,58 +96,107 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
     config = tiling.config
     if isinstance(config, ConvConfig):
         return _conv(device, tiling, problem)
-    blocks = likely_m_blocks(problem, config.block_m) * ceil_div(problem.n, config.block_n)
+    blocks = max(1, likely_m_blocks(problem, config.block_m) * ceil_div(problem.n, config.block_n))
+    model = {SmallMConfig: _small_m, LargeMConfig: _large_m, WgmmaConfig: _wgmma}[type(config)]
+    summing, rest = model(device, scheme, problem, tiling, blocks)
     reading = problem.n * problem.k * scheme.field.bits / 8 / BYTES_PER_MICROSECOND
-    if isinstance(config, WgmmaConfig):
-        summing, rest = _wgmma(device, scheme, problem, config, blocks, tiling.split_k)
-        return (reading**4 + summing**4) ** 0.25 + rest  # a soft maximum: they partly overlap
-    blocks_per_sm, k_blocks = ceil_div(blocks, device.processors), ceil_div(problem.k, BLOCK_K)
-    if isinstance(config, SmallMConfig):
-        with_scales = 1 + LOAD_SCALE_SHARE * _scale_reads(scheme)
-        each = blocks_per_sm * config.block_n * LOAD_ROW * with_scales
-    else:
-        assert isinstance(config, LargeMConfig)
-        issuing = blocks_per_sm * config.block_n * (MMA_ROW_TOKEN * config.block_m + LOAD_ROW)
-        latency = LARGE_M_LATENCY + LARGE_M_TOKEN_LATENCY * config.block_m
-        each = max(issuing, latency * ceil_div(blocks_per_sm, config.occupancy))
-    return max(reading, k_blocks * each) + MMA_SYNC_START
+    return _overlapped(reading, summing) + rest + SPLIT_X_START * (problem.dtype == "float32")
 
 
-def _scale_reads(scheme: Scheme) -> int:
-    """For one row of one K block. It is what most sets formats' decoding times apart."""
-    return len(scheme.group_scales) * BLOCK_K // scheme.group_size(BLOCK_K)
+def _overlapped(first: float, second: float) -> float:
+    """A soft maximum, for work that partly overlaps."""
+    return (first**4 + second**4) ** 0.25
+
+
+def _decoding(scheme: Scheme, tiling: Tiling) -> float:
+    """Against a plain integer's time."""
+    scale_reads = len(scheme.group_scales) * BLOCK_K // scheme.group_size(BLOCK_K)
+    look_up = SHARED_CODEBOOK if tiling.shared_codebook else REGISTER_CODEBOOK
+    extra = look_up * (scheme.codebook is not None) + BYTE_CODES * (scheme.field.bits > 4)
+    return 1 + EACH_SCALE_READ * scale_reads + extra
+
+
+def _products(scheme: Scheme, problem: Problem) -> int:
+    """The pairs of terms that the tensor cores multiply, for one weight and one value of `x`."""
+    if problem.dtype != "float32":
+        return 1
+    return FLOAT32_TERMS * (1 if scheme.codes().fits_bfloat16 else 2)
+
+
+# Each kernel's model gives the time of the mainloops, and of all else.
+
+
+def _small_m(
+    device: Device, scheme: Scheme, problem: Problem, tiling: Tiling, blocks: int
+) -> tuple[float, float]:
+    config, warps, terms = tiling.config, tiling.split_k, x_terms(problem.dtype)
+    assert isinstance(config, SmallMConfig)
+    by_memory = HOPPER_SHARED_BYTES // (tiling.shared_bytes + RESERVED_BYTES)
+    resident, most = min(config.most_warps // warps, by_memory), ceil_div(blocks, device.processors)
+    waves, rounds = ceil_div(most, resident), ceil_div(problem.k, BLOCK_K * warps)
+    blocks_per_sm = most + SMALL_M_IMBALANCE * (waves * resident - most)
+    m_tiles, tokens = config.block_m // TILE_M, min(config.block_m, busiest_rows(problem))
+    tile = WARP_DECODE * _decoding(scheme, tiling) + WARP_MMA * m_tiles * _products(scheme, problem)
+    each = config.n_tiles * tile + terms * (WARP_STAGE * m_tiles + WARP_TOKEN * tokens)
+    each += WARP_X_SUMS * m_tiles * terms * scheme.is_affine
+    block = problem.k / BLOCK_K * each + WARP_START * warps + TABLE_COPY * tiling.shared_codebook
+    latency = WARP_LATENCY / config.stages + WARP_SLOWDOWN * each
+    waiting = waves * (SMALL_M_WAVE + rounds * latency)
+    return _overlapped(blocks_per_sm * block, waiting), 0
+
+
+def _large_m(
+    device: Device, scheme: Scheme, problem: Problem, tiling: Tiling, blocks: int
+) -> tuple[float, float]:
+    config, blocks_per_sm = tiling.config, ceil_div(blocks, device.processors)
+    assert isinstance(config, LargeMConfig)
+    row_token, token_latency = MMA_ROW_TOKEN, LARGE_M_TOKEN_LATENCY
+    if (products := _products(scheme, problem)) > 1:
+        row_token, token_latency = products * TERMS_ROW_TOKEN, products * TERMS_TOKEN_LATENCY
+    issuing = blocks_per_sm * config.block_n * (row_token * config.block_m + LOAD_ROW)
+    latency = LARGE_M_LATENCY + token_latency * config.block_m
+    each = _overlapped(issuing, latency * ceil_div(blocks_per_sm, config.occupancy))
+    return ceil_div(problem.k, BLOCK_K) * each, LARGE_M_START
 
 
 def _wgmma(
-    device: Device, scheme: Scheme, problem: Problem, config: WgmmaConfig, blocks: int, split_k: int
+    device: Device, scheme: Scheme, problem: Problem, tiling: Tiling, tiles: int
 ) -> tuple[float, float]:
-    """The time of the mainloops, and of all else."""
+    config, split_k = tiling.config, tiling.split_k
+    assert isinstance(config, WgmmaConfig)
     # A cluster must lie within one group of SMs (a GPC), so larger ones leave more slots empty.
-    slots = device.processors * config.occupancy - (split_k > 2) * CLUSTER_WASTE * (split_k - 1)
-    waves, block_m = ceil_div(blocks * split_k, max(1, slots)), config.block_m
-    blocks_per_sm = ceil_div(blocks * split_k * config.occupancy, max(1, slots))
-    warpgroups = config.warpgroups * (
-        blocks_per_sm + IMBALANCE * (waves * config.occupancy - blocks_per_sm)
-    )
-    warpgroups -= FOURTH_WARPGROUP_SAVING * waves * (config.warpgroups * config.occupancy >= 4)
-    rest = WGMMA_START + waves * (
-        TOKEN_STORE * block_m * config.warpgroups + SPLIT_K_REDUCTION * (split_k > 1)
-    )
-    multiplying = block_m * TOKEN_MULTIPLY[config.x_type]
+    usable = max(1, device.processors - (split_k > 2) * CLUSTER_WASTE * (split_k - 1))
+    waves = ceil_div(tiles * split_k, usable * config.occupancy)
+    # With dependent launch, early blocks fill some SMs and leave others idle.
+    blocks_per_sm: float = waves * config.occupancy
+    k_blocks, tokens = ceil_div(problem.k, BLOCK_K * split_k), config.block_m * config.warpgroups
+    reduction = (SPLIT_K_REDUCTION + SPLIT_K_TOKEN * tokens) * (split_k > 1)
+    rest = WGMMA_START + TABLE_START * tiling.shared_codebook
+    rest += waves * (TOKEN_STORE * tokens + reduction)
+    load = tiles * split_k / (blocks_per_sm * device.processors)
+    if config.stream_k:
+        sharers, shared = Shares.of(usable, tiles, k_blocks)
+        blocks_per_sm = ceil_div(shared * k_blocks, sharers) / k_blocks + (tiles - shared) // usable
+        rest += STREAM_K_START + STREAM_K_TOKEN * tokens * ceil_div(sharers, shared)
+        load = sharers / usable
     if config.x_type:
-        is_scaled = conversion_to_8bit(scheme, config.x_type) == "values"
-        each = multiplying + (DECODE_SCALED_BYTES if is_scaled else DECODE_BYTES)
         rest += QUANTIZE_X_START + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND
-    else:
-        multiplying *= TWO_STAGES_FACTOR if config.stages < 3 and block_m == 256 else 1
-        decoding = DECODE + DECODE_SCALE * _scale_reads(scheme)
-        decoding += DECODE_CODEBOOK * (scheme.codebook is not None)
-        each = max(multiplying, decoding + TOKEN_ISSUE * block_m)
-    return ceil_div(problem.k, BLOCK_K * split_k) * warpgroups * each, rest
+    block = _wgmma_k_block(scheme, tiling, config) * (1 + FULL_CARD_SLOWDOWN * load)
+    return k_blocks * blocks_per_sm * (block + WGMMA_LATENCY / config.occupancy), rest
+
+
+def _wgmma_k_block(scheme: Scheme, tiling: Tiling, config: WgmmaConfig) -> float:
+    """For all of a thread block's warpgroups."""
+    if config.x_type:
+        decoding = DECODE * (conversion_to_8bit(scheme, config.x_type) == "values")
+        return config.warpgroups * (BYTE_TOKEN_MULTIPLY * config.block_m + decoding)
+    decoding = DECODE * _decoding(scheme, tiling)
+    multiplying = TOKEN_MULTIPLY * config.block_m
+    return config.warpgroups * _overlapped(multiplying, decoding) + TOKEN_COPY * config.block_m
 
 
 def _conv(device: Device, tiling: Tiling, problem: Problem) -> float:
-    (config, warps_k, out_tile, warps_n, nbytes), conv = tiling, problem.convolution
+    (config, warps_k, out_tile, warps_n, nbytes, _), conv = tiling, problem.convolution
     assert isinstance(config, ConvConfig) and conv is not None
     blocks = ceil_div(
         conv.out_tiles(out_tile) * ceil_div(problem.n, config.block_n * warps_n),

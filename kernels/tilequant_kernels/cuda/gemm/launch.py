@@ -4,6 +4,7 @@ Everything but the arrays' addresses is packed once, here. `copying.py` copies a
 suit the kernels, and `grouped/launch.py` has the launches that first sort rows.
 """
 
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
 from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import M
-from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.planning.plan import tile_size
 from tilequant_kernels.storage.views import View
 
-from .configs import LargeMConfig, SmallMConfig
-from .params import GemmParams
+from .configs import FLOAT32_TERMS, LargeMConfig, SmallMConfig, WgmmaConfig
+from .params import GemmParams, StreamK
 from .plan import CudaPlan
 from .simt import simt_kernel
 
@@ -35,6 +36,7 @@ DeviceLaunch = Callable[[Address, Address, Address, Any, Workspace], None]
 class KernelOperands(NamedTuple):
     """The arrays as the kernel meets them. Pitches are the elements from one row to the next."""
 
+    x_rows: int
     x_pitch: int
     out_pitch: int
     bias: View | None
@@ -59,6 +61,14 @@ def _maker(plan: CudaPlan) -> Maker:
     return imported("tilequant_kernels.cuda.gemm.sm80.conv").conv_kernel
 
 
+def _stream_k(plan: CudaPlan) -> StreamK:
+    if not plan.shares:
+        return StreamK()
+    blocks, tiles = plan.shares
+    share, longer = divmod(tiles * ceil_div(plan.problem.k, BLOCK_K), blocks)
+    return StreamK(tiles, share, longer, partials=0, salt=secrets.randbits(63))
+
+
 def gemm_params(
     matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands, row_info: Any = 0
 ) -> GemmParams:
@@ -81,6 +91,7 @@ def gemm_params(
         n_blocks=grid.n_blocks,
         split_k=plan.split_k,
         prescale=matrix.prescale,
+        stream_k=_stream_k(plan),
         weights=matrix.packed,
         row_info=row_info,
     )
@@ -92,7 +103,7 @@ def prepare_gemm(
     also_late: tuple[str, ...] = (),
     x_extents: tuple[int, int, int] | None = None,
 ) -> Callable[..., None]:
-    """Make `gemm(stream, x, bias, out, *also_late)`.
+    """Make `gemm(space, x, bias, out, *also_late)`.
 
     `x_extents` gives the TMA the rows, columns and pitch of `x`, if they are not the problem's.
     """
@@ -100,14 +111,25 @@ def prepare_gemm(
     extents = x_extents or (params.m, params.k, params.x_pitch)
     tma = TmaSource(*extents, tile_size(plan, "block", M)) if plan.kernel == "wgmma" else None
     launcher = runtime.launcher(plan.device, make, *options)
-    return launcher.prepare(params, ("x", "bias", "out", *also_late), plan.launch_shape, tma)
+    late = "x", "bias", "out", *also_late, *["stream_k.partials"] * bool(plan.shares)
+    gemm = launcher.prepare(params, late, plan.launch_shape, tma)
+    if not plan.shares:
+        return lambda space, *addresses: gemm(space.stream, *addresses)
+    assert isinstance(plan.config, WgmmaConfig)
+    nbytes = plan.shares.blocks * plan.config.partial_bytes
+
+    def with_partials(space: Workspace, *addresses: Address) -> None:
+        with Scratch(space) as scratch:
+            gemm(space.stream, *addresses, scratch.take(nbytes))
+
+    return with_partials
 
 
 def dense_launch(
     matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands, row_info: Any = 0
 ) -> DeviceLaunch:
     gemm = prepare_gemm(plan, gemm_params(matrix, plan, operands, row_info))
-    return lambda x, bias, out, table, space: gemm(space.stream, x, bias, out)
+    return lambda x, bias, out, table, space: gemm(space, x, bias, out)
 
 
 def conv_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands) -> DeviceLaunch:
@@ -134,6 +156,28 @@ def quantizing_launch(
         with Scratch(space) as scratch:
             quantized = scratch.take(scales_at + scale_bytes)
             quantize(space.stream, x, quantized, quantized + scales_at)
-            gemm(space.stream, quantized, bias, out, quantized + scales_at)
+            gemm(space, quantized, bias, out, quantized + scales_at)
+
+    return launch
+
+
+def splitting_launch(
+    prepare: Callable[[KernelOperands], DeviceLaunch], plan: CudaPlan, operands: KernelOperands
+) -> DeviceLaunch:
+    """Splits float32 `x` into bfloat16 terms in scratch memory, for the launch `prepare` makes."""
+    split_x = imported("tilequant_kernels.cuda.gemm.sm80.split_x")
+    rows, k = operands.x_rows, plan.problem.k
+    k_blocks, blocks = ceil_div(k, BLOCK_K), ceil_div(k, split_x.THREADS * split_x.VALUES)
+    params = split_x.SplitParams(0, operands.x_pitch, k, 0, k_blocks, blocks)
+    launcher = runtime.launcher(plan.device, split_x.split_rows)
+    split = launcher.prepare(params, ("x", "terms"), LaunchShape(rows * blocks))
+    pitch = k_blocks * FLOAT32_TERMS * BLOCK_K
+    multiply = prepare(operands._replace(x_pitch=pitch))
+
+    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+        with Scratch(space) as scratch:
+            terms = scratch.take(2 * rows * pitch)
+            split(space.stream, x, terms)
+            multiply(terms, bias, out, table, space)
 
     return launch

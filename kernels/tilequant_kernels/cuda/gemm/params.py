@@ -11,6 +11,21 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.planning.problem import INVALID
 
 
+class StreamK(NamedTuple):
+    """How thread blocks share the first `tiles` work tiles. `sm90/stream_k.py` explains.
+
+    share, longer  each block takes `share` K blocks, and the first `longer` take one more
+    partials       room for each block's sums and flags. It need not be cleared.
+    salt           random bits for those flags
+    """
+
+    tiles: int = 0
+    share: int = 0
+    longer: int = 0
+    partials: Address = 0
+    salt: int = 0
+
+
 class GemmParams(NamedTuple):
     """`out = x @ weights + bias`. Pitches and strides are in elements, and `bias` may be null.
 
@@ -21,7 +36,7 @@ class GemmParams(NamedTuple):
                      kernel it is the address of the scales of `x`.
 
     The tensor-core kernels need rows of `x` in whole, aligned pieces of 16 bytes, padded with
-    zeros, and dense rows of `out` in pieces of 4. The wgmma kernel gets a tensor map as `x`.
+    zeros, and dense rows of `out` in pairs. The wgmma kernel gets a tensor map as `x`.
     """
 
     x: Address
@@ -39,6 +54,7 @@ class GemmParams(NamedTuple):
     n_blocks: int
     split_k: int
     prescale: int
+    stream_k: StreamK
     weights: PackedWeights
     row_info: Any
 
@@ -85,7 +101,7 @@ M_BLOCK_BYTES = 8 * len(MBlock._fields)
 
 
 def example_with(row_info: Any) -> GemmParams:
-    return GemmParams._make([*[0] * (len(GemmParams._fields) - 2), NO_WEIGHTS, row_info])
+    return GemmParams._make([*[0] * (len(GemmParams._fields) - 3), StreamK(), NO_WEIGHTS, row_info])
 
 
 class IndexTable(NamedTuple):

@@ -4,6 +4,8 @@ It lists the tilings that could run a problem, takes the one that `costs.py` exp
 and writes that out as a `CudaPlan`.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
 
 from tilequant_kernels.codec.scheme import Scheme
@@ -24,11 +26,12 @@ from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.conv_windows import Convolution, best_out_tile
 from tilequant_kernels.planning.plan import KernelName, most_m_blocks, partitioned
 from tilequant_kernels.planning.problem import Problem
+from tilequant_kernels.storage.base import RangeFlags
 
 from .configs import (
     CARRY_K,
     CELL_PADDING,
-    HOPPER_SHARED_BYTES,
+    CODEBOOK_BYTES,
     MAX_SPLIT_K,
     ConvConfig,
     LargeMConfig,
@@ -38,75 +41,81 @@ from .configs import (
     Tiling,
     WgmmaConfig,
     XType,
+    shared_room,
 )
-from .costs import busiest_rows, likely_m_blocks, microseconds
+from .costs import busiest_rows, microseconds
 from .dequant.eligible_8bit import conversion_to_8bit
 from .plan import CudaPlan
 
 WGMMA_CAPABILITY = 90  # later cards dropped the instruction
-LEAST_SHARED_BYTES = 99 * 1024  # that a block may have, on any card from sm_80
-WARPS_PER_SM = 16  # of the small-M kernel, at 128 registers for each thread
 SMALL_M = 16  # the most rows of `x` that the small-M kernel takes at once
 # Tensor cores truncate each time that they add, so a sum of like terms drifts by up to K * 2**-27,
 # as cuBLAS's does. Longer sums run on the plain kernel. The gradient over a vocabulary still fits.
-LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 19}
+# Float32 totals take one rounding for each K block, and 256 such err by under 8e-6.
+LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 19, "float32": 256 * BLOCK_K}
+_ORDINARY = RangeFlags()
 
 # The configurations that won somewhere in benchmarks/sweep_tiles.py.
 WGMMA_CONFIGS = (
     WgmmaConfig(block_m=32, warpgroups=1, occupancy=3),
     WgmmaConfig(block_m=32, warpgroups=2, occupancy=2),
     WgmmaConfig(block_m=64, warpgroups=1, occupancy=2),
-    WgmmaConfig(block_m=64, warpgroups=2),
-    WgmmaConfig(block_m=64, warpgroups=2, occupancy=2),
-    WgmmaConfig(block_m=80, warpgroups=2, occupancy=2),
-    WgmmaConfig(block_m=128, warpgroups=2),
-    WgmmaConfig(block_m=256, warpgroups=2),
+    *(WgmmaConfig(block_m, warpgroups=2) for block_m in range(64, 257, 32)),
+    *(WgmmaConfig(block_m, warpgroups=3) for block_m in (64, 128, 192)),
+    WgmmaConfig(block_m=64, warpgroups=4),
 )
-WGMMA_8BIT_CONFIGS = (
-    WgmmaConfig(block_m=128, warpgroups=2, wgmmas_in_flight=0),
-    WgmmaConfig(block_m=256, warpgroups=2, wgmmas_in_flight=0),
+WGMMA_8BIT_CONFIGS = tuple(
+    WgmmaConfig(block_m, warpgroups=2, wgmmas_in_flight=0) for block_m in range(96, 257, 32)
 )
+STREAM_K_TILE = 192  # the least `block_m` times `warpgroups` at which stream-K won
 LARGE_M_CONFIGS = (
     LargeMConfig(block_m=64, n_tiles=2, warps=4, occupancy=3),
     LargeMConfig(block_m=128, n_tiles=2, warps=4, occupancy=2),
 )
+FLOAT32_LARGE_M_CONFIGS = (LargeMConfig(block_m=32, n_tiles=2, warps=4, occupancy=2),)
+WARPS_K = 2, 3, 4, 5, 6, 8, 10, 12, 16  # of a thread block of the small-M kernel
 CONV_CONFIGS = (32, 2, 2), (64, 2, 1), (32, 4, 1)  # block_m, n_tiles, occupancy
 CONV_WARPS = (1, 2), (1, 4), (1, 8), (2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1)  # along N, K
 
 
+@functools.lru_cache(maxsize=1024)  # it takes a millisecond or two, and a model's layers repeat
 def plan_product(
     device: Device,
     scheme: Scheme,
     field: Field,
     problem: Problem,
-    is_finite: bool = True,
+    flags: RangeFlags = _ORDINARY,
     x_type: XType | None = None,
 ) -> CudaPlan:
-    """`is_finite` says that every weight is. `x_type` is what `x` may be quantized to."""
-    options = _tensor_core_tilings(device, scheme, problem, is_finite, x_type)
+    """`x_type` is what `x` may be quantized to."""
+    options = tensor_core_tilings(device, scheme, problem, flags, x_type)
     best = min(options, key=lambda one: microseconds(device, scheme, problem, one), default=None)
     return planned(device, scheme, field, problem, best or _simt_tiling(problem))
 
 
-def _tensor_core_tilings(
-    device: Device, scheme: Scheme, problem: Problem, is_finite: bool, x_type: XType | None
+def tensor_core_tilings(
+    device: Device, scheme: Scheme, problem: Problem, flags: RangeFlags, x_type: XType | None
 ) -> Iterator[Tiling]:
     if device.capability < 80 or not 0 < problem.k <= LONGEST_K.get(problem.dtype, 0):
         return
-    if problem.convolution:
-        yield from conv_tilings(device, problem, problem.convolution)
-        return
     has_wgmma = device.capability == WGMMA_CAPABILITY
+    is_ordinary = not (flags.non_finite or flags.extreme)
     # The mma.sync kernels can sum only a whole stored row.
     sums_whole_rows = not problem.transposed and not problem.is_k_grouped
-    if sums_whole_rows and (busiest_rows(problem) <= SMALL_M or not has_wgmma):
+    if problem.dtype == "float32":
+        # An infinite weight would meet terms of `x` that are zero, and give NaN.
+        if sums_whole_rows and is_ordinary and not problem.convolution:
+            yield from mma_sync_tilings(device, scheme, problem)
+    elif problem.convolution:
+        yield from conv_tilings(device, problem, problem.convolution)
+    elif sums_whole_rows and (busiest_rows(problem) <= SMALL_M or not has_wgmma):
         yield from mma_sync_tilings(device, scheme, problem)
     # For any other sum, wgmma also reads the weights just outside its range. It multiplies them
     # by zeros, which cancels them only if they are finite.
-    elif has_wgmma and (sums_whole_rows or is_finite):
-        yield from wgmma_tilings(scheme, problem, x_type)
+    elif has_wgmma and (sums_whole_rows or not flags.non_finite):
+        yield from wgmma_tilings(device, scheme, problem, x_type if is_ordinary else None)
         if sums_whole_rows and not problem.grouping:  # small weights can be read again from L2
-            yield Tiling(_small_m_config(device, scheme, problem))
+            yield from small_m_tilings(device, scheme, problem)
 
 
 def _simt_tiling(problem: Problem) -> Tiling:
@@ -118,30 +127,45 @@ def _simt_tiling(problem: Problem) -> Tiling:
     return Tiling(SimtConfig(8 if busiest_rows(problem) <= SMALL_M else 32, carries=carries))
 
 
-def _small_m_config(device: Device, scheme: Scheme, problem: Problem) -> SmallMConfig:
-    """As many warps to a block as still lets every block be on the card at once."""
-    block_m, n_tiles = TILE_M if busiest_rows(problem) <= TILE_M else SMALL_M, 2
-    blocks = likely_m_blocks(problem, block_m) * ceil_div(problem.n, n_tiles * TILE_N)
-    warps, room = WARPS_PER_SM, WARPS_PER_SM * device.processors
-    while warps > 4 and (blocks * warps > room or warps * BLOCK_K >= 2 * problem.k):
-        warps //= 2
-    stages = 2 if block_m == TILE_M and scheme.field.bits <= 4 else 1  # as the registers allow
-    if block_m == TILE_M and warps == WARPS_PER_SM:  # two smaller blocks start and end sooner
-        n_tiles, warps = 1, warps // 2
+def _codebook_places(scheme: Scheme, problem: Problem) -> tuple[bool, ...]:
+    """The choices for `shared_codebook`. Registers hold only one term of each level."""
+    if scheme.codebook is None:
+        return (False,)
+    return (True,) if problem.dtype == "float32" else (True, False)
+
+
+def _small_m_configs(scheme: Scheme, problem: Problem) -> Iterator[SmallMConfig]:
+    is_float32, is_short = problem.dtype == "float32", busiest_rows(problem) <= TILE_M
+    block_m = TILE_M if is_short else SMALL_M
+    has_spare_registers = is_short and scheme.field.bits <= 4 and not is_float32
     # With two M tiles of sums to scale in each short group, scaling the weights is 14% faster.
-    scales_weights = block_m == SMALL_M and scheme.group_size(BLOCK_K) <= STRAND
-    return SmallMConfig(block_m, n_tiles, warps, stages, WARPS_PER_SM // warps, scales_weights)
+    scales_weights = not (is_short or is_float32) and scheme.group_size(BLOCK_K) <= STRAND
+    for n_tiles, most_warps in (1, 16), (2, 16), (4, 8):
+        yield SmallMConfig(block_m, n_tiles, most_warps, 1 + has_spare_registers, scales_weights)
+
+
+def small_m_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
+    choices = _small_m_configs(scheme, problem), _codebook_places(scheme, problem), WARPS_K
+    for config, shared_codebook, warps in itertools.product(*choices):
+        nbytes = CODEBOOK_BYTES * shared_codebook + warps * config.warp_bytes(problem.dtype)
+        if warps <= config.most_warps and nbytes <= shared_room(device):
+            yield Tiling(config, warps, shared_bytes=nbytes, shared_codebook=shared_codebook)
 
 
 def mma_sync_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
-    yield Tiling(_small_m_config(device, scheme, problem))
-    if busiest_rows(problem) > SMALL_M:
-        yield from map(Tiling, LARGE_M_CONFIGS)
+    yield from small_m_tilings(device, scheme, problem)
+    if busiest_rows(problem) <= SMALL_M:
+        return
+    is_float32 = problem.dtype == "float32"
+    shared_codebook = is_float32 and scheme.codebook is not None
+    for config in FLOAT32_LARGE_M_CONFIGS if is_float32 else LARGE_M_CONFIGS:
+        if config.shared_bytes(problem.dtype) <= shared_room(device, shared_codebook):
+            yield Tiling(config, shared_codebook=shared_codebook)
 
 
 def conv_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterator[Tiling]:
     """There are none if the input of even one output pixel would not fit in shared memory."""
-    room = HOPPER_SHARED_BYTES - 1024 if device.capability in (90, 100) else LEAST_SHARED_BYTES
+    room = shared_room(device)
     cell_bytes = 2 * conv.padded_channels + CELL_PADDING
     for block_m, n_tiles, occupancy in CONV_CONFIGS:
         config = ConvConfig(block_m, room, n_tiles, occupancy)
@@ -159,7 +183,7 @@ def conv_tilings(device: Device, problem: Problem, conv: Convolution) -> Iterato
 
 
 def wgmma_tilings(
-    scheme: Scheme, problem: Problem, x_type: XType | None = None
+    device: Device, scheme: Scheme, problem: Problem, x_type: XType | None = None
 ) -> Iterator[Tiling]:
     layout = TileLayout.of(scheme)
     has_factors = scheme.loads_channel_scales_in_mainloop(problem.contracted)
@@ -168,19 +192,26 @@ def wgmma_tilings(
     is_dense = not (problem.grouping or problem.transposed)
     if x_type and is_dense and conversion_to_8bit(scheme, x_type):
         outlines += [config._replace(x_type=x_type) for config in WGMMA_8BIT_CONFIGS]
-    for outline in outlines:
+    for outline, shared_codebook in itertools.product(outlines, _codebook_places(scheme, problem)):
         if problem.transposed and outline.warpgroups != 2:  # one for each tile of a K block
             continue
-        config = _with_stages(outline, layout)
+        if shared_codebook and outline.x_type:
+            continue
+        room = shared_room(device, shared_codebook, outline.occupancy)
+        config = _with_stages(outline, layout, room)
         # Two stages cannot hide a copy, and cost up to 23%. Stages half as deep make more.
         if config.stages < 3 and not (problem.transposed or outline.x_type):
-            config = _with_stages(outline._replace(k_tiles=1), layout)
-        yield from (Tiling(config, split_k) for split_k in range(1, max_split_k + 1))
+            config = _with_stages(outline._replace(k_tiles=1), layout, room)
+        if config.stages < 2 + shared_codebook:
+            continue
+        for split_k in range(1, max_split_k + 1):
+            yield Tiling(config, split_k, shared_codebook=shared_codebook)
+        if not problem.grouping and config.block_m * config.warpgroups >= STREAM_K_TILE:
+            yield Tiling(config._replace(stream_k=True), shared_codebook=shared_codebook)
 
 
-def _with_stages(outline: WgmmaConfig, layout: TileLayout) -> WgmmaConfig:
-    configs = (outline._replace(stages=stages) for stages in range(8, 0, -1))
-    room = HOPPER_SHARED_BYTES // outline.occupancy - 1024
+def _with_stages(outline: WgmmaConfig, layout: TileLayout, room: int) -> WgmmaConfig:
+    configs = (outline._replace(stages=stages) for stages in range(8, -1, -1))
     return next(config for config in configs if config.shared_bytes(layout) <= room)
 
 
@@ -204,7 +235,7 @@ def planned(
     partitioning = partitioned(problem, m_blocks, Cut("block", "spread", tile), *inner)
     return CudaPlan(
         device, scheme, field, problem, kernel, activations, partitioning,
-        config, mode, tiling.out_tile, tiling.shared_bytes,
+        config, mode, tiling.out_tile, tiling.shared_bytes, tiling.shared_codebook,
     )  # fmt: skip
 
 
@@ -231,6 +262,5 @@ def _inner_cuts(tiling: Tiling) -> tuple[KernelName, *tuple[Cut, ...]]:
     if isinstance(config, LargeMConfig):
         stage = Cut("stage", "loop", Space((K, BLOCK_K)))
         return "mma.sync", stage, Cut("warp", "spread", Space(warp_n)), mma
-    warps_k = config.warps if isinstance(config, SmallMConfig) else tiling.split_k
-    rounds = Cut("round", "loop", Space((K, BLOCK_K * warps_k)))
+    rounds = Cut("round", "loop", Space((K, BLOCK_K * tiling.split_k)))
     return "mma.sync", rounds, Cut("warp", "spread", Space(warp_n, (K, BLOCK_K))), mma

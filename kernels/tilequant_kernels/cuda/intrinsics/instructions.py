@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+from numba import cuda
 
 from tilequant_kernels.codec.decoders.ops import Instruction, pair_bits
 from tilequant_kernels.layout.numbers import BF16, F16, FloatFormat
@@ -17,6 +18,7 @@ Floats = tuple[np.float32, ...]
 and_xor = ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", "r", "rrr", pure=True)  # (a & b) ^ c
 bit_select = ptx("lop3.b32 $0, $1, $2, $3, 0xE4;", "r", "rrr", pure=True)  # a where c, else b
 permute_bytes = ptx("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
+dot_bytes = ptx("dp4a.u32.u32 $0, $1, $2, $3;", "r", "rrr", pure=True)  # a . b + c
 # Lane 0's value, in every lane. ptxas then knows it to be uniform, as loops around a wgmma need.
 warp_uniform = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r")
 
@@ -106,12 +108,14 @@ load_shared_long = ptx("ld.shared.b64 $0, [$1];", "l", "r")
 store_shared_long = ptx("st.shared.b64 [$0], $1;", "", "rl")
 store_shared_word = ptx("st.shared.b32 [$0], $1;", "", "rr")
 store_word_if = ptx(_if(2, "@st.global.b32 [$0], $1;"), "", "lrr")
+store_two_if = ptx(_if(3, "@st.global.v2.f32 [$0], {$1, $2};"), "", "lffr")
+store_float_if = ptx(_if(2, "@st.global.f32 [$0], $1;"), "", "lfr")
 store_half_if = ptx(_if(2, "@st.global.b16 [$0], $1;"), "", "lhr")
 prefetch_if = ptx(_if(1, "@prefetch.global.L2 [$0];"), "", "lr")
 prefetch_to_l1_if = ptx(_if(1, "@prefetch.global.L1 [$0];"), "", "lr")
 load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")
 store_shared_four = ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", "", "rffff")
-shared_offset = ptx(
+_shared_offset = ptx(
     "{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True
 )
 load_matrices = ptx(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(0, 4)}, [$4];", "rrrr", "r")
@@ -121,6 +125,25 @@ _COPY = ".reg .pred q; setp.eq.u32 q, $2, 0; @cp.async.ca.shared.global [$0], [$
 copy_async_if = ptx(_if(3, _COPY), "", "rlrr")
 copy_past_l1_if = ptx(_if(3, _COPY.replace(".ca.", ".cg.")), "", "rlrr")
 commit_copies = ptx("cp.async.commit_group;")
+
+
+# Between the thread blocks of one kernel, through L2. A thread that sees a released flag also sees
+# what its writer stored before. A warp waits for all its flags, so that ptxas sees no divergence.
+store_four_in_l2 = ptx(f"st.global.cg.v4.f32 [$0], {vector(1, 4)};", "", "lffff")
+load_four_from_l2 = ptx(f"ld.global.cg.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l")
+release_flag = ptx("st.release.gpu.global.b64 [$0], $1;", "", "ll")
+acquire_and_clear_flag = ptx(
+    "{.reg .pred p; .reg .b64 t; AGAIN: ld.acquire.gpu.global.b64 t, [$0];"
+    "setp.ne.b64 p, t, $1; vote.sync.any.pred p, p, -1; @p bra.uni AGAIN; st.global.b64 [$0], 0;}",
+    "",
+    "ll",
+)
+
+
+@device
+def shared_start() -> int:
+    """Of the thread block's dynamic shared memory."""
+    return _shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
 
 
 def copies_waiter(in_flight: int) -> Instruction:
@@ -165,6 +188,7 @@ wait_for_neighbours = ptx(_WAIT.format(".acquire.cluster", 0), "", "r")
 # sm_90a: warpgroup MMA.
 wgmma_fence = ptx("wgmma.fence.sync.aligned;")
 _TAKE_TURN, _GIVE_TURN = "bar.sync ${}, 256;", "bar.arrive ${}, 256;"  # between two warpgroups
+sync_consumers = ptx("bar.sync 1, $0;", "", "r")  # given how many threads those are
 take_turn, give_turn = ptx(_TAKE_TURN.format(0), "", "r"), ptx(_GIVE_TURN.format(0), "", "r")
 
 

@@ -49,11 +49,13 @@ def scale_code_reader(word: Callable[[Any, int], int]) -> Callable[[Any, int, in
     return code
 
 
+_code_in_registers = scale_code_reader(word_of)
+
+
 def packed_scale_readers(
-    scheme: Scheme, ops: Ops, word: Callable[[Any, int], int] = word_of
+    scheme: Scheme, ops: Ops, scale_code: Callable[[Any, int, int], int] = _code_in_registers
 ) -> ScaleReaders:
     """The scales at a cursor `(packed_scales, column in the K block, row in the pair)`."""
-    scale_code = scale_code_reader(word)
     entries = {entry.position: entry for entry in TileLayout.of(scheme).entries}
 
     def fetch(slot: int) -> Reader:

@@ -17,6 +17,7 @@ from tilequant_kernels.codec.decoders.forms import (
 from tilequant_kernels.codec.decoders.ops import PtxOps, Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import Strand, vector_reader
+from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.intrinsics.device_ops import INLINE_PTX, linked, ops_for
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Half2,
@@ -28,15 +29,21 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
 from tilequant_kernels.cuda.intrinsics.ptx import device
 from tilequant_kernels.cuda.storage.layout import TileLayout
 from tilequant_kernels.cuda.storage.readers import code_reader, word_of
-from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.numbers import E4M3
 from tilequant_kernels.layout.target import Device
+
+from .shared_codebook import term_decoder
 
 NEGATIVE_ZEROS = 0x80008000  # as an FMA's addend, they change no value, not even a zero's sign
 
 
-def fragment_decoder(gpu: Device, scheme: Scheme, field: Field, half2: Half2) -> FragmentDecoder:
+def fragment_decoder(gpu: Device, scheme: Scheme, variant: Variant) -> FragmentDecoder:
+    field, half2 = variant.field, half2_of(variant.dtype)
     layout, codes = TileLayout.of(scheme), scheme.codes(field)
+    if variant.shared_codebook:
+        terms = term_decoder(scheme, variant.dtype)
+        first_term = device(lambda strand, step: terms(strand, step)[0])
+        return FragmentDecoder(first_term, codes.codebook_scale)
     widen, pack = half2_of("float16").unpack, half2.pack
     ptx = PtxOps(
         gpu_has_fp8=E4M3 not in gpu.emulated,
@@ -67,11 +74,10 @@ def _portable(gpu: Device, layout: TileLayout, codes: Codes, half2: Half2) -> Fr
     return FragmentDecoder(by_register(register, device), codes.codebook_scale)
 
 
-def lifted_decoder(
-    gpu: Device, scheme: Scheme, field: Field, half2: Half2
-) -> tuple[DecodeFragment, float]:
+def lifted_decoder(gpu: Device, scheme: Scheme, variant: Variant) -> tuple[DecodeFragment, float]:
     """A `decode` that applies the lift itself, to every weight, and its post-scale."""
-    decode, post_scale, lift = fragment_decoder(gpu, scheme, field, half2)
+    decode, post_scale, lift = fragment_decoder(gpu, scheme, variant)
+    half2 = half2_of(variant.dtype)
     fma, lifts = half2.fma, half2.pair(lift)
     up = device(lambda register: fma(register, lifts, NEGATIVE_ZEROS))
 

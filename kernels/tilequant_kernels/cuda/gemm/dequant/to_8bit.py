@@ -11,7 +11,7 @@ import numpy as np
 
 from tilequant_kernels.codec.decoders.ops import Words
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.configs import XType
+from tilequant_kernels.cuda.gemm.configs import Variant, XType
 from tilequant_kernels.cuda.intrinsics.instructions import (
     and_xor,
     half2_of,
@@ -58,7 +58,7 @@ def byte_weights(gpu: Device, scheme: Scheme, field: Field, x_type: XType) -> By
         return ByteWeights(prepare, _moved_codes(scheme, x_type), post_scale, name)
 
     half2 = half2_of("float16")
-    decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
+    decode, decoder_scale = lifted_decoder(gpu, scheme, Variant(field, "float16"))
     fma, rescale, is_rescaled = half2.fma, half2.pair(decoder_scale), decoder_scale != 1
 
     @device
@@ -102,7 +102,7 @@ def _values_as_fp8(gpu: Device, scheme: Scheme, field: Field) -> ByteWeights:
     The group scales are powers of two as well, so the conversion rounds nothing.
     """
     ops, prescale_of = ops_for(gpu), device(prescale_bits)
-    fragment_of, post_scale, _ = scaled_weights(gpu, scheme, field, half2_of("float16"))
+    fragment_of, post_scale, _ = scaled_weights(gpu, scheme, Variant(field, "float16"))
     bound_of, from_bits = bound_finder(scheme, ops), ops.from_bits
     within_range = np.float32(min(1, 256 * post_scale / scheme.unit))
 

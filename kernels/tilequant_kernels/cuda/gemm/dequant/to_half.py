@@ -16,11 +16,12 @@ from tilequant_kernels.codec.decoders.forms import Fragment
 from tilequant_kernels.codec.decoders.ops import Words
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import Cursor
+from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.intrinsics.device_ops import load_shared
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Floats,
-    Half2,
     doubled_halves,
+    half2_of,
     permute_bytes,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, ops_for, registers
@@ -32,11 +33,10 @@ from tilequant_kernels.cuda.storage.layout import (
     WARP,
     TileLayout,
 )
-from tilequant_kernels.cuda.storage.readers import packed_scale_readers
+from tilequant_kernels.cuda.storage.readers import packed_scale_readers, scale_code_reader
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.axes import N
-from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.target import Device
 
 from .fragments import NEGATIVE_ZEROS, fragment_decoder, lifted_decoder
@@ -57,11 +57,12 @@ def _headroom(scheme: Scheme, decoder_scale: float) -> float:
     return 2.0 ** min(14, floor(log2(2**15 * scheme.codes().peak_level / decoder_scale)))
 
 
-def scaled_weights(gpu: Device, scheme: Scheme, field: Field, half2: Half2) -> ScaledWeights:
+def scaled_weights(gpu: Device, scheme: Scheme, variant: Variant) -> ScaledWeights:
     """`fragment(strand, packed_scales, step in the K block, the two rows' prescales)`."""
-    decoder, fma, pack = fragment_decoder(gpu, scheme, field, half2), half2.fma, half2.pack
+    half2 = half2_of(variant.dtype)
+    decoder, fma, pack = fragment_decoder(gpu, scheme, variant), half2.fma, half2.pack
     if not scheme.group_scales:
-        levels, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
+        levels, decoder_scale = lifted_decoder(gpu, scheme, variant)
         bare = device(lambda strand, packed_scales, step, prescales: levels(strand, step % 4))
         return ScaledWeights(bare, decoder_scale * scheme.unit, is_prescaled=False)
     scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu))
@@ -135,18 +136,18 @@ def _shared_scales_reader(words: int) -> Callable[[Cursor, int], int]:
     return word
 
 
-def transposed_weights(gpu: Device, scheme: Scheme, field: Field, half2: Half2) -> ScaledWeights:
+def transposed_weights(gpu: Device, scheme: Scheme, variant: Variant) -> ScaledWeights:
     """`fragment(tile, column, lane, prescale)`, for a product that sums over the stored rows.
 
     The fragment is 16 columns of a tile, transposed. `tile` has the addresses of its codes, packed
     scales and factors in shared memory. No lanes trade registers: each reads two rows by two
     columns from the strand that holds them, and a byte permute turns those rows into columns.
     """
-    decode, decoder_scale = lifted_decoder(gpu, scheme, field, half2)
-    fma, pack = half2.fma, half2.pack
+    decode, decoder_scale = lifted_decoder(gpu, scheme, variant)
+    fma, pack = half2_of(variant.dtype).fma, half2_of(variant.dtype).pack
     layout, headroom = TileLayout.of(scheme), _headroom(scheme, decoder_scale)
     word, read_quarter = _shared_scales_reader(layout.scale_words), _quarter_reader(layout)
-    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu), word)
+    scale_of, _, _, shift_of = packed_scale_readers(scheme, ops_for(gpu), scale_code_reader(word))
     for_scales, for_shifts = np.float32(headroom * decoder_scale), np.float32(headroom)
     no_strand = (u32(0),) * layout.strand.words
     has_channel_scales = scheme.loads_channel_scales_in_mainloop(N)

@@ -63,7 +63,7 @@ def warp_sorted_launch(
 
     def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
         with Scratch(space) as scratch:
-            gemm(space.stream, x, bias, out, _on_device(table, scratch))
+            gemm(space, x, bias, out, _on_device(table, scratch))
 
     return launch
 
@@ -86,15 +86,15 @@ def grouped_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperand
     else:
         gemm = prepare_gemm(plan, params, ("row_info",))
 
-        def multiply(stream: int, _: Scratch, *addresses: Address) -> None:
-            gemm(stream, *addresses)
+        def multiply(space: Workspace, _: Scratch, *addresses: Address) -> None:
+            gemm(space, *addresses)
 
     def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
         with Scratch(space) as scratch:
             start = scratch.take(nbytes)
             tables = [start + offset for offset in offsets]
             sort(space.stream, _on_device(table, scratch), *tables)
-            multiply(space.stream, scratch, x, bias, out, *tables)
+            multiply(space, scratch, x, bias, out, *tables)
 
     return launch
 
@@ -114,11 +114,16 @@ def _gathering_gemm(plan: CudaPlan, params: GemmParams) -> Any:
     gemm = prepare_gemm(plan, params, ("row_info",), (rows, pitch, pitch))
 
     def multiply(
-        stream: int, scratch: Scratch, x: Address, bias: Address, out: Address, *tables: Address
+        space: Workspace,
+        scratch: Scratch,
+        x: Address,
+        bias: Address,
+        out: Address,
+        *tables: Address,
     ) -> None:
         gathered = scratch.take(2 * rows * pitch)
-        gather(stream, x, gathered, *tables)
-        gemm(stream, gathered, bias, out, *tables)
+        gather(space.stream, x, gathered, *tables)
+        gemm(space, gathered, bias, out, *tables)
 
     return multiply
 

@@ -99,15 +99,15 @@ _output_of = device(
 
 
 def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfig) -> Kernel:
-    half2, n_tiles, m_tiles = op.half2_of(variant.dtype), config.n_tiles, config.block_m // TILE_M
+    n_tiles, m_tiles = config.n_tiles, config.block_m // TILE_M
     addresses = addressing("conv", config.block_m)._replace(target=_output_of)
     pdl_wait = pdl_waiter(gpu)
     wait_for_x = op.copies_waiter(0)
     multiply, (_, post_scale, is_prescaled) = part_multiplier(
-        gpu, scheme, variant.field, half2, n_tiles, m_tiles
+        gpu, scheme, variant, n_tiles, m_tiles
     )
     reduce_and_write = warp_reducer(
-        accumulator_writer(variant, addresses, half2, post_scale, is_prescaled), n_tiles, m_tiles
+        accumulator_writer(variant, addresses, post_scale, is_prescaled), n_tiles, m_tiles
     )
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, "global.nc")
     no_queue = (no_entry,) * (2 * n_tiles)
@@ -128,7 +128,7 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
         first_n_tile, parts = (i64(block) * warps_n + warp_n) * n_tiles, i32(params.k // STRAND)
         per_tap = u32(u32(parts) // u32(im2col.taps))
         cell_bytes = i32(2 * STRAND * per_tap + CELL_PADDING)
-        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        shared = op.shared_start()
 
         queue, totals = registers(no_queue), registers(no_totals)
         cells, prescales = registers(no_cells), registers(no_prescales)

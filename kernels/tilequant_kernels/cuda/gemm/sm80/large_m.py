@@ -8,13 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, accumulator_writer, prescales_of
 from tilequant_kernels.cuda.gemm.addressing import addressing, rasterize
-from tilequant_kernels.cuda.gemm.configs import X_PITCH, LargeMConfig, Variant
+from tilequant_kernels.cuda.gemm.configs import TERM_BYTES, LargeMConfig, Variant, x_pitch, x_terms
+from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
@@ -31,7 +31,8 @@ from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
-from .weight_loads import PARTS, matrix_row, part_multiplier, weight_fetcher
+from .multipliers import multiplier
+from .weight_loads import PARTS, weight_fetcher
 
 PIECES = BLOCK_K // 8  # the 16-byte copies in one row of a K block
 # Hides from the compiler where an address came from. It would otherwise compute every offset from
@@ -39,21 +40,22 @@ PIECES = BLOCK_K // 8  # the 16-byte copies in one row of a K block
 _opaque = op.pinner("r")
 
 
-def _x_fetcher(config: LargeMConfig) -> Callable[..., None]:
+def _x_fetcher(config: LargeMConfig, dtype: str) -> Callable[..., None]:
     """The rows' addresses come from a table in shared memory, since no registers are spare."""
     rows_at_once = config.warps * WARP // PIECES
-    turns = config.block_m // rows_at_once
+    turns, terms, pitch = config.block_m // rows_at_once, x_terms(dtype), x_pitch(dtype)
 
     @device
     def fetch(stage: int, sources: int, columns: int, k_block: int) -> None:
         first, piece = i32(cuda.threadIdx.x >> 4), i32(cuda.threadIdx.x & PIECES - 1)
         column = i64(i32(k_block * BLOCK_K + 8 * piece))
-        target, entry = _opaque(stage + first * X_PITCH + 16 * piece), _opaque(sources + 8 * first)
+        into_row = i64(i32(k_block * terms * TERM_BYTES + 16 * piece))
+        target, entry = _opaque(stage + first * pitch + 16 * piece), _opaque(sources + 8 * first)
         for turn in unroll(turns):
-            source = op.load_shared_long(entry + 8 * turn * rows_at_once) + 2 * column
-            op.copy_past_l1_if(
-                target + turn * rows_at_once * X_PITCH, source, column < columns, True
-            )
+            source = op.load_shared_long(entry + 8 * turn * rows_at_once) + into_row
+            for term in unroll(terms):
+                at = turn * rows_at_once * pitch + term * TERM_BYTES
+                op.copy_past_l1_if(target + at, source + term * TERM_BYTES, column < columns, True)
         op.commit_copies()
 
     return fetch
@@ -75,37 +77,36 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
 
 
 def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeMConfig) -> Kernel:
-    half2, (block_m, n_tiles, warps, occupancy) = op.half2_of(variant.dtype), config
+    block_m, n_tiles, warps, occupancy = config
     addresses = addressing(variant.mode, block_m)
     m_tiles = block_m // TILE_M
-    stage_bytes = block_m * X_PITCH
-    multiply, weights = part_multiplier(gpu, scheme, variant.field, half2, n_tiles, m_tiles)
-    prepare, write = accumulator_writer(
-        variant, addresses, half2, weights.post_scale, weights.is_prescaled
+    stage_bytes, copy_table = block_m * x_pitch(variant.dtype), table_copier(scheme, variant)
+    line_of, multiply, no_totals, post_scale, is_prescaled = multiplier(
+        gpu, scheme, variant, n_tiles, m_tiles
     )
+    prepare, write = accumulator_writer(variant, addresses, post_scale, is_prescaled)
     # Not `.nc` loads: to save registers, ptxas would delay those until just before their use.
     fetcher = functools.partial(
         weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate"
     )
     (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
-    fetch_x, wait_for_x = _x_fetcher(config), op.copies_waiter(0)
+    fetch_x, wait_for_x = _x_fetcher(config, variant.dtype), op.copies_waiter(0)
     prefetch = _weight_prefetcher(TileLayout.of(scheme), n_tiles)
-    no_queue, no_totals = (no_entry,) * (2 * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
-    no_lines, no_prescales = (u32(0),) * (m_tiles // 2), (NO_SUMS[:2],) * n_tiles
+    table_bytes = variant.table_bytes
+    no_queue, no_prescales = (no_entry,) * (2 * n_tiles), (NO_SUMS[:2],) * n_tiles
     _, m_blocks, m_block_at, source_of, _, _ = addresses
 
     @device
     def mainloop(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
         lane, k_blocks = cuda.threadIdx.x & 31, i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
-        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        shared = op.shared_start() + table_bytes
         queue = registers(no_queue)
-        lines = registers(no_lines)
         prescales = registers(no_prescales)
         for n_tile in unroll(n_tiles):
             prescales[n_tile] = prescales_of(
                 params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
             )
-        token_in_line, into_step = matrix_row(lane)
+        copy_table(cuda.threadIdx.x, cuda.blockDim.x)  # it arrives with the first stage
         fetch_first(queue, 1, params.weights, 0, first_n_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
         # Pad a short M block by cycling through its rows. Repeating one would serialise at L2.
@@ -120,11 +121,7 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
             fetch_second(queue, 0, params.weights, i32(k_block), first_n_tile, lane)
             wait_for_x()
             cuda.syncthreads()
-            line = _opaque(
-                shared + (k_block & 1) * stage_bytes + token_in_line * X_PITCH + into_step
-            )
-            for at in unroll(m_tiles // 2):
-                lines[at] = line + at * 2 * TILE_M * X_PITCH
+            line = _opaque(shared + (k_block & 1) * stage_bytes + line_of(lane))
             for part in unroll(PARTS):
                 if part == 1:  # by now the tensor cores have work that hides these instructions
                     fetch_x(
@@ -135,7 +132,7 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
                 if part == PARTS // 2:
                     fetch_first(queue, 1, params.weights, i32(k_block + 1), first_n_tile, lane)
                     cuda.syncwarp()
-                multiply(totals, queue, prescales, lines, part, part * 2 * BLOCK_K // PARTS)
+                multiply(totals, queue, prescales, line, part)
         wait_for_x()
 
     def kernel(params: GemmParams) -> None:
@@ -155,4 +152,5 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
                 write(params, m_block, place, m_tile, totals[n_tile * m_tiles + m_tile])
 
     # No dependent launch: blocks that started early would crowd onto the first SMs to fall idle.
-    return Kernel(kernel, addresses.example, WARP * warps, config.shared_bytes, occupancy)
+    nbytes = table_bytes + config.shared_bytes(variant.dtype)
+    return Kernel(kernel, addresses.example, WARP * warps, nbytes, occupancy)

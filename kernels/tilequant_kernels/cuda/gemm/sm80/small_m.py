@@ -11,7 +11,6 @@ shared memory, with no barrier in the mainloop.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
@@ -22,15 +21,22 @@ from tilequant_kernels.cuda.gemm.accumulators import (
     warp_reducer,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
-from tilequant_kernels.cuda.gemm.configs import X_PITCH, SmallMConfig, Variant
+from tilequant_kernels.cuda.gemm.configs import (
+    TERM_BYTES,
+    SmallMConfig,
+    Variant,
+    shared_room,
+    x_pitch,
+    x_terms,
+)
+from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
 from tilequant_kernels.cuda.gemm.params import GemmParams
 from tilequant_kernels.cuda.intrinsics.instructions import (
     commit_copies,
     copies_waiter,
     copy_async_if,
-    half2_of,
     prefetch_to_l1_if,
-    shared_offset,
+    shared_start,
     warp_uniform,
 )
 from tilequant_kernels.cuda.intrinsics.portable import device, pdl_waiter, registers
@@ -45,11 +51,12 @@ from .warp_sort import warp_sorted
 from .weight_loads import weight_fetcher
 
 
-def _x_fetcher(block_m: int) -> Callable[..., None]:
+def _x_fetcher(block_m: int, dtype: str) -> Callable[..., None]:
     """Make `fetch(stage, params, sources, rows_left, k_block, lane)`, which starts the copies.
 
     Half a warp copies one row, so a lane has 16 bytes of every other row.
     """
+    terms, pitch = x_terms(dtype), x_pitch(dtype)
 
     @device
     def fetch(
@@ -58,34 +65,36 @@ def _x_fetcher(block_m: int) -> Callable[..., None]:
         column = (lane & 15) * 8
         exists = i32(params.k - column - k_block * BLOCK_K) > 0
         for pair in unroll(block_m // 2):
-            target = stage + ((lane >> 4) + 2 * pair) * X_PITCH + 2 * column
-            copy_async_if(
-                target, sources[pair] + 2 * BLOCK_K * i64(k_block), exists, rows_left > 2 * pair
-            )
+            target = stage + ((lane >> 4) + 2 * pair) * pitch + 2 * column
+            source = sources[pair] + terms * TERM_BYTES * i64(k_block)
+            for term in unroll(terms):
+                at = term * TERM_BYTES
+                copy_async_if(target + at, source + at, exists, rows_left > 2 * pair)
         commit_copies()
 
     return fetch
 
 
 def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallMConfig) -> Kernel:
-    half2, (block_m, n_tiles, warps, stages, occupancy, _) = half2_of(variant.dtype), config
-    multiply, post_scale, is_prescaled = small_m_mainloop(gpu, scheme, variant.field, half2, config)
+    block_m, n_tiles, most_warps, stages, _ = config
+    multiply, no_totals, post_scale, is_prescaled = small_m_mainloop(gpu, scheme, variant, config)
     addresses = (
         warp_sorted(block_m) if variant.mode == "warp sorted" else addressing(variant.mode, block_m)
     )
-    m_tiles, stage_bytes = block_m // TILE_M, block_m * X_PITCH
+    m_tiles, stage_bytes = block_m // TILE_M, block_m * x_pitch(variant.dtype)
     example, m_blocks, m_block_at, source_of, _, _ = addresses
-    writer = accumulator_writer(variant, addresses, half2, post_scale, is_prescaled)
+    writer = accumulator_writer(variant, addresses, post_scale, is_prescaled)
     fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
-    fetch_x, wait_for_x, drain_x = _x_fetcher(block_m), copies_waiter(stages - 1), copies_waiter(0)
-    no_queue, no_totals = (no_entry,) * (stages * n_tiles), (NO_SUMS,) * (n_tiles * m_tiles)
+    fetch_x, no_queue = _x_fetcher(block_m, variant.dtype), (no_entry,) * (stages * n_tiles)
+    wait_for_table, wait_for_x, drain_x = map(copies_waiter, (stages, stages - 1, 0))
+    copy_table, table_bytes = table_copier(scheme, variant), variant.table_bytes
     reduce_and_write, pdl_wait = warp_reducer(writer, n_tiles, m_tiles), pdl_waiter(gpu)
     no_prescales = (NO_SUMS[:2],) * n_tiles
     is_grouped, no_sources = variant.mode != "dense", (0,) * (block_m // 2)
 
     def kernel(params: GemmParams) -> None:
         weights, lane = params.weights, cuda.threadIdx.x & 31
-        warp = i32(warp_uniform(cuda.threadIdx.x >> 5))
+        warp, warps = i32(warp_uniform(cuda.threadIdx.x >> 5)), i32(params.split_k)
         number, block = u32(0), u32(cuda.blockIdx.x)
         if block >= params.n_blocks:  # a division would delay the first load
             number, block = divmod(block, u32(params.n_blocks))
@@ -97,13 +106,14 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         if is_grouped and not m_block.rows:
             return
         first_n_tile = m_block.n_start // TILE_N + i64(block) * n_tiles
-        shared = shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        shared = shared_start() + table_bytes
         first_stage = shared + warp * stages * stage_bytes
         k_blocks = i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
 
         queue, totals, sources = registers(no_queue), registers(no_totals), registers(no_sources)
         for slot in unroll(stages):
             fetch_weights(queue, slot, weights, warp + slot * warps, first_n_tile, lane)
+        copy_table(cuda.threadIdx.x, cuda.blockDim.x)
         prescales = registers(no_prescales)
         for n_tile in unroll(n_tiles):
             prescales[n_tile] = prescales_of(
@@ -121,6 +131,9 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         for slot in unroll(stages):
             target = first_stage + slot * stage_bytes
             fetch_x(target, params, sources, rows_left, warp + slot * warps, lane)
+        if table_bytes:
+            wait_for_table()
+            cuda.syncthreads()
 
         k_block = warp
         while k_block < k_blocks:
@@ -140,5 +153,5 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         reduce_and_write(params, m_block, totals, first_n_tile, shared, warp, warps)
 
     return Kernel(
-        kernel, example, WARP * warps, config.shared_bytes, occupancy, gpu.capability >= 90
+        kernel, example, WARP * most_warps, shared_room(gpu), uses_pdl=gpu.capability >= 90
     )

@@ -5,10 +5,11 @@ from typing import Any
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
+from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.gemm.dequant.to_half import ScaledWeights, scaled_weights
 from tilequant_kernels.cuda.intrinsics.instructions import (
     STREAMED,
-    Half2,
+    half2_of,
     load_matrices,
     words_loader,
 )
@@ -23,7 +24,6 @@ from tilequant_kernels.cuda.storage.layout import (
 )
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
-from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.target import Device
 
 PARTS = BLOCK_K // STRAND  # a part is 32 columns, which never straddle two taps of a filter
@@ -78,14 +78,14 @@ def matrix_row(lane: int) -> tuple[int, int]:
 
 
 def part_multiplier(
-    gpu: Device, scheme: Scheme, field: Field, half2: Half2, n_tiles: int, m_tiles: int
+    gpu: Device, scheme: Scheme, variant: Variant, n_tiles: int, m_tiles: int
 ) -> tuple[Callable[..., None], ScaledWeights]:
     """Make `multiply`, which adds one part of the queue's first K block to the totals.
 
     `lines` has, for each 16 tokens, the address in shared memory of this lane's `matrix_row`.
     """
-    weights = scaled_weights(gpu, scheme, field, half2)
-    fragment_of, mma = weights.fragment, half2.mma
+    weights = scaled_weights(gpu, scheme, variant)
+    fragment_of, mma = weights.fragment, half2_of(variant.dtype).mma
     no_fragments = ((u32(0),) * 4,) * n_tiles
 
     @device

@@ -27,6 +27,7 @@ from tilequant_kernels.cuda.storage.layout import (
 )
 from tilequant_kernels.jit.casts import i32, u32
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 
 from .producer import PipelineState, pipeline_walker
@@ -63,7 +64,7 @@ def consumer(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig)
         if variant.transposed
         else (scaled_weights, _direct_source)
     )
-    fragment, post_scale, is_prescaled = weights_of(gpu, scheme, variant.field, half2)
+    fragment, post_scale, is_prescaled = weights_of(gpu, scheme, variant)
     source = source_of(layout, stage, fragment)
     return Consumer(
         source.prescales, _half_consumer(stage, source, half2, config), post_scale, is_prescaled
@@ -219,8 +220,9 @@ def _byte_consumer(
     warpgroups fall into step, and the tensor cores idle while both scale.
     """
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage.nbytes)
-    block_m, (prepare, rows_of, _, name) = min(config.block_m, PASS_ROWS), weights
-    multiply, passes, count = op.byte_wgmma(name, block_m), config.block_m // block_m, block_m // 2
+    passes, (prepare, rows_of, _, name) = ceil_div(config.block_m, PASS_ROWS), weights
+    block_m = config.block_m // passes
+    multiply, count = op.byte_wgmma(name, block_m), block_m // 2
     widen = BASIC_OPS.to_float if name == "s8" else device(lambda sum: sum)
     no_totals, no_bytes = NO_SUMS * (config.block_m // TILE_M), (u32(0),) * (2 * BLOCK_K // MMA_K)
 

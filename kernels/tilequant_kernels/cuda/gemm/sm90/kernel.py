@@ -4,7 +4,7 @@ One producer thread (`producer.py`) has the TMA fill a pipeline of stages in sha
 with `x`, codes and scales. Consumer warpgroups (`consumer.py`) decode the weights into registers,
 where they are wgmma's A operand. Thread blocks take work tiles in turn. When there are too few
 tiles to fill the card, the blocks of a cluster split one along K, and add up their sums through
-distributed shared memory.
+distributed shared memory. When they would leave a wave part full, see `stream_k.py`.
 
 Nothing here may divide floats or 64-bit integers, as `range` with a variable step does. Those
 divisions are calls, and a call anywhere makes ptxas run the wgmmas one at a time.
@@ -13,7 +13,6 @@ divisions are calls, and a call anywhere makes ptxas run the wgmmas one at a tim
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
@@ -22,10 +21,12 @@ from tilequant_kernels.cuda.gemm.accumulators import (
     Floats,
     accumulator_writer,
     added,
+    four_of,
     x_scale_applier,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
 from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, StageLayout, Variant, WgmmaConfig
+from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
 from tilequant_kernels.cuda.gemm.epilogue import reads_memory
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
@@ -37,9 +38,9 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
 from .consumer import begin_turns, consumer, end_turns
-from .producer import PipelineState, pipeline_walker, producer, tile_scheduler
-
-WARPGROUP = 4 * WARP
+from .producer import PipelineState, pipeline_walker, producer
+from .scheduler import is_pending, tile_scheduler
+from .stream_k import partial_sum_exchange, tile_k_blocks
 
 
 def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., None]:
@@ -50,11 +51,8 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
     has the address of the lane's first slot, in the idle stages, and of the mbarrier that counts
     arrivals.
     """
-    m_tiles, slot_bytes = config.block_m // TILE_M, 16 * WARPGROUP * config.warpgroups
-
-    @device
-    def four(sums: Any, m_tile: int) -> Floats:
-        return sums[4 * m_tile], sums[4 * m_tile + 1], sums[4 * m_tile + 2], sums[4 * m_tile + 3]
+    m_tiles, slot_bytes = config.block_m // TILE_M, 16 * config.consumers
+    stream_k = config.stream_k
 
     @device
     def exchange(sums: Any, rank: int, split_k: int, slots: int, barrier: int) -> None:
@@ -62,7 +60,7 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
         owner, owned = i32(0), i32(0)
         for m_tile in unroll(m_tiles):
             slot = slots + (m_tile - owner + rank) * slot_bytes
-            op.send_four(slot, barrier, owner, rank, four(sums, m_tile))
+            op.send_four(slot, barrier, owner, rank, four_of(sums, m_tile))
             owned = i32(owned + (owner == rank))
             owner = i32(0 if owner + 1 == split_k else owner + 1)
         if cuda.threadIdx.x == 0:
@@ -74,9 +72,9 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
         params: GemmParams, m_block: MBlock, place: Any, sums: Any, mailbox: tuple[int, int]
     ) -> None:
         split_k = i32(params.split_k)
-        if split_k == 1:
+        if stream_k or split_k == 1:
             for m_tile in unroll(m_tiles):
-                write(params, m_block, place, m_tile, four(sums, m_tile))
+                write(params, m_block, place, m_tile, four_of(sums, m_tile))
             return
         (slot, barrier), mine = mailbox, i32(cuda.blockIdx.y)
         exchange(sums, mine, split_k, slot, barrier)
@@ -94,24 +92,26 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
 def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
     layout, addresses = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
     prescales_for, consume, post_scale, is_prescaled = consumer(gpu, scheme, variant, config)
-    prepare, write = accumulator_writer(
-        variant, addresses, op.half2_of(variant.dtype), post_scale, is_prescaled
-    )
+    prepare, write = accumulator_writer(variant, addresses, post_scale, is_prescaled)
+    (send, receive), stream_k = partial_sum_exchange(config), config.stream_k
+    copy_table, table_bytes = table_copier(scheme, variant), variant.table_bytes
+    wait_for_table = op.copies_waiter(0)
     reduce_and_write = _split_k_reducer(write, config)
     apply_x_scales = x_scale_applier(config.block_m // TILE_M)
     produce = producer(layout, addresses, config, variant.transposed)
-    (count, locate), is_8bit = tile_scheduler(addresses, config), bool(config.x_type)
-    give_registers, take_registers = op.register_setter("dec", 40), op.register_setter("inc", 232)
+    (begin, take), is_8bit = tile_scheduler(addresses, config), bool(config.x_type)
+    few, many = (40, 232) if config.warpgroups == 2 else (32, 160)  # all that an SM has
+    give_registers, take_registers = op.register_setter("dec", few), op.register_setter("inc", many)
     stage, borrows = StageLayout.of(layout, config), config.borrows_registers
     stages = config.stages
-    consumers = WARPGROUP * config.warpgroups
+    consumers = config.consumers
     is_grouped = variant.mode == "grouped"
     (_, full, empty, _), warps = pipeline_walker(stages, stage.nbytes), config.threads // WARP
 
     def kernel(params: GemmParams) -> None:
         thread = cuda.threadIdx.x
         lane, warp = thread & 31, i32(op.warp_uniform(thread >> 5))
-        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        shared = op.shared_start() + table_bytes
         state = PipelineState(u32(shared + 1023 & -1024), u32(0), u32(0))  # aligned for the swizzle
         after_stages = PipelineState(state.base, u32(stages), u32(0))
         mailbox = state.base + 16 * thread, full(after_stages)
@@ -136,13 +136,16 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             return
         if borrows:
             take_registers()
-        # ptxas must know that the bounds of every loop around a wgmma are uniform.
-        number, work_tiles = u32(cuda.blockIdx.x), op.warp_uniform(count(params))
+        if table_bytes:
+            copy_table(thread, consumers)
+            wait_for_table()
+            op.sync_consumers(consumers)
         if is_8bit:
             begin_turns(warp)
-        while number < work_tiles:
-            m_block, first_output, first, limit = locate(params, number)
-            number = u32(number + cuda.gridDim.x)
+        backlog = begin(params)
+        # ptxas must know that the bounds of every loop around a wgmma are uniform.
+        while op.warp_uniform(is_pending(backlog)):
+            (m_block, first_output, first, limit), backlog = take(params, backlog)
             output = first_output + warp * TILE_N + 2 * (lane >> 2)
             split_k, prescales = u32(params.split_k), prescales_for(params, output)
             k_blocks = op.warp_uniform(u32(limit - first + split_k - 1) // split_k)
@@ -152,11 +155,16 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
             state, sums = consume(state, k_blocks, prescales, warp, lane)
             op.wait_for_previous_kernel()  # it may be reading `out`
             totals = registers(sums)
+            if stream_k and limit < tile_k_blocks(params):
+                send(params, totals)
+                continue
+            if stream_k:
+                receive(params, totals, first)
             if is_8bit:
                 apply_x_scales(params, m_block.position + 2 * (lane & 3), totals)
             reduce_and_write(params, m_block, place, totals, mailbox)
         if is_8bit:
             end_turns(warp)
 
-    example, nbytes = addresses.example, config.shared_bytes(layout)
+    example, nbytes = addresses.example, table_bytes + config.shared_bytes(layout)
     return Kernel(kernel, example, config.threads, nbytes, config.occupancy, uses_pdl=True)

@@ -1,11 +1,9 @@
-"""The wgmma kernel's producer: its tile scheduler, its pipeline of stages, and the TMA copies."""
+"""The wgmma kernel's producer: its pipeline of stages, and the TMA copies."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import cuda
-
-from tilequant_kernels.cuda.gemm.addressing import Addressing, rasterize
+from tilequant_kernels.cuda.gemm.addressing import Addressing
 from tilequant_kernels.cuda.gemm.configs import FACTOR_BYTES, StageLayout, WgmmaConfig
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
@@ -13,6 +11,8 @@ from tilequant_kernels.cuda.intrinsics.portable import device
 from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, TileLayout
 from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.unroll import unroll
+
+from .scheduler import is_pending, tile_scheduler
 
 
 class PipelineState(NamedTuple):
@@ -48,28 +48,6 @@ def pipeline_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], 
     )
 
 
-def tile_scheduler(
-    addresses: Addressing, config: WgmmaConfig
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Make `count(params)`, and `locate(params, number)`: a work tile's M block, first output,
-    first K block and limit of K blocks.
-
-    A cluster's blocks lie along the grid's y, and take alternate K blocks. Contiguous shares would
-    need a division, which would delay the first copy.
-    """
-    m_blocks, m_block_at, outputs = addresses.m_blocks, addresses.m_block, config.block_n
-
-    @device
-    def locate(params: GemmParams, number: int) -> tuple[MBlock, int, int, int]:
-        row, column = rasterize(u32(number), m_blocks(params), u32(params.n_blocks))
-        m_block = m_block_at(params, row)
-        first = u32(m_block.k_start // BLOCK_K + cuda.blockIdx.y)
-        output = (m_block.n_start & -TILE_N) + i64(column) * outputs
-        return m_block, output, first, u32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
-
-    return device(lambda params: u32(m_blocks(params) * params.n_blocks)), locate
-
-
 def producer(
     layout: TileLayout, addresses: Addressing, config: WgmmaConfig, transposed: bool
 ) -> Callable[..., None]:
@@ -77,7 +55,7 @@ def producer(
     stage_layout = StageLayout.of(layout, config)
     x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = stage_layout
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
-    count, locate = tile_scheduler(addresses, config)
+    begin, take = tile_scheduler(addresses, config)
     has_factors = config.has_factors
     boxes = config.boxes
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
@@ -117,10 +95,9 @@ def producer(
 
     @device
     def produce(params: GemmParams, state: PipelineState) -> None:
-        number, work_tiles = u32(cuda.blockIdx.x), count(params)
-        while number < work_tiles:
-            m_block, output, k_block, limit = locate(params, number)
-            number = u32(number + cuda.gridDim.x)
+        backlog = begin(params)
+        while is_pending(backlog):
+            (m_block, output, k_block, limit), backlog = take(params, backlog)
             while k_block < limit:
                 for part in unroll(parts):
                     fill(params, state, m_block, output, i64(k_block) * parts + part)

@@ -98,7 +98,7 @@ def quantize_rows(gpu: Device, dtype: str, x_type: XType) -> Kernel:
     def kernel(params: QuantizeParams) -> None:
         thread, row = i32(cuda.threadIdx.x), i64(cuda.blockIdx.x)
         source, target = params.x + 2 * row * params.x_pitch, params.quantized + row * params.pitch
-        shared = op.shared_offset(cuda.shared.array(0, np.uint8, alignment=16).ctypes.data)
+        shared = op.shared_start()
         held, peaks, beyond = registers(no_steps), u32(0), MMA_K * (HELD * THREADS + thread)
         pdl_wait()
         for at in unroll(HELD):
