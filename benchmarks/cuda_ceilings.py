@@ -9,7 +9,7 @@ import torch
 from numba import cuda
 
 import tilequant as tq
-from graphs import Replay, copies
+from graphs import MOST_MULTIPLY_ADDS, Replay, copies
 from tilequant.layout import Device
 from tilequant_kernels.cuda.intrinsics.instructions import STREAMED, words_loader
 from tilequant_kernels.cuda.intrinsics.portable import pdl_waiter, registers, store
@@ -64,7 +64,7 @@ def reading(nbytes: int) -> list:
 
 
 def _seconds(calls: list) -> float:
-    replay = Replay(calls, 4096)
+    replay = Replay(calls, MOST_MULTIPLY_ADDS / 4)
     for _ in range(3):
         replay()
     return replay.seconds

@@ -7,21 +7,26 @@ import time
 import torch
 
 WORKING_SET = 200 << 20  # four times an H100's L2
+# In one graph, about a millisecond. Longer ones would meet the power limit.
+MOST_MULTIPLY_ADDS = 4e11
+MOST_IDLE_BYTES = 16 << 30
 
 
 def copies(nbytes: int) -> int:
-    return min(max(2, -(-WORKING_SET // nbytes)), 64)
+    return max(2, -(-WORKING_SET // nbytes))
 
 
 class Replay:
     """Calling it replays the graph once, and notes the device's time for each call."""
 
-    def __init__(self, calls: list, m: int):
-        # Long products would meet the power limit, and are not limited by memory anyway.
-        self.calls = (calls * 4)[:4] if m > 256 else calls * max(1, 24 // len(calls))
+    def __init__(self, calls: list, multiply_adds: float = 1):
+        most = max(2, int(MOST_MULTIPLY_ADDS / multiply_adds))
+        self.calls = (calls * max(1, 24 // len(calls)))[:most]
         self.graph, self.times = torch.cuda.CUDAGraph(), []
         self.result = self.calls[0]()
         torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()  # the pools of older graphs, which a capture cannot free
         # Freeing an older graph would spoil the capture. `torch.cuda.graph` collects all garbage
         # first, which takes longer than the benchmark.
         gc.disable()

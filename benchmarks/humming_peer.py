@@ -6,16 +6,7 @@ import os
 
 import pytest
 
-CONFIGS = {
-    "int4": {"dtype": "int4", "group_size": 128},
-    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-    "nvfp4": {
-        "dtype": "float4e2m1",
-        "group_size": 16,
-        "scale_dtype": "float8e4m3",
-        "scale_2_type": "tensor",
-    },
-}
+CONFIGS = {"int4": {"dtype": "int4", "group_size": 128}}
 
 
 def layers(name, dense, dtype, copies):

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
+import cuda_shapes
+import cuda_weights
 import humming_peer
 import test_cuda_matmul as suite
 import tilequant as tq
@@ -28,44 +29,49 @@ from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.problem import Problem
 
 
+def products() -> Iterator[tuple[str, Problem, dispatch.Options, str | None]]:
+    """Each one's format, problem, options and variant."""
+    for (dtype, engines), (n, k) in itertools.product(suite.OURS.items(), suite.SHAPES):
+        rows = dict(zip(cuda_shapes.BANDS, cuda_shapes.rows_for((n, k)), strict=True))
+        for engine, band in itertools.product(engines, rows):
+            name, variant = (*engine.split(), None)[:2]
+            options = dispatch.Options(variant if variant in dispatch.ACTIVATIONS else None)
+            if cuda_weights.fits(name, k) and suite.is_raced(engine, band):
+                yield name, Problem(rows[band], n, k, dtype), options, variant
+    for (name, decode), m in itertools.product(suite.STRATEGIES, suite.STRATEGY_ROWS):
+        yield name, Problem(m, 14336, 4096, "float16"), dispatch.Options(decode=decode), None
+
+
 def cubins(gpu: Device) -> set[tuple]:
     """The arguments of `build.cubin` for each planned product."""
-    engines = [(*engine.split(), None)[:2] for engine in suite.OURS] + suite.STRATEGIES
     found = set()
-    for (name, variant), (n, k), m, dtype in itertools.product(
-        engines, suite.SHAPES, suite.ROWS, suite.DTYPES
-    ):
-        format, is_decode = suite.FORMATS[name], (name, variant) in suite.STRATEGIES
-        if not suite.fits(name, k) or (is_decode and m not in suite.STRATEGY_ROWS):
-            continue
-        empty = HostMatrix(format.scheme, 0, k)
-        activations = variant if variant in dispatch.ACTIVATIONS else None
-        options = dispatch.Options(activations, variant if is_decode else None)
+    for name, problem, options, variant in products():
+        format = tq.FORMATS[name]
+        empty = HostMatrix(format.scheme, 0, problem.k)
         wgmma = None if variant == "mma.sync" else planning.WGMMA_CAPABILITY
+        planning.plan_product.cache_clear()
         with mock.patch.object(planning, "WGMMA_CAPABILITY", wgmma):
-            plan = dispatch.plan("", gpu, format, empty, Problem(m, n, k, dtype), options)
-        make, arguments = kernel_of(plan)
+            make, arguments = kernel_of(dispatch.plan("", gpu, format, empty, problem, options))
         found.add((make, gpu, *arguments))
     return found
 
 
-def compile_humming(name: str, shape: tuple[int, int], dtype: str) -> None:
+def compile_humming(shape: tuple[int, int]) -> None:
     with contextlib.suppress(pytest.skip.Exception):
-        dense, kind = torch.randn(shape, device="cuda"), getattr(torch, dtype)
-        layers = humming_peer.layers(name, dense, kind, 1)
-        for m in suite.ROWS:
-            humming_peer.calls(layers, dense.new_ones(m, shape[1], dtype=kind))[0]()
+        dense = torch.randn(shape, device="cuda")
+        layers = humming_peer.layers("int4", dense, torch.float16, 1)
+        for m in cuda_shapes.rows_for(shape):
+            humming_peer.calls(layers, dense.new_ones(m, shape[1], dtype=torch.float16))[0]()
 
 
 def compile_encoder(name: str) -> None:
-    tq.quantize(torch.randn(64, 4096, device="cuda"), suite.FORMATS[name])[np.arange(32)]
+    cuda_weights.sample_values(name, 1024)
 
 
 def jobs() -> Iterator[tuple]:
     """The longest first."""
-    for case in itertools.product(humming_peer.CONFIGS, suite.SHAPES, suite.DTYPES):
-        yield compile_humming, *case
-    yield from ((compile_encoder, name) for name in {engine.split()[0] for engine in suite.OURS})
+    yield from ((compile_humming, shape) for shape in suite.SHAPES)
+    yield from ((compile_encoder, name) for name in (*suite.FOUR_BITS, *suite.WIDER))
     yield from ((build.cubin, *arguments) for arguments in cubins(tq.devices()[1]))
 
 

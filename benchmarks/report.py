@@ -21,9 +21,15 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+import cuda_shapes
+
 HERE = Path(__file__).parent
 LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
+ERRORS_NOTE = "The largest relative error in any cell, from float64 on the dequantized weights."
 PEERS = {"cpu": ("llama_cpp", "onnx", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
+
+
+Band = tuple[int, int]  # the least and the greatest M of a column
 
 
 class Cell(NamedTuple):
@@ -32,11 +38,12 @@ class Cell(NamedTuple):
     engine: str
     activations: str
     shape: tuple[int, int]
-    m: int
+    band: Band
     seconds: float
     peers: dict[str, float]
     ceiling_share: float
     declined: bool  # whether `x` could have been rounded, and was not
+    errors: dict[str, float]  # ours, and that of each peer's fastest path
 
 
 def cells_of(times: list[dict]) -> Iterator[Cell]:
@@ -48,13 +55,13 @@ def cells_of(times: list[dict]) -> Iterator[Cell]:
             library, name, *variant = entry["engine"].split()
             if library != "tilequant":
                 continue
-            peers: dict[str, float] = {}
-            for other in entries:
+            peers, errors = {}, {"ours": entry.get("error")}
+            for other in sorted(entries, key=lambda one: -one["seconds"]):
                 peer, their_format = other["engine"].split()[:2]
                 # A quantized peer is matched only with the engine that treats `x` as it does.
                 is_like = their_format == name and variant == ["fp8"] * (peer == "_scaled_mm")
                 if peer != library and (is_like or their_format == "dense"):
-                    peers[peer] = min(other["seconds"], peers.get(peer, 1e9))
+                    peers[peer], errors[peer] = other["seconds"], other.get("error")
             reading = n * k * entry["bits"] / 8 / entry["bandwidth"]
             floor = reading if m == 1 else max(reading, m * n * k / entry["peak"])
             engine, seconds = " ".join([name, *variant]), entry["seconds"]
@@ -62,29 +69,47 @@ def cells_of(times: list[dict]) -> Iterator[Cell]:
                 engine,
                 activations,
                 (n, k),
-                m,
+                tuple(entry.get("band", (m, m))),
                 seconds,
                 peers,
                 floor / seconds,
                 entry.get("declined", False),
+                {name: error for name, error in errors.items() if error},
             )
 
 
-Curves = dict[str, dict[int, list[float]]]  # by engine, then by M, a number for each shape
+Curves = dict[str, dict[Band, list[float]]]  # by engine, then by M, a number for each shape
 
 
 def curves_of(cells: list[Cell], measure: Callable[[Cell], float]) -> Curves:
     curves: Curves = collections.defaultdict(lambda: collections.defaultdict(list))
     for cell in cells:
-        curves[cell.engine][cell.m].append(measure(cell))
+        curves[cell.engine][cell.band].append(measure(cell))
     return curves
+
+
+def band_text(band: Band) -> str:
+    return " to ".join(map(str, dict.fromkeys(band)))
 
 
 def table(curves: Curves, spell: Callable[[list[float]], str]) -> str:
     rows = sorted({m for curve in curves.values() for m in curve})
-    lines = [["Format", *(f"M = {m}" for m in rows)], ["---", *["--:"] * len(rows)]]
+    lines = [["Format", *(f"M = {band_text(m)}" for m in rows)], ["---", *["--:"] * len(rows)]]
     for engine, curve in curves.items():
         lines.append([f"`{engine}`", *(spell(curve[m]) if m in curve else "" for m in rows)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def error_table(cells: list[Cell]) -> str:
+    found = collections.defaultdict(lambda: collections.defaultdict(list))
+    for cell in cells:
+        for library, error in cell.errors.items():
+            found[f"`{cell.engine}`, {cell.activations} x"][library].append(error)
+    libraries = list(dict.fromkeys(library for errors in found.values() for library in errors))
+    lines = [["Format", *libraries], ["---", *["--:"] * len(libraries)]]
+    for label, errors in found.items():
+        worst = (f"{max(errors[name]):.2g}" if name in errors else "" for name in libraries)
+        lines.append([label, *worst])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -102,10 +127,13 @@ def plot(panels: dict[str, Curves], label: str, path: Path, is_share: bool = Fal
         for at, (engine, curve) in enumerate(curves.items()):
             rows = sorted(curve)
             means = [geometric_mean(curve[m]) for m in rows]
-            axes.plot(rows, means, marker="o^"[at // 10 % 2], markersize=4, label=engine)
+            axes.plot(
+                [m[1] for m in rows], means, marker="o^"[at // 10 % 2], markersize=4, label=engine
+            )
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xscale("log")
-        axes.set_xticks(rows := sorted({m for c in curves.values() for m in c}), map(str, rows))
+        rows = sorted({m for curve in curves.values() for m in curve})
+        axes.set_xticks([m[1] for m in rows], map(band_text, rows), fontsize=8)
         axes.set_ylim(0, 1.15 if is_share else min(8, axes.get_ylim()[1]))
         axes.minorticks_off()
         axes.legend(fontsize=7, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.16))
@@ -134,7 +162,8 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
         f"# Results: {device['description']}",
         f"Written by `benchmarks/report.py`, by the [method](../performance.md). "
         f"N x K is {', '.join(shapes)}. GGML types with blocks of 256 skip any K that they do "
-        "not divide.",
+        "not divide."
+        + "".join({f" The seed was {entry['seed']}." for entry in times if "seed" in entry}),
         "## Speed",
         "A cell is the peer's time over ours: the geometric mean over the shapes, then the worst "
         "shape in brackets. Losses are bold.",
@@ -149,6 +178,7 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
             for title, curves in shares.items()
         ),
     ]
+    parts += ["## Errors", ERRORS_NOTE, error_table(cells)]
     if offered := {cell.engine for cell in cells if cell.declined}:
         cases = [cell for cell in cells if cell.engine in offered]
         taken = curves_of(cases, lambda cell: not cell.declined)
@@ -160,7 +190,7 @@ def page(results: dict, folder: Path, name: str | None) -> Path:
     strategies: Curves = collections.defaultdict(dict)
     for entry in times:
         if "strategy" in entry:
-            strategies[entry["strategy"]][entry["m"]] = [1e6 * entry["seconds"]]
+            strategies[entry["strategy"]][entry["m"], entry["m"]] = [1e6 * entry["seconds"]]
     if strategies:
         parts += [
             "## Decoding strategies",
@@ -177,6 +207,7 @@ def measured(backend: str) -> dict:
     if missing := sorted(name for name in needed if not importlib.util.find_spec(name)):
         raise SystemExit(f"Install {', '.join(missing)} first, or the page would lack a peer.")
     if backend == "cuda":
+        print(f"Seed {cuda_shapes.SEED}")
         subprocess.run([sys.executable, HERE / "precompile.py"], check=True)
     # NumPy asks for huge pages, so our weights have them. This gives them to the peers' too.
     environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}

@@ -9,10 +9,10 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
-def timed(benchmark, record, group, engine, calls, m=1):
+def timed(benchmark, record, group, engine, calls, multiply_adds=1):
     from graphs import Replay
 
-    replay = Replay(calls, m)
+    replay = Replay(calls, multiply_adds)
     benchmark.group = f"{torch.cuda.get_device_name()}, {group}"
     benchmark.pedantic(replay, rounds=5)
     record(benchmark.group, engine, replay.seconds)
@@ -39,7 +39,8 @@ def test_experts(benchmark, record, tokens, engine):
     else:
         stacks = [tq.quantize(dense, "mxfp4").mT for _ in range(3)]
         calls = [lambda b=b, r=r: tq.routed_matmul(x, b, r) for r in tables for b in stacks]
-    result = timed(benchmark, record, f"experts, {tokens} tokens", engine, calls, tokens)
+    work = tokens * SLOTS * WIDTH**2
+    result = timed(benchmark, record, f"experts, {tokens} tokens", engine, calls, work)
     first = int(tables[0].argmin()) if engine == "torch dense" else 0
     exact = x[first // SLOTS].float() @ dense[tables[0].ravel()[first]].T
     assert is_near(result.reshape(-1, WIDTH)[0], exact, 0.2)
@@ -54,7 +55,8 @@ def test_gradient(benchmark, record, shape, name, engine):
     dense, weights = (dense.T, [w.T for w in weights]) if engine == "forward" else (dense, weights)
     a = torch.randn(512, len(dense), device="cuda").half()
     calls = [lambda b=b: a @ b for b in weights]
-    result = timed(benchmark, record, f"grad @ w, {shape}, M = 512", f"{engine} {name}", calls, 512)
+    group, work = f"grad @ w, {shape}, M = 512", 512 * dense.numel()
+    result = timed(benchmark, record, group, f"{engine} {name}", calls, work)
     assert is_near(result, a.float() @ dense, 0.2)
 
 

@@ -5,39 +5,43 @@ Read the closing table: it has the device's times, and pytest-benchmark's has th
 
 import functools
 
-import numpy as np
 import pytest
 
+import cuda_shapes
 import humming_peer
 import tilequant as tq
+from tilequant_kernels.cuda.gemm import planning
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192), (2880, 2880)]
-ROWS, DTYPES = (1, 16, 64, 256, 4096), ("float16", "bfloat16")
-FOUR_BITS = "int4", "mxfp4", "nvfp4", "q4_0", "q4_k", "nf4", "iq4_xs", "int4_zero"
-WIDER = "q5_0", "q6_k", "mxfp6_e2m3", "q8_0", "int8", "fp8_e4m3"
-FORMATS = {**tq.FORMATS, "int4_zero": tq.Format("u4", 128, "f16", zero_point=True)}
-ROUNDED = (
-    "int4 int8",
-    "int4 fp8",
-    "mxfp4 fp8",
-    "int8 int8",
-    "fp8_e4m3 fp8",
-    "fp8_block fp8",
+from cuda_weights import (  # noqa: E402
+    SAMPLE_ROWS,
+    dense,
+    error_of,
+    fits,
+    quantized,
+    quantized_sample,
+    sample,
+    sample_values,
 )
+from graphs import Replay, copies  # noqa: E402
+
+SHAPES = [*cuda_shapes.REAL_LAYERS, *cuda_shapes.random_shapes(8)]
+FOUR_BITS = "int4", "q4_0", "mxfp4", "nvfp4", "q4_k", "nf4", "iq4_xs"
+WIDER = "q6_k", "q8_0", "fp8_e4m3"
+ROUNDED = "int4 int8", "mxfp4 fp8", "fp8_e4m3 fp8"
 # A variant rounds `x`, turns dependent launch off, or takes the kernels for cards without wgmma.
-OURS = *FOUR_BITS, *WIDER, *ROUNDED, "int4 serial", "int4 mma.sync"
-ENGINES = [
-    "cuBLAS dense",
-    "tinygemm int4",
-    "_scaled_mm fp8_e4m3",
-    "_scaled_mm fp8_e4m3 fast",
-    *(f"Humming {name}" for name in humming_peer.CONFIGS),
-    *(f"reading {name}" for name in FOUR_BITS),
-    *(f"tilequant {name}" for name in OURS),
-]
+OURS = {
+    "float16": (*FOUR_BITS, *WIDER, *ROUNDED, "int4 serial", "int4 mma.sync"),
+    "bfloat16": ("int4", "mxfp4"),
+    "float32": FOUR_BITS,
+}
+PEERS = {
+    "float16": ("Humming int4", "_scaled_mm fp8_e4m3", "_scaled_mm fp8_e4m3 fast", "reading int4"),
+    "bfloat16": ("tinygemm int4",),
+    "float32": (),
+}
 STRATEGIES = [
     ("mxfp4", "placed"),
     ("mxfp4", "reinterpreted"),
@@ -45,28 +49,15 @@ STRATEGIES = [
     ("fp8_e4m3", "placed"),
 ]
 STRATEGY_ROWS = 1, 16, 64
-SAMPLE_ROWS = 64  # repeated to fill the matrix, since searching encoders are slow
+TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "int8": 1.2e-2, "fp8": 4e-2}
+PEER_TOLERANCE = 0.2  # from the floats, since each peer quantizes them in its own way
 
 
-def fits(name, k):
-    return not FORMATS[name].layout or k % FORMATS[name].layout.values == 0
-
-
-@functools.lru_cache(maxsize=1)
-def dense(n, k):
-    rows = np.random.default_rng(0).standard_normal((SAMPLE_ROWS, k), np.float32) / 16
-    return torch.as_tensor(rows).cuda().repeat(n // SAMPLE_ROWS, 1)
-
-
-@functools.lru_cache(maxsize=16)
-def quantized(name, n, k):
-    from graphs import copies
-
-    count = copies(int(n * k * FORMATS[name].bits_per_weight / 8))
-    if not FORMATS[name].recipe.budgets:
-        return [tq.quantize(dense(n, k), FORMATS[name]) for _ in range(count)]
-    few = tq.quantize(dense(n, k)[:SAMPLE_ROWS], name)
-    return [few[np.arange(n) % SAMPLE_ROWS] for _ in range(count)]
+def is_raced(engine, band):
+    """Rounding `x` is for many rows. tinygemm is for a few, and reading is the ceiling for one."""
+    if engine.endswith((" int8", " fp8")) or "_scaled_mm" in engine:
+        return band[0] > 64
+    return band[1] <= {"reading": 1, "tinygemm": 64}.get(engine.split()[0], band[1])
 
 
 def ours(x, n, k, name, variant=None, decode=None):
@@ -78,18 +69,12 @@ def ours(x, n, k, name, variant=None, decode=None):
 
 
 def cublas(x, n, k, name):
-    from graphs import copies
-
-    weights = [dense(n, k).to(x.dtype) for _ in range(copies(2 * n * k))]
+    weights = [dense(n, k).to(x.dtype) for _ in range(copies(x.itemsize * n * k))]
     return [lambda w=w: x @ w.T for w in weights]
 
 
 def tinygemm(x, n, k, name):
-    from graphs import copies
-
-    if x.dtype != torch.bfloat16 or k % 128 or len(x) > 64:
-        pytest.skip("tinygemm is for a few rows of bfloat16 and whole groups")
-    parts = tq.quantize(dense(n, k)[:SAMPLE_ROWS], name).parts()[:2]
+    parts = quantized_sample(name, k).parts()[:2]
     codes, scales = (torch.as_tensor(part).cuda().repeat(n // SAMPLE_ROWS, 1) for part in parts)
     nibbles = (codes + 8).to(torch.uint8)
     packed = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 8)
@@ -105,8 +90,6 @@ def to_fp8(rows):
 
 def scaled_mm(x, n, k, name, variant=None):
     """With a scale for each row of both. `torch.compile` fuses the rounding into one kernel."""
-    from graphs import copies
-
     (codes, scales), fused = to_fp8(dense(n, k)), torch.compile(to_fp8, dynamic=True)
 
     def product(w):
@@ -119,8 +102,6 @@ def scaled_mm(x, n, k, name, variant=None):
 
 @functools.lru_cache(maxsize=len(humming_peer.CONFIGS))
 def humming_layers(name, n, k, dtype):
-    from graphs import copies
-
     return humming_peer.layers(name, dense(n, k), dtype, copies(n * k // 2))
 
 
@@ -131,7 +112,7 @@ def humming(x, n, k, name):
 def reading(x, n, k, name):
     import cuda_ceilings
 
-    return cuda_ceilings.reading(int(n * k * FORMATS[name].bits_per_weight / 8))
+    return cuda_ceilings.reading(int(n * k * tq.FORMATS[name].bits_per_weight / 8))
 
 
 LIBRARIES = {
@@ -144,59 +125,63 @@ LIBRARIES = {
 }
 
 
-def timed(benchmark, calls, x, n, k):
-    from graphs import Replay
-
-    replay = Replay(calls, len(x))
-    if replay.result is not None:
-        exact = x[-16:].float() @ dense(n, k)[:SAMPLE_ROWS].T
-        assert (replay.result[-16:, -SAMPLE_ROWS:] - exact).norm() < 0.2 * exact.norm()
+def timed(benchmark, calls, x, n, k, name=None):
+    """The seconds of a call, and its error: from `name`'s own values, or else from the floats."""
+    replay = Replay(calls, len(x) * n * k * (12 if x.dtype == torch.float32 else 1))
     benchmark.pedantic(replay, rounds=3)
-    return replay.seconds
+    rows = sample_values(name, k) if name else sample(k)
+    return replay.seconds, 0 if replay.result is None else error_of(replay.result, x, rows)
 
 
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
-        cases = [(m, e) for m in ROWS for e in ENGINES if m == 1 or "reading" not in e]
-        metafunc.parametrize(
-            ("m", "engine"), cases, ids=[f"m{m}_-{e.replace(' ', '-')}" for m, e in cases]
-        )
+        cases = [
+            pytest.param(dtype, band, engine, id=f"{dtype}-m{band[1]}_-{engine.replace(' ', '-')}")
+            for dtype, names in OURS.items()
+            for band in cuda_shapes.BANDS
+            for engine in ("cuBLAS dense", *PEERS[dtype], *(f"tilequant {name}" for name in names))
+            if is_raced(engine, band)
+        ]
+        metafunc.parametrize(("dtype", "band", "engine"), cases)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, m, engine):
+def test_cuda_matmul(benchmark, record, monkeypatch, shape, dtype, band, engine):
     import cuda_ceilings
 
     (n, k), (library, name, *variant) = shape, engine.split()
-    if name in FORMATS and not fits(name, k):
+    if name in tq.FORMATS and not fits(name, k):
         pytest.skip("K is not whole blocks")
     if variant == ["serial"]:
         monkeypatch.setattr("tilequant_kernels.cuda.runtime.launch.dependent_launch", False)
     if variant == ["mma.sync"]:
-        monkeypatch.setattr("tilequant_kernels.cuda.gemm.planning.WGMMA_CAPABILITY", None)
+        monkeypatch.setattr(planning, "WGMMA_CAPABILITY", None)
+        monkeypatch.setattr(planning, "plan_product", planning.plan_product.__wrapped__)  # uncached
+    m = cuda_shapes.rows_for(shape)[cuda_shapes.BANDS.index(band)]
     x = torch.randn(m, k, device="cuda").to(getattr(torch, dtype))
     benchmark.group = f"{torch.cuda.get_device_name()}, {dtype}, N = {n}, K = {k}, M = {m}"
-    seconds = timed(benchmark, LIBRARIES[library](x, n, k, name, *variant), x, n, k)
-    facts = {"shape": shape, "m": m, "activations": dtype}
-    if library == "tilequant":
-        facts["bits"] = FORMATS[name].bits_per_weight
+    calls, is_ours = LIBRARIES[library](x, n, k, name, *variant), library == "tilequant"
+    seconds, error = timed(benchmark, calls, x, n, k, name if is_ours else None)
+    facts = {"shape": shape, "m": m, "band": band, "activations": dtype, "seed": cuda_shapes.SEED}
+    if is_ours:
+        kind = dtype
+        if variant in (["int8"], ["fp8"]):  # the dispatcher rounds only where that pays
+            kind = tq.explain(x, quantized(name, n, k)[0].T, activations=variant[0]).activations
+            facts["declined"] = kind == dtype
+        facts |= {"bits": tq.FORMATS[name].bits_per_weight, "error": error}
         facts["bandwidth"] = cuda_ceilings.read_bandwidth()
-        rounds = variant in (["int8"], ["fp8"])
-        if rounds:  # the dispatcher rounds only where that pays
-            plan = tq.explain(x, quantized(name, n, k)[0].T, activations=variant[0])
-            facts["declined"], rounds = plan.activations == dtype, plan.activations != dtype
-        facts["peak"] = cuda_ceilings.multiply_adds_per_second(rounds)
+        facts["peak"] = cuda_ceilings.multiply_adds_per_second(kind != dtype)
+    assert error < (TOLERANCES[kind] if is_ours else PEER_TOLERANCE)
     record(benchmark.group, engine, seconds, **facts)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("m", STRATEGY_ROWS, ids="m{}_".format)
 @pytest.mark.parametrize(("name", "decode"), STRATEGIES)
-def test_decoding_strategies(benchmark, record, dtype, m, name, decode):
-    x, n, k = torch.randn(m, 4096, device="cuda").to(getattr(torch, dtype)), 14336, 4096
-    seconds = timed(benchmark, ours(x, n, k, name, decode=decode), x, n, k)
-    group = f"decoding strategies, {dtype}, M = {m}"
-    record(group, f"tilequant {name} {decode}", seconds, strategy=f"{name} {decode} {dtype}", m=m)
+def test_decoding_strategies(benchmark, record, m, name, decode):
+    x, n, k = torch.randn(m, 4096, device="cuda").half(), 14336, 4096
+    seconds, error = timed(benchmark, ours(x, n, k, name, decode=decode), x, n, k, name)
+    assert error < TOLERANCES["float16"]
+    group = f"decoding strategies, M = {m}"
+    record(group, f"tilequant {name} {decode}", seconds, strategy=f"{name} {decode}", m=m)
 
 
 @pytest.mark.parametrize("m", [1, 64])
