@@ -26,7 +26,10 @@ import cuda_shapes
 HERE = Path(__file__).parent
 LARGE = 1 << 24  # weights; smaller products are over before memory is up to speed
 ERRORS_NOTE = "The largest relative error in any cell, from float64 on the dequantized weights."
-PEERS = {"cpu": ("llama_cpp", "onnx", "onnxruntime", "threadpoolctl"), "cuda": ("torch", "humming")}
+PEERS = {
+    "cpu": ("llama_cpp", "onnx", "onnxruntime", "threadpoolctl", "torch", "transformers"),
+    "cuda": ("torch", "humming"),
+}
 
 
 Band = tuple[int, int]  # the least and the greatest M of a column

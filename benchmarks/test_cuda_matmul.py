@@ -12,7 +12,7 @@ import humming_peer
 import tilequant as tq
 from tilequant_kernels.cuda.gemm import planning
 
-torch = pytest.importorskip("torch")
+torch, _ = pytest.importorskip("torch"), pytest.importorskip("numba_cuda")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 from cuda_weights import (  # noqa: E402
