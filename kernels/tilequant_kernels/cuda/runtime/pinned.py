@@ -7,7 +7,7 @@ fault of a mapped file.
 import ctypes
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -31,11 +31,6 @@ def _pinned() -> np.ndarray:
     return np.ctypeslib.as_array((ctypes.c_uint8 * _PINNED_BYTES).from_address(address))
 
 
-@functools.cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_THREADS - 1, "tilequant-upload")
-
-
 def _loads(matrix: np.ndarray) -> Iterator[np.ndarray]:
     """Pieces of a matrix of bytes that each fit the pinned memory."""
     height = max(1, _PINNED_BYTES // matrix.shape[1])
@@ -44,22 +39,36 @@ def _loads(matrix: np.ndarray) -> Iterator[np.ndarray]:
             yield matrix[top : top + height, left : left + _PINNED_BYTES]
 
 
+def _start_copy(target: np.ndarray, source: np.ndarray) -> Any:
+    """Gives a lock that is free once the copy is done.
+
+    The thread and the lock are native: under gevent, a wait that let another greenlet begin an
+    upload would deadlock.
+    """
+    unfinished = native_threads.Lock()
+
+    def copy() -> None:
+        try:
+            target[:] = source
+        finally:
+            unfinished.release()
+
+    unfinished.acquire()
+    if not native_threads.start(copy):
+        copy()
+    return unfinished
+
+
 def _copy(target: np.ndarray, source: np.ndarray, threads: int) -> None:
-    height = ceil_div(
-        len(source), min(threads, _MOST_THREADS, ceil_div(source.size, _SMALLEST_SHARE))
-    )
-    pending = []
+    shares = min(threads, _MOST_THREADS, ceil_div(source.size, _SMALLEST_SHARE))
+    height, pending = ceil_div(len(source), shares), []
     try:
         for top in range(height, len(source), height):
-            share = target[top : top + height], source[top : top + height]
-            try:
-                pending.append(_helpers().submit(np.copyto, *share))
-            except RuntimeError:  # no thread can start, or the interpreter is shutting down
-                np.copyto(*share)
+            pending.append(_start_copy(target[top : top + height], source[top : top + height]))
         target[:height] = source[:height]
     finally:
-        for future in pending:
-            future.result()
+        for unfinished in pending:
+            unfinished.acquire()
 
 
 def upload_rows(matrix: np.ndarray, address: Address, threads: int) -> None:
