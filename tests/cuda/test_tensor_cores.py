@@ -211,7 +211,8 @@ def test_routes_on_cards_without_wgmma(monkeypatch):
 
 
 def test_routes_in_half_stages(monkeypatch):
-    monkeypatch.setattr(planning, "WGMMA_CONFIGS", [WgmmaConfig(block_m=256, warpgroups=2)])
+    monkeypatch.setattr(planning, "WGMMA_CONFIGS", (WgmmaConfig(block_m=256, warpgroups=2),))
+    monkeypatch.setattr(planning, "RAGGED_WGMMA_CONFIGS", ())
     experts, x = tq.quantize(gaussian(3, 200, 416), "q8_0"), gaussian(900, 416, dtype=np.float16)
     routes, on_gpu = np.random.default_rng(0).integers(0, 3, (900, 2)), experts.to("cuda")
     y = tq.routed_matmul(x, on_gpu.mT, routes)

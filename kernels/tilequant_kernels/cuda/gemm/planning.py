@@ -64,6 +64,8 @@ WGMMA_CONFIGS = (
     *(WgmmaConfig(block_m, warpgroups=3) for block_m in (64, 128, 192)),
     WgmmaConfig(block_m=64, warpgroups=4),
 )
+# For an expert's 64 rows or so, which random routes overshoot. Elsewhere the model misjudges it.
+RAGGED_WGMMA_CONFIGS = (WgmmaConfig(block_m=80, warpgroups=2, occupancy=2),)
 WGMMA_8BIT_CONFIGS = tuple(
     WgmmaConfig(block_m, warpgroups=2, wgmmas_in_flight=0) for block_m in range(96, 257, 32)
 )
@@ -188,7 +190,8 @@ def wgmma_tilings(
     layout = TileLayout.of(scheme)
     has_factors = scheme.loads_channel_scales_in_mainloop(problem.contracted)
     max_split_k = 1 if problem.grouping else max(1, min(MAX_SPLIT_K, problem.k // (2 * BLOCK_K)))
-    outlines = [config._replace(has_factors=has_factors) for config in WGMMA_CONFIGS]
+    configs = WGMMA_CONFIGS + RAGGED_WGMMA_CONFIGS * problem.is_ragged
+    outlines = [config._replace(has_factors=has_factors) for config in configs]
     is_dense = not (problem.grouping or problem.transposed)
     if x_type and is_dense and conversion_to_8bit(scheme, x_type):
         outlines += [config._replace(x_type=x_type) for config in WGMMA_8BIT_CONFIGS]
