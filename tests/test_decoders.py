@@ -104,6 +104,7 @@ def emulated(strand, number):
         permute_bytes=permute_bytes,
         fma=lambda a, b, c: pairs(floats(a) * floats(b) + floats(c)),
         from_float16=lambda halves: pairs(floats(halves, np.float16)),
+        linked=lambda values: values.tolist().__getitem__,
     )
 
 

@@ -74,6 +74,7 @@ def test_few_jobs_are_split_along_k():
     [
         ("int4", "int8", "sm_90", 4096, "int8"),
         ("fp8_block", "fp8", "sm_90", 4096, "fp8"),
+        ("mxfp4", "fp8", "sm_90", 4096, "fp8"),
         ("int4", None, "sm_90", 4096, "float16"),
         ("int4", "int8", "sm_90", 16, "float16"),  # memory is the limit
         ("int4", "int8", "sm_80", 4096, "float16"),
@@ -149,6 +150,11 @@ def test_stream_k_gives_every_block_a_share_and_leaves_whole_waves(k_blocks):
         assert blocks <= min(132, shared * k_blocks)
         assert shared <= tiles
         assert (tiles - shared) % 132 == 0
+
+
+def test_forty_clusters_of_three_are_not_planned():
+    """They take two waves on an H100, and up to 1.4 times as long."""
+    assert plan("int4", "sm_90", 64, n=5120, k=13824).launch_shape[:2] != (120, 3)
 
 
 def test_a_part_filled_wave_is_shared():

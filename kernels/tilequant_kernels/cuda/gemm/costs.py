@@ -66,7 +66,9 @@ TOKEN_COPY = 0.000711  # which the block's warpgroups share
 DECODE = 0.0912
 WGMMA_LATENCY = 0.0246  # which the other warpgroups of an SM hide
 BYTE_TOKEN_MULTIPLY = 0.00109
-CLUSTER_WASTE = 6  # SMs that go unused, for each block of a cluster after the first
+DECODE_SCALED_BYTES = 0.045  # beyond plain ones
+# SMs that go unused, for each block of a cluster after the first: 40 clusters of three do not fit.
+CLUSTER_WASTE = 7
 FULL_CARD_SLOWDOWN = 0.72  # when every SM is busy, and they share L2 and the power limit
 TOKEN_STORE = 0.00545  # these are once for each work tile
 SPLIT_K_REDUCTION = 1.06
@@ -96,7 +98,8 @@ def microseconds(device: Device, scheme: Scheme, problem: Problem, tiling: Tilin
     config = tiling.config
     if isinstance(config, ConvConfig):
         return _conv(device, tiling, problem)
-    blocks = max(1, likely_m_blocks(problem, config.block_m) * ceil_div(problem.n, config.block_n))
+    n_blocks = max(1, ceil_div(problem.n, config.block_n))
+    blocks = max(1, likely_m_blocks(problem, config.block_m)) * n_blocks
     model = {SmallMConfig: _small_m, LargeMConfig: _large_m, WgmmaConfig: _wgmma}[type(config)]
     summing, rest = model(device, scheme, problem, tiling, blocks)
     reading = problem.n * problem.k * scheme.field.bits / 8 / BYTES_PER_MICROSECOND
@@ -188,7 +191,7 @@ def _wgmma(
 def _wgmma_k_block(scheme: Scheme, tiling: Tiling, config: WgmmaConfig) -> float:
     """For all of a thread block's warpgroups."""
     if config.x_type:
-        decoding = DECODE * (conversion_to_8bit(scheme, config.x_type) == "values")
+        decoding = DECODE_SCALED_BYTES * (conversion_to_8bit(scheme, config.x_type) == "values")
         return config.warpgroups * (BYTE_TOKEN_MULTIPLY * config.block_m + decoding)
     decoding = DECODE * _decoding(scheme, tiling)
     multiplying = TOKEN_MULTIPLY * config.block_m
