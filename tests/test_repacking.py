@@ -121,6 +121,12 @@ def test_our_own_files_give_the_same_panels(tmp_path, name):
     assert_panels(tq.load(tmp_path / "w.safetensors")["w"], flat, *by_row)
 
 
+@pytest.mark.parametrize("write", [packed_files.gptq, packed_files.awq])
+def test_a_column_major_layer_in_several_pieces(tmp_path, write):
+    path, weights = write(tmp_path, (1032, 9344))
+    assert_same(tq.load(path)["layer.weight"].dequantize(), weights())
+
+
 def test_many_bands_on_any_number_of_threads():
     data, shape = random_blocks("q5_k", 2500, 21)
     for count in 1, 3:

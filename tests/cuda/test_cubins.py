@@ -55,7 +55,7 @@ def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
     from tilequant_kernels.cuda.gemm.launch import kernel_of
 
     format = ALL_FORMATS[name]
-    w = quantized_like(np.zeros((0, 4096), F32), format)
+    w = quantized_like(np.zeros((1, 4096), F32), format)[[0] * 1024]
     plan = tq.explain(np.zeros((m, 4096), dtype), w.T, target=target)
     make, options = kernel_of(plan)
     text = compiled(make, plan.device.capability, *options)

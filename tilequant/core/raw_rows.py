@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +53,20 @@ class RawRows:
         return self.band_of(rows)
 
     def repack_into(self, storage: Storage, fact: BlockQuantFact) -> None:
-        for rows in _raw_bands(fact, storage.device):
-            arrays = self.arrays_of(rows)
+        for rows in self._bands(fact, storage.device):
+            arrays = [raw._replace(forget=_drop_if_mapped) for raw in self.arrays_of(rows)]
             storage.repack(rows.start, arrays, thread_count.count)
             for raw in arrays:
                 # Every band of a column-major array touches all of its pages.
                 if not raw.is_column_major or rows.stop == fact.m:
                     _drop_if_mapped(raw.words)
+
+    def _bands(self, fact: BlockQuantFact, device: str) -> Iterable[slice]:
+        """The CPU takes column-major codes whole, and goes through them by columns."""
+        few = slice(0, min(BAND_ROWS, fact.m))
+        if fact.m and device == "cpu" and self.arrays_of(few)[0].is_column_major:
+            return [slice(0, fact.m)]
+        return _raw_bands(fact, device)
 
 
 def _raw_bands(fact: BlockQuantFact, device: str) -> Iterator[slice]:

@@ -12,7 +12,7 @@ and so on. The others each make a word of a strand, or the code of a scale.
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import gcd, lcm
 from typing import NamedTuple
 
@@ -38,12 +38,13 @@ class RawArray(NamedTuple):
     """Some rows as a file holds them: `words` is [rows, any], and its `bit_map` reads each row.
 
     With `row_slots`, as in AWQ, eight rows share each 32-bit word instead, and nibble `i` of
-    `row_slots` says which nibble is the `i`th row's.
+    `row_slots` says which nibble is the `i`th row's. `forget` is told of words that are done with.
     """
 
     words: np.ndarray
     bit_map: BitMap
     row_slots: int = 0
+    forget: Callable[[np.ndarray], None] = lambda words: None
 
     @staticmethod
     def of(key: int, numbers: np.ndarray) -> "RawArray":
@@ -109,6 +110,17 @@ class Pass(NamedTuple):
     program: Program
     first_period: int
     periods: int
+
+    def pieces(self, count: int) -> Iterator["Pass"]:
+        size = ceil_div(self.periods, count)
+        for done in range(0, self.periods, size):
+            yield Pass(self.program, self.first_period + done, min(size, self.periods - done))
+
+    @property
+    def words(self) -> slice:
+        """The source words that it reads."""
+        each = self.program.period_words
+        return slice(self.first_period * each, (self.first_period + self.periods) * each)
 
 
 def passes(raw: RawArray, lengths: tuple[int, ...], strand: Strand) -> Iterator[Pass]:

@@ -18,10 +18,12 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.fields import Float, Fp8, Quant
 from tilequant_kernels.layout.numbers import E4M3
 from tilequant_kernels.storage.base import TAME_SCALE, Band, Storage, bands
-from tilequant_kernels.storage.repacking import RawArray, passes
+from tilequant_kernels.storage.repacking import Pass, RawArray, passes
 
 from . import pack, repack
 from .layout import CACHE_LINE, PackedWeights, lanes_of, panel_fact, strand_of
+
+_PIECE_BYTES = 2 << 20
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -42,6 +44,17 @@ def _largest_scale(scales: ScaleTensor, stored: np.ndarray) -> float:
     return max(
         float(np.fmax.reduce(abs(scales.decode(panel)), None, initial=0)) for panel in stored
     )
+
+
+def _run_in_pieces(raw: RawArray, work: Pass, panels: repack.Panels, threads: int) -> bool:
+    """Any rows of a column-major file touch all of its pages, so it is forgotten by columns."""
+    if not raw.is_column_major:
+        return repack.run(raw, work, panels, threads)
+    has_nan = False
+    for piece in work.pieces(ceil_div(raw.words.nbytes, _PIECE_BYTES) or 1):
+        has_nan |= repack.run(raw, piece, panels, threads)
+        raw.forget(raw.words[:, piece.words])
+    return has_nan
 
 
 class HostMatrix(Storage):
@@ -94,7 +107,7 @@ class HostMatrix(Storage):
         panels = repack.Panels(address_of(self._targets), first_row // nr, self.packed.lanes, nr)
         for raw in map(RawArray.addressable, arrays):
             for work in passes(raw, lengths, strand):
-                has_nan = repack.run(raw, work, panels, threads)
+                has_nan = _run_in_pieces(raw, work, panels, threads)
                 if has_nan and CODES in raw.bit_map.arrays and self.scheme.field == Quant(E4M3):
                     self.range_flags = self.range_flags._replace(nan_codes=True)
 
