@@ -64,6 +64,7 @@ SPLIT_X_START = 1.32
 TOKEN_MULTIPLY = 0.0012
 TOKEN_COPY = 0.000711  # which the block's warpgroups share
 DECODE = 0.0912
+TRANSPOSE = 0.075  # to turn a fragment, for a sum across the blocks. No sweep covers it.
 WGMMA_LATENCY = 0.0246  # which the other warpgroups of an SM hide
 BYTE_TOKEN_MULTIPLY = 0.00109
 DECODE_SCALED_BYTES = 0.045  # beyond plain ones
@@ -184,16 +185,16 @@ def _wgmma(
         load = sharers / usable
     if config.x_type:
         rest += QUANTIZE_X_START + 3 * problem.m * problem.k / BYTES_PER_MICROSECOND
-    block = _wgmma_k_block(scheme, tiling, config) * (1 + FULL_CARD_SLOWDOWN * load)
+    block = _wgmma_k_block(scheme, problem, tiling, config) * (1 + FULL_CARD_SLOWDOWN * load)
     return k_blocks * blocks_per_sm * (block + WGMMA_LATENCY / config.occupancy), rest
 
 
-def _wgmma_k_block(scheme: Scheme, tiling: Tiling, config: WgmmaConfig) -> float:
+def _wgmma_k_block(scheme: Scheme, problem: Problem, tiling: Tiling, config: WgmmaConfig) -> float:
     """For all of a thread block's warpgroups."""
     if config.x_type:
         decoding = DECODE_SCALED_BYTES * (conversion_to_8bit(scheme, config.x_type) == "values")
         return config.warpgroups * (BYTE_TOKEN_MULTIPLY * config.block_m + decoding)
-    decoding = DECODE * _decoding(scheme, tiling)
+    decoding = DECODE * _decoding(scheme, tiling) + TRANSPOSE * problem.transposed
     multiplying = TOKEN_MULTIPLY * config.block_m
     return config.warpgroups * _overlapped(multiplying, decoding) + TOKEN_COPY * config.block_m
 
