@@ -107,12 +107,16 @@ def _interleave(b: Any, x: Value, y: Value, half: int) -> Value:
     return recast(b, shuffle(b, x, y, lanes), ir.IntType(2 * bit_width(x.type.element)))
 
 
-def _columns_by_permutes(b: Any, isa: Isa, tables: list[Table], codes: Value) -> list[Value]:
+def _permuted(b: Any, isa: Isa, table: Table, words: Value) -> Value:
     """One 512-bit register holds all 16 floats, and a permute reads each lane's low four bits."""
-    entries = tables[0].load(b, ir.VectorType(ir.FloatType(), 16), I32(0))
-    name, words = "llvm.x86.avx512.permvar.sf.512", recast(b, codes, I32)
-    permute = functools.partial(call, b, name, entries.type, entries)
-    return [_per_register(b, isa, permute, b.lshr(words, words.type(8 * at))) for at in range(4)]
+    entries = table.load(b, ir.VectorType(ir.FloatType(), 16), I32(0))
+    permute = functools.partial(call, b, "llvm.x86.avx512.permvar.sf.512", entries.type, entries)
+    return _per_register(b, isa, permute, words)
+
+
+def _columns_by_permutes(b: Any, isa: Isa, tables: list[Table], codes: Value) -> list[Value]:
+    words = recast(b, codes, I32)
+    return [_permuted(b, isa, tables[0], b.lshr(words, words.type(8 * at))) for at in range(4)]
 
 
 def _byte_planes(b: Any, isa: Isa, tables: list[Table], indices: Value) -> list[Value]:
@@ -212,8 +216,15 @@ def _software_half(b: Any, bits: Value, floats: Any) -> Value:
 @functools.cache
 def vector_ops(isa: Isa) -> Ops:
     def table(values: np.ndarray) -> Callable[..., Any]:
-        entries = Table(values, is_linked=True)
-        return _to_floats(lambda b, codes, floats: _gather(b, entries, floats.element, codes))
+        fits_a_register = isa.register_bits == 512 and len(values) <= 16
+        entries = Table(np.resize(values, max(16, len(values))), is_linked=True)
+
+        def look_up(b: Any, codes: Value, floats: Any) -> Value:
+            if fits_a_register and floats.count % 16 == 0:
+                return _permuted(b, isa, entries, _as_words(b, codes))
+            return _gather(b, entries, floats.element, codes)
+
+        return _to_floats(look_up)
 
     return Ops(
         jit=inline,
