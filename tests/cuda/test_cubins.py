@@ -29,6 +29,7 @@ CASES = [
     ("sm_90a", "q5_k", 64, F16, "cp.async.bulk.tensor"),
     ("sm_90a", "iq1_s", 1, F16, "mma.sync.aligned.m16n8k16"),
     ("sm_90a", "iq2_xs", 4096, BFLOAT16, "wgmma.mma_async"),
+    ("sm_90a", "iq4_xs", 4096, BFLOAT16, "wgmma.mma_async"),
     ("sm_100a", "mxfp4", 1, F16, "cvt.rn.f16x2.e2m1x2"),
     ("sm_100a", "nf4", 64, BFLOAT16, "linked_"),
     ("sm_86", "nf4", 64, F32, "ld.shared.v4"),

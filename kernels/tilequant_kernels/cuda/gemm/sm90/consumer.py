@@ -163,29 +163,37 @@ def _half_consumer(
     drain = op.wgmma_waiter(0)
     pin_fragment, pin_sums = op.pinner("rrrr"), op.pinner("f" * (config.block_m // 2))
     no_sums = NO_SUMS * (config.block_m // TILE_M)
-    steps, parts = config.stage_k // MMA_K, BLOCK_K // config.stage_k
+    steps, has_two_stages = config.stage_k // MMA_K, config.stage_k < BLOCK_K
+
+    @device
+    def consume_stage(progress: tuple, k_block: int, part: int, thread: tuple) -> tuple:
+        (sums, previous, state), (prescales, warp, lane) = progress, thread
+        stage = stage_of(state)
+        op.barrier_wait(full(state), state.phase)
+        loaded = load(stage, warp, lane)
+        # Each wgmma is committed alone: longer commit groups ran up to 2.2 times slower.
+        for step in unroll(steps):
+            fragment = pin_fragment(fragment_of(loaded, part * steps + step, prescales))
+            box, column = step * MMA_K // TILE_K, step * MMA_K % TILE_K
+            x = _descriptor(stage, box * x_bytes + 2 * column)
+            op.wgmma_fence()
+            sums = multiply(sums, fragment, x)
+            commit_and_wait()
+            if step == wgmmas_in_flight - 1:  # nothing reads the previous stage any more
+                op.barrier_arrive_if(previous, k_block > 0 or part > 0)
+        return sums, empty(state), advanced(state)
 
     @device
     def consume(
         state: PipelineState, k_blocks: int, prescales: Any, warp: int, lane: int
     ) -> tuple[PipelineState, Floats]:
-        sums, previous = no_sums, empty(state)
+        progress, thread = (no_sums, empty(state), state), (prescales, warp, lane)
         for k_block in range(i32(k_blocks)):
-            for part in unroll(parts):
-                stage = stage_of(state)
-                op.barrier_wait(full(state), state.phase)
-                loaded = load(stage, warp, lane)
-                # Each wgmma is committed alone: longer commit groups ran up to 2.2 times slower.
-                for step in unroll(steps):
-                    fragment = pin_fragment(fragment_of(loaded, part * steps + step, prescales))
-                    box, column = step * MMA_K // TILE_K, step * MMA_K % TILE_K
-                    x = _descriptor(stage, box * x_bytes + 2 * column)
-                    op.wgmma_fence()
-                    sums = multiply(sums, fragment, x)
-                    commit_and_wait()
-                    if step == wgmmas_in_flight - 1:  # nothing reads the previous stage any more
-                        op.barrier_arrive_if(previous, k_block > 0 or part > 0)
-                previous, state = empty(state), advanced(state)
+            # No loop: NVVM may refuse to unroll one this long, and put the scales in local memory.
+            progress = consume_stage(progress, k_block, 0, thread)
+            if has_two_stages:
+                progress = consume_stage(progress, k_block, 1, thread)
+        sums, previous, state = progress
         drain()
         op.barrier_arrive_if(previous, k_blocks > 0)
         return state, pin_sums(sums)
