@@ -60,6 +60,7 @@ if __name__ == "__main__":
         for name, module in list(sys.modules.items()):
             if name.startswith("tilequant") and hasattr(module, "np"):
                 module.np = guarded
-        matrix._aligned_zeros = guarded.zeros  # which would leave a line to spare
+        # The true one would leave a line to spare.
+        matrix._aligned = lambda shape, dtype, zeroed, make=guarded.zeros: make(shape, dtype)
         run(int(cases), names, guarded.ascontiguousarray)
         print(guarded.count)

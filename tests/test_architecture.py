@@ -10,7 +10,16 @@ import pytest
 import tilequant
 import tilequant_kernels
 
-BACK_END = ["intrinsics", "runtime", "storage", "gemm", "quantize", "resample", "backend"]
+BACK_END = [
+    "intrinsics",
+    "runtime",
+    "storage",
+    "gemm",
+    "quantize",
+    "attention",
+    "resample",
+    "backend",
+]
 # For each folder, its parts from the lowest layer up. "*" stands for the modules not named.
 LAYERS = {
     "": ["tilequant_kernels", "tilequant"],
@@ -22,8 +31,8 @@ LAYERS = {
         "*", "dequant", "sm80", "sm90", "costs", "planning", "launch", "copying", "grouped",
     ],
     "tilequant": [
-        "interop", "core", "convert", "ops", "tensor", "create", "layout", "pickling", "files",
-        "__init__", "torch", "commands", "*",
+        "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout", "pickling",
+        "files", "__init__", "torch", "commands", "*",
     ],
 }  # fmt: skip
 

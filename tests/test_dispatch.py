@@ -100,18 +100,16 @@ def launched(monkeypatch):
     seen = SimpleNamespace(tasks=[], m_blocks=[])
     prepared, schedule = launch.pool.prepared, launch.schedule
 
-    def spy_on_pool(packing, multiplying, threads):
-        seen.tasks.append(multiplying.tasks)
-        return prepared(packing, multiplying, threads)
+    def spy_on_pool(phases, threads):
+        seen.tasks.append(phases[-1].tasks)
+        return prepared(phases, threads)
 
     def spy_on_schedule(*arguments):
         work = schedule(*arguments)
         seen.m_blocks += map(MBlock._make, work.m_blocks.tolist())
         return work
 
-    monkeypatch.setattr(
-        launch, "pool", SimpleNamespace(prepared=spy_on_pool, Phase=launch.pool.Phase)
-    )
+    monkeypatch.setattr(launch, "pool", SimpleNamespace(prepared=spy_on_pool))
     monkeypatch.setattr(launch, "schedule", spy_on_schedule)
     return seen
 

@@ -7,6 +7,7 @@ import pytest
 
 import tilequant as tq
 from support import CHECKPOINTS, assert_close, assert_same, gaussian
+from transformer_support import fused_reference
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,17 @@ def test_products_either_way_and_on_either_side(w):
     assert_close(tq.matmul(grad, w, bias=x[0], out=np.empty_like(x)), grad @ dense + x[0])
     assert_close(x[0] @ w[3], np.array(x[0] @ dense[3]))
     assert_close(tq.grouped_matmul(grad, w, [7, 32])[0], grad[:, :7] @ dense[:7])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_steps(w, transposed):
+    pair = w, tq.quantize(w.dequantize(), w.format)
+    scattered, plain = (one if transposed else one.T for one in pair)
+    k, n = plain.shape
+    x, steps = gaussian(5, k), {"norm": (gaussian(k), 0), "residual": gaussian(5, n)}
+    for b, gate in (scattered, None), (scattered,) * 2, (scattered, plain), (plain, scattered):
+        steps |= {"gate": gate, "function": "gelu", "bias": gaussian(n)}
+        assert_close(tq.matmul(x, b, **steps), fused_reference(x, b, **steps))
 
 
 def test_rows_keep_the_order(w):

@@ -9,6 +9,7 @@ array([64., 64., 64., 64., 64., 64., 64., 64.], dtype=float32)
 from tilequant_kernels.planning.plan import Plan
 
 from . import layout, pickling  # noqa: F401
+from .buffer import Buffer
 from .convert.parts import Parts
 from .core.format import Format
 from .core.hardware import devices, get_num_threads, set_num_threads
@@ -18,6 +19,7 @@ from .create.from_arrays import from_parts, frombuffer
 from .create.quantize import quantize
 from .files import Checkpoint, load, save
 from .interop import threadpools as _threadpools
+from .ops.attention import attention
 from .ops.conv import conv
 from .ops.grouped import grouped_matmul, routed_matmul
 from .ops.matmul import explain, matmul
@@ -30,11 +32,13 @@ _threadpools.register(__version__)
 
 __all__ = [
     "FORMATS",
+    "Buffer",
     "Checkpoint",
     "Format",
     "Parts",
     "Plan",
     "QuantizedTensor",
+    "attention",
     "concatenate",
     "conv",
     "devices",

@@ -7,11 +7,12 @@ import copyreg
 import sys
 
 from . import layout
+from .buffer import restore_buffer
 from .convert.portable import describe, restore_format
 from .core.format import Format
 from .tensor import restore
 
-restore.__module__ = restore_format.__module__ = __name__
+restore.__module__ = restore_buffer.__module__ = restore_format.__module__ = __name__
 copyreg.pickle(Format, lambda format: (restore_format, (describe(format),)))
 
 # Pickles of public classes and functions, such as `Parts`, may name these modules of earlier

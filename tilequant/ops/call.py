@@ -11,12 +11,14 @@ from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import gpu_arrays, host_arrays
 from tilequant.interop.operand import Operand
 from tilequant_kernels.cpu.runtime import thread_count
+from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.storage.base import Storage
 from tilequant_kernels.storage.conv_weights import matrix_in
 from tilequant_kernels.storage.views import View
 
 from . import dispatch, shapes
 from .dispatch import Options
+from .fusion import FusedSteps
 from .prepared import CheckedArrays, DeviceCall, HostCall, OtherOperands, PreparedCall
 from .shapes import GemmDescription
 
@@ -51,6 +53,7 @@ def run(
     bias: Any = None,
     out: Any = None,
     table: Operand | None = None,
+    steps: FusedSteps | None = None,
 ) -> Any:
     """`table` has a grouped product's routes or ends. In host memory they are checked int64."""
     bias = None if bias is None else Operand(op, "bias", bias)
@@ -63,17 +66,24 @@ def run(
         bias and bias.layout,
         out and out.layout,
         table and table.layout,
+        steps and steps.key,
     )
     # Held here, the weights' memory outlasts the call even if another thread repacks them.
     storage = w._handle.storage
     if (call := storage.prepared_calls.get(key)) is None:
         others = OtherOperands(bias, out, table)
         arrays = _checked(op, gemm, w, x, others)
-        storage, call = _prepare(op, gemm, w, options, x, arrays, others)
-        if len(storage.prepared_calls) >= _KEPT_CALLS:
-            storage.prepared_calls.clear()
-        storage.prepared_calls[key] = call
-    return call.run(x, bias, out, table)
+        if steps:
+            _check_steps(op, gemm, w, x, steps, has_bias=bool(bias))
+        storage, call = _prepare(op, gemm, w, options, x, arrays, others, steps)
+        keep(storage, key, call)
+    return call.run(x, bias, out, table, steps)
+
+
+def keep(storage: Storage, key: tuple, call: Any) -> None:
+    if len(storage.prepared_calls) >= _KEPT_CALLS:
+        storage.prepared_calls.clear()
+    storage.prepared_calls[key] = call
 
 
 def checked_view(op: str, x: Operand, w: TensorBase | None) -> View:
@@ -109,6 +119,17 @@ def _checked(
     return CheckedArrays(dtype, x_view, bias_view, out_view, table_view)
 
 
+def _check_steps(
+    op: str, gemm: GemmDescription, w: TensorBase, x: Operand, steps: FusedSteps, has_bias: bool
+) -> None:
+    if steps.gate:
+        require_together(op, w, steps.gate[0])
+    hardware.require_cpu(op, "norm, function, gate and residual run", w.device)
+    for array in filter(None, (steps.norm, steps.residual)):
+        _require_with(op, array, x, w)
+    steps.require_fit(op, gemm, has_bias)
+
+
 def _require_with(op: str, other: Operand, x: Operand, w: TensorBase) -> None:
     """Refuse an array that is not in the same memory as `x`."""
     if other.library and x.library:
@@ -130,12 +151,22 @@ def _prepare(
     x: Operand,
     arrays: CheckedArrays,
     others: OtherOperands,
+    steps: FusedSteps | None,
 ) -> tuple[Storage, PreparedCall]:
     """Read the device, choose a plan, and have its back end prepare the launch."""
     conv = gemm.problem.convolution
     storage = w._handle.laid_out(conv.taps if conv else 1)
     matrix, device = matrix_in(storage), hardware.present(op, storage.device)
-    problem = gemm.problem._replace(dtype=arrays.dtype.name)
-    plan = dispatch.plan(op, device, w.format, matrix, problem, options)
-    prepare = DeviceCall.prepare if x.library else HostCall.prepare
-    return storage, prepare(plan, gemm, (matrix, w._handle.order), arrays, x, others)
+
+    def planned(w: TensorBase, matrix: Any, gemm: GemmDescription) -> Plan:
+        problem = gemm.problem._replace(dtype=arrays.dtype.name)
+        return dispatch.plan(op, device, w.format, matrix, problem, options)
+
+    plan, weights = planned(w, matrix, gemm), (matrix, w._handle.order)
+    if x.library:
+        return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
+    fused: dict[str, Any] = {"fusion": steps.fusion} if steps else {}
+    if steps and steps.gate:
+        (gate, gate_gemm), held = steps.gate, steps.gate_storage
+        fused["gate"] = held, gate._handle.order, planned(gate, held, gate_gemm)
+    return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others, **fused)

@@ -43,7 +43,7 @@ def plan(
     op: str, device: Device, format: Format, matrix: Storage, problem: Problem, options: Options
 ) -> Plan:
     """It reads only the matrix's description: its scheme and its range flags."""
-    field = _field(op, device, format, matrix.range_flags, options.decode)
+    field = chosen_field(op, device, format, matrix.range_flags, options.decode)
     if device.backend == "cpu":
         problem = problem._replace(dtype="float32")  # its kernels read and write nothing else
         may_quantize = options.activations == "int8" and not matrix.range_flags.overflows(_INT8_SUM)
@@ -62,7 +62,7 @@ def strategies(stored: Field, device: Device) -> dict[str, Field]:
     return {field.strategy: field for field in fields}
 
 
-def _field(
+def chosen_field(
     op: str, device: Device, format: Format, range_flags: RangeFlags, decode: str | None
 ) -> Field:
     stored = format.scheme.field

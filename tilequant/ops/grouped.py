@@ -11,6 +11,7 @@ from tilequant.interop.operand import Operand
 from tilequant_kernels.planning.problem import Grouping, Problem
 
 from . import call, dispatch, shapes
+from .fusion import FusedSteps, checked_gate
 from .shapes import GemmDescription, Shape, row_strides
 
 
@@ -23,6 +24,8 @@ def routed_matmul(
     activations: str | None = None,
     decode: str | None = None,
     out: Any = None,
+    function: str | None = None,
+    gate: TensorBase | None = None,
 ) -> Any:
     """`out[m, s] = a[m] @ b[routes[m, s]]`, reading only the experts chosen. Shape (M, S, N).
 
@@ -44,7 +47,12 @@ def routed_matmul(
     gemm = _routed(x.shape, b.shape, b._blocked_axis == 2, table.shape)
     if isinstance(table, np.ndarray):
         table = Operand(op, "routes", _checked_routes(table, len(b)))
-    return call.run(op, gemm, x, b, options, bias, out, table)
+    steps = None if function is None else FusedSteps(op, None, function, None, None)
+    if gate is not None:
+        gate = checked_gate(op, gate, b)
+        gate_gemm = _routed(x.shape, gate.shape, gate._blocked_axis == 2, table.shape)
+        steps = FusedSteps(op, None, function, (gate, gate_gemm), None)
+    return call.run(op, gemm, x, b, options, bias, out, table, steps)
 
 
 def grouped_matmul(

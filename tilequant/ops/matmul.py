@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from tilequant.core import hardware
-from tilequant.core.tensor_base import TensorBase
+from tilequant.core.tensor_base import TensorBase, require_quantized
 from tilequant.interop import host_arrays
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.plan import Plan
 
 from . import call, dispatch, shapes
+from .fusion import FusedSteps, checked_gate
 
 
 def matmul(
@@ -21,6 +22,10 @@ def matmul(
     activations: str | None = None,
     decode: str | None = None,
     out: Any = None,
+    norm: tuple[Any, float] | None = None,
+    function: str | None = None,
+    gate: TensorBase | None = None,
+    residual: Any = None,
 ) -> Any:
     """`a @ b + bias` by NumPy's rules, where either operand is quantized and stays packed.
 
@@ -34,17 +39,38 @@ def matmul(
     decode       forces a strategy, such as "placed"; `explain` shows the one chosen
     out          receives the result. It may overlap the inputs.
 
+    These steps run inside the kernels, in this order, and only on the CPU:
+
+    norm      `(weight, eps)`. Rows of `a` first become `a * weight / sqrt(mean(a * a) + eps)`.
+    function  "relu", "gelu", "gelu_tanh" or "silu", which gives `function(a @ b + bias)`
+    gate      quantized, and shaped like `b`. It gives `function(a @ gate) * (a @ b + bias)`.
+    residual  shaped like the result, and added last. It may be `out`.
+
     >>> w = tq.quantize(np.full((3, 32), 0.5), "q4_0")
     >>> tq.matmul(np.ones(32), w.T, bias=[0, 1, 2])
     array([16., 17., 18.], dtype=float32)
+    >>> tq.matmul(np.ones(32), w.T, gate=w.T, function="relu", residual=[0, 1, 2])
+    array([256., 257., 258.], dtype=float32)
     """
-    options = dispatch.checked_options("matmul", activations, decode)
-    given, w, is_left = shapes.split("matmul", a, b)
+    options, steps = dispatch.checked_options("matmul", activations, decode), None
+    if norm is None and gate is None:
+        given, w, is_left = shapes.split("matmul", a, b)
+    else:
+        require_quantized("matmul", "with a norm or a gate, b", b, "Write the product as x @ w.T.")
+        given, w, is_left = a, b, False
     x = call.float_operand("matmul", given, w)
     if len(w._axes) > 2:
         w = shapes.with_whole_matrices("matmul", w)
     gemm = shapes.describe_matmul("matmul", x.layout[0], w._fact.shape, w._axes, is_left)
-    return call.run("matmul", gemm, x, w, options, bias, out)
+    if gate is not None:
+        gate = checked_gate("matmul", gate, w)
+        gate_gemm = shapes.describe_matmul(
+            "matmul", x.layout[0], gate._fact.shape, gate._axes, False
+        )
+        steps = FusedSteps("matmul", norm, function, (gate, gate_gemm), residual)
+    elif norm is not None or function is not None or residual is not None:
+        steps = FusedSteps("matmul", norm, function, None, residual)
+    return call.run("matmul", gemm, x, w, options, bias, out, None, steps)
 
 
 def explain(

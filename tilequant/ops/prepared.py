@@ -17,6 +17,7 @@ from tilequant_kernels.storage.base import Storage
 from tilequant_kernels.storage.column_permutation import ColumnOrder
 from tilequant_kernels.storage.views import Operands, View
 
+from .fusion import FusedSteps
 from .shapes import GemmDescription
 
 Weights = tuple[Storage, ColumnOrder | None]
@@ -63,7 +64,12 @@ class PreparedCall:
     notify_write: Callable[[Any], None] | None  # for an `out` that autograd may have saved
 
     def run(
-        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+        self,
+        x: Operand,
+        bias: Operand | None,
+        out: Operand | None,
+        table: Operand | None,
+        steps: FusedSteps | None,
     ) -> Any:
         raise NotImplementedError
 
@@ -91,6 +97,7 @@ class HostCall(PreparedCall):
         arrays: CheckedArrays,
         x: Operand,
         others: OtherOperands,
+        **fused: Any,
     ) -> "HostCall":
         given, kernel_dtype = arrays.as_operands(gemm), np.dtype(plan.problem.dtype)
         dense = given._replace(
@@ -102,7 +109,7 @@ class HostCall(PreparedCall):
         return HostCall(
             plan,
             gemm,
-            hardware.backend(plan).host_launch(*weights, plan, dense),
+            hardware.backend(plan).host_launch(*weights, plan, dense, **fused),
             host_arrays.write_notifier(others.out and others.out.given),
             arrays.dtype,
             kernel_dtype,
@@ -113,7 +120,12 @@ class HostCall(PreparedCall):
         )
 
     def run(
-        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+        self,
+        x: Operand,
+        bias: Operand | None,
+        out: Operand | None,
+        table: Operand | None,
+        steps: FusedSteps | None,
     ) -> Any:
         rows: np.ndarray = x.data
         addend: Any = bias and bias.data
@@ -122,8 +134,9 @@ class HostCall(PreparedCall):
         if self.copies_bias:
             addend = host_arrays.as_float32(addend)
         result = out.data if out else np.empty(self.gemm.result, self.dtype)
-        if self.copies_out:
-            self._through_copy(rows, addend, result, table and table.data)
+        if self.copies_out or steps:
+            rest = table and table.data, *(steps.arrays(self.gemm) if steps else ())
+            self._launch_with(rows, addend, result, rest)
         else:
             self.launch(rows, addend, self.gemm.out_rows(result), table and table.data)
         if out:
@@ -132,10 +145,13 @@ class HostCall(PreparedCall):
             return out.given
         return self.in_kind(result) if self.in_kind else result
 
-    def _through_copy(self, x: np.ndarray, bias: Any, result: np.ndarray, table: Any) -> None:
+    def _launch_with(self, x: np.ndarray, bias: Any, result: np.ndarray, rest: tuple) -> None:
         gemm = self.gemm
+        if not self.copies_out:
+            self.launch(x, bias, gemm.out_rows(result), *rest)
+            return
         sums = np.empty(gemm.out_rows(result).shape, self.kernel_dtype)
-        self.launch(x, bias if gemm.fuses_bias else None, sums, table)
+        self.launch(x, bias if gemm.fuses_bias else None, sums, *rest)
         with np.errstate(over="ignore", invalid="ignore"):
             if bias is None or gemm.fuses_bias:
                 result[...] = gemm.out_rows(sums)
@@ -176,7 +192,12 @@ class DeviceCall(PreparedCall):
         )
 
     def run(
-        self, x: Operand, bias: Operand | None, out: Operand | None, table: Operand | None
+        self,
+        x: Operand,
+        bias: Operand | None,
+        out: Operand | None,
+        table: Operand | None,
+        steps: FusedSteps | None,
     ) -> Any:
         result, address = (out.given, out.data) if out else self.allocate(x.given)
         space = self.library.workspace(x.given)

@@ -29,6 +29,20 @@ class Grouping(NamedTuple):
     w_strides: tuple[int, ...]
 
 
+FUNCTIONS = "relu", "gelu", "gelu_tanh", "silu"
+
+
+class Fusion(NamedTuple):
+    """The constants of the steps that run inside a product's kernels.
+
+    function  one of `FUNCTIONS`. With a gate, it applies to the gate's sums.
+    eps       of the RMS norm of `x`, if there is one
+    """
+
+    function: str | None = None
+    eps: float | None = None
+
+
 class Problem(NamedTuple):
     """`m` rows of the result, each `n` long, from rows of `x` that are `k` long.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from numba.types import float32, int64
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cpu.intrinsics.njit import inline
+from tilequant_kernels.cpu.intrinsics.njit import inline, routine
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import (
     NO_ADDEND,
@@ -19,6 +19,7 @@ from tilequant_kernels.cpu.intrinsics.vec import (
     on_stack,
     store,
 )
+from tilequant_kernels.cpu.runtime.atomics import call_pointer
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.axes import Axis
 
@@ -42,17 +43,27 @@ def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
     Line = Vec(float32, nr)
 
     @inline
-    def load_bias(params: GemmParams, matrix: int, column: int, start: int, stop: int) -> Tile:
+    def load_columns(address: Address, start: int, stop: int) -> Tile:
         """Only the lanes from `start` to `stop` are columns of the result, and may be read."""
-        bias = params.bias + 4 * (matrix * params.bias_pitch + column)
-        if not params.bias:
-            return filled(Line, NO_ADDEND)
         if stop - start == nr:
-            return load(Line, bias)
+            return load(Line, address)
         edge = on_stack(Line)
         store(filled(Line, NO_ADDEND), edge)
-        copy_bytes(edge + 4 * start, bias + 4 * start, 4 * (stop - start))
+        copy_bytes(edge + 4 * start, address + 4 * start, 4 * (stop - start))
         return load(Line, edge)
+
+    @routine
+    def fuse(steps: tuple, line: Address, offset: int, start: int, stop: int) -> None:
+        """In place, for the line that goes `offset` bytes into the result."""
+        function, gates, residual = steps
+        if function:
+            call_pointer(function, 0, line)
+        sums = load(Line, line)
+        if gates:
+            sums *= load_columns(gates + offset, start, stop)
+        if residual:
+            sums += load_columns(residual + offset, start, stop)
+        store(sums, line)
 
     @inline
     def finish(
@@ -66,7 +77,10 @@ def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
         first_row, height = rows
         column, position = panel * nr - m_block.n_start, m_block.position + first_row
         start, stop = max(-column, 0), min(params.n - column, nr)
-        bias = load_bias(params, m_block.matrix, column, start, stop)
+        bias, steps = filled(Line, NO_ADDEND), (params.function, params.gates, params.residual)
+        if params.bias:
+            biases = params.bias + 4 * m_block.matrix * params.bias_pitch
+            bias = load_columns(biases + 4 * column, start, stop)
         for index in range(min(height, m_block.rows - first_row)):
             line = lines + 4 * nr * index
             sums = load(Line, line)
@@ -75,7 +89,13 @@ def _epilogue(has_channel_scales: bool, nr: int) -> Callable[..., None]:
             sums += bias
 
             row = load(int64, order + 8 * (position + index)) if order else position + index
-            target = params.out + 4 * (row * params.n + column)
+            offset = 4 * (row * params.n + column)
+            if params.function | params.gates | params.residual:
+                store(sums, line)
+                fuse(steps, line, offset, start, stop)
+                sums = load(Line, line)
+
+            target = params.out + offset
             if row >= 0 and stop - start == nr:
                 store(sums, target)
             elif row >= 0:

@@ -11,6 +11,8 @@ from tilequant_kernels.planning.problem import PADDING, Grouping
 
 from .plan import CpuPlan
 
+_NO_TABLE = np.zeros(0, np.int64)
+
 
 class MBlock(NamedTuple):
     """Up to MC rows of the result that share a matrix and a range of K.
@@ -67,8 +69,8 @@ def _matrix_of_each_row(grouping: Grouping, table: np.ndarray, m: int) -> np.nda
     return _strided(grouping, grouping.w_strides)
 
 
-def schedule(plan: CpuPlan, table: np.ndarray = np.zeros(0, np.int64)) -> Schedule:  # noqa: B008
-    """`table` has the product's routes or ends, which have been checked."""
+def schedule(plan: CpuPlan, gap: int, table: np.ndarray = _NO_TABLE) -> Schedule:
+    """`gap` stored rows lie between a stack's matrices. `table` has checked routes or ends."""
     problem, mc = plan.problem, tile_size(plan, "task", M)
     counts = np.array([problem.m])
     sorting: tuple[np.ndarray, ...] = ()
@@ -86,10 +88,10 @@ def schedule(plan: CpuPlan, table: np.ndarray = np.zeros(0, np.int64)) -> Schedu
     if problem.is_k_grouped:
         k_start, k_stop = np.append(0, table)[matrix], table[matrix]
     elif problem.transposed:  # the stack's matrices follow one another along the summed axis
-        k_start = x_shift = matrix * problem.k
+        k_start = x_shift = matrix * (problem.k + gap)
         k_stop = k_start + problem.k
     else:
-        n_start, k_stop = matrix * problem.n, k_start + problem.k
+        n_start, k_stop = matrix * (problem.n + gap), k_start + problem.k
     starts = np.append(0, (rows * (-(-k_stop // STRAND) - k_start // STRAND)).cumsum())
     columns = MBlock._make(
         [

@@ -42,6 +42,7 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
 from .params import GemmParams, m_block_at, steps_of
+from .rms_norm import inverse_rms, normalize
 
 SUPERBLOCK_STEPS = SUPERBLOCK // STRAND
 _LEAST_PEAK = (127 - 120) << 23  # the bits of 2**-120, below which 127 / peak would overflow
@@ -99,7 +100,7 @@ def _piece_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]
     return start + first * SUPERBLOCK_STEPS, start + limit * SUPERBLOCK_STEPS
 
 
-def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Task:
+def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float, has_norm: bool) -> Task:
     """Each task packs some superblocks of one panel of `x`. With a `dot`, they become int8.
 
     Columns outside the M block's range of K become zeros.
@@ -121,6 +122,8 @@ def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Tas
                 source = load(int64, params.sources + 8 * source)
             line = params.x + 4 * (source * params.k - m_block.x_shift)
             target = params.x_blocks + (first_x_block + row) * x_block_bytes
+            if has_norm:
+                inverse = inverse_rms(line + 4 * m_block.x_shift, params.k, params.eps_bits)
             for step in range(begin, end, SUPERBLOCK_STEPS):
                 steps, column = min(SUPERBLOCK_STEPS, stop - step), step * STRAND
                 low, high = max(m_block.k_start, column), min(m_block.k_stop, column + SUPERBLOCK)
@@ -128,6 +131,10 @@ def pack_x_panels(x_block: XBlock, mr: int, dot: Dot | None, unit: float) -> Tas
                 if high - low < steps * STRAND:
                     store(zeros(Superblock), edge, 4 * STRAND)
                     copy_bytes(edge + 4 * (low - column), line + 4 * low, 4 * (high - low))
+                    values = edge
+                if has_norm:
+                    weights, at = params.norm + 4 * (low - m_block.x_shift), 4 * (low - column)
+                    normalize(values + at, inverse, weights, high - low, edge + at)
                     values = edge
                 write_superblock(values, steps, target, height * x_block_bytes)
                 target += SUPERBLOCK_STEPS * height * x_block_bytes

@@ -19,9 +19,12 @@ class GemmParams(NamedTuple):
     order, sources         each sorted position's row of `out` and of `x`; null if rows stay put
     panels_per_m_block     the most panels of `x` that an M block has
     pieces_per_x_panel     the tasks that share the packing of one
+    eps_bits, norm         the float64 under the root of an RMS norm of `x`, and its weights
+    function               the entry point of a nonlinearity
+    gates, residual        arrays like `out`, which multiply the sums and are added to them
     x_blocks               scratch for the packed `x`
 
-    The last four fields change with every call. `bias` may be null.
+    The fields from `norm` on change with every call. Those that a product lacks are null.
     """
 
     weights: PackedWeights
@@ -35,6 +38,11 @@ class GemmParams(NamedTuple):
     sources: Address = 0
     panels_per_m_block: int = 0
     pieces_per_x_panel: int = 0
+    eps_bits: int = 0
+    function: Address = 0
+    norm: Address = 0
+    gates: Address = 0
+    residual: Address = 0
     x: Address = 0
     bias: Address = 0
     out: Address = 0

@@ -196,12 +196,13 @@ add_outer, add_outer_listed = _outer_product(pointer_to), _outer_product(_listed
 
 
 def _larger(b: Any, x: Value, y: Value) -> Value:
-    return b.select(b.icmp_signed(">", x, y), x, y)
+    is_integer = isinstance(getattr(x.type, "element", x.type), ir.IntType)
+    return b.select((b.icmp_signed if is_integer else b.fcmp_ordered)(">", x, y), x, y)
 
 
 @primitive
 def maximum(x: Any, y: Any) -> Definition:
-    """Of signed integers."""
+    """Of signed integers, or tiles of floats. If either is NaN, it is `y`."""
     if not isinstance(x, Vec):
         return types.int64, lambda b, row, *values: _larger(b, *(b.sext(v, I64) for v in values))
     return x, lambda b, row, left, right: _larger(b, left, fill(b, x.llvm, right))
@@ -254,7 +255,7 @@ def _fold(b: Any, value: Value, lanes: int, combine: Callable[..., Value]) -> Va
 
 @primitive
 def largest(x: Vec) -> Definition:
-    """The maximum of a one-row tile of signed integers, in every lane."""
+    """The maximum of each row of signed integers or floats, in every lane. NaN may be missed."""
 
     def emit(b: Any, row: int, value: Value) -> Value:
         single = _fold(b, value, 1, lambda low, high: _larger(b, low, high))

@@ -19,7 +19,7 @@ import ctypes
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilequant_kernels.jit import native_threads
@@ -27,12 +27,12 @@ from tilequant_kernels.jit.params import Address
 
 from . import scheduler
 from .loader import compiled, pack_params
-from .scheduler import Context, Phase, Request
+from .scheduler import NO_KERNEL, Context, Kernel, Phase, Request
 from .thread_count import MAX_THREADS
 
 SCRATCH_BYTES = 640 << 10
 _RETRY_SECONDS = 1.0  # after the system refuses a thread; asking costs more than a small product
-_NOTHING = Phase(0, 0)
+_NO_PHASES = (Phase(NO_KERNEL, 0),) * 3  # as many as a call may have
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -71,7 +71,7 @@ class _Pool:
         self.threads = 1
         # Each call borrows one, so there are as many as there have ever been calls at once.
         self.idle_contexts: list[bytes] = []
-        entry = compiled(scheduler.caller_loop, Request(self._shared, 0, (_NOTHING, _NOTHING)))
+        entry = compiled(scheduler.caller_loop, Request(self._shared, 0, _NO_PHASES))
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry)
 
     def spawn(self, threads: int) -> None:
@@ -104,10 +104,10 @@ _pool = functools.cache(_Pool)
 native_threads.in_forked_children(_pool.cache_clear)  # a child inherits no threads
 
 
-def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], None]:
-    """Make `run(params)`, which takes the two phases in turn, each on up to `threads` threads."""
-    threads = min(threads, max(first.tasks, second.tasks))
-    request = pack_params((threads, first, second))
+def prepared(phases: Sequence[Phase], threads: int) -> Callable[[bytes], None]:
+    """Make `run(params)`, which takes the phases in turn, each on up to `threads` threads."""
+    threads = min(threads, max(phase.tasks for phase in phases))
+    request = pack_params((threads, *phases, *_NO_PHASES[len(phases) :]))
 
     def run(params: bytes) -> None:
         pool = _pool()
@@ -124,4 +124,4 @@ def prepared(first: Phase, second: Phase, threads: int) -> Callable[[bytes], Non
 
 def run(entry: Address, params: bytes, tasks: int, threads: int) -> None:
     """Call the task at `entry` for each index below `tasks`, on up to `threads` threads."""
-    prepared(Phase(entry, tasks), _NOTHING, threads)(params)
+    prepared([Phase(Kernel(entry), tasks)], threads)(params)

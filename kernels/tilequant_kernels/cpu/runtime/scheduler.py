@@ -21,7 +21,7 @@ from .atomics import (
 
 # Byte offsets in the shared state. The two counters, and each slot, have a cache line of their own.
 UNFINISHED, BUSY = 0, 64  # the tasks still to finish; whether a caller is using the workers
-ENTRY, PARAMS, THREADS, CALLER_CORE = 128, 136, 144, 152
+ENTRY, PARAMS, NEXT_ENTRY, NEXT_PARAMS, THREADS, CALLER_CORE = range(128, 176, 8)
 SLOTS, SLOT_BYTES = 192, 64
 # Byte offsets in a slot.
 UNCLAIMED, LIMIT = 0, 8  # how many tasks of this thread's share are left, and where the share ends
@@ -42,17 +42,37 @@ class Context(NamedTuple):
     scratch: Address
 
 
-class Phase(NamedTuple):
-    """The task at `entry` is called for each index below `tasks`."""
+class Kernel(NamedTuple):
+    """A compiled task, and how many bytes into a call's params its own begin."""
 
     entry: Address
+    offset: int = 0
+
+
+NO_KERNEL = Kernel(0)
+
+
+class Phase(NamedTuple):
+    """For each index below `tasks`, one thread calls `kernel`, and `then` if there is one."""
+
+    kernel: Kernel
     tasks: int
+    then: Kernel = NO_KERNEL
 
 
 class Request(NamedTuple):
     context: Context
     threads: int
-    phases: tuple[Phase, Phase]
+    phases: tuple[Phase, ...]
+
+
+@inline
+def _run_posted(context: Context, index: int) -> None:
+    state, scratch = context.state, context.scratch
+    call_pointer(load_acquire(state + ENTRY), load_acquire(state + PARAMS), index, scratch)
+    then = load_acquire(state + NEXT_ENTRY)
+    if then:
+        call_pointer(then, load_acquire(state + NEXT_PARAMS), index, scratch)
 
 
 @inline
@@ -66,8 +86,7 @@ def _take_tasks(context: Context, number: int) -> None:
             unclaimed = fetch_add(slot + UNCLAIMED, -1)
             if unclaimed > 0:
                 # Read these only now: until the claimed task is done, the phase cannot end.
-                entry, params = load_acquire(state + ENTRY), load_acquire(state + PARAMS)
-                call_pointer(entry, params, load_acquire(slot + LIMIT) - unclaimed, context.scratch)
+                _run_posted(context, load_acquire(slot + LIMIT) - unclaimed)
                 done += 1
         if done:
             fetch_add(state + UNFINISHED, -done)
@@ -123,9 +142,11 @@ def worker_loop() -> Task:
 
 @inline
 def _run_in_parallel(context: Context, phase: Phase, params: Address, threads: int) -> None:
-    state, (entry, tasks) = context.state, phase
-    store_release(state + ENTRY, entry)
-    store_release(state + PARAMS, params)
+    state, (kernel, tasks, then) = context.state, phase
+    store_release(state + ENTRY, kernel.entry)
+    store_release(state + PARAMS, params + kernel.offset)
+    store_release(state + NEXT_ENTRY, then.entry)
+    store_release(state + NEXT_PARAMS, params + then.offset)
     store_release(state + THREADS, threads)
     store_release(state + CALLER_CORE, _core(context))
     store_release(state + UNFINISHED, tasks)
@@ -144,7 +165,7 @@ def _run_in_parallel(context: Context, phase: Phase, params: Address, threads: i
 
 
 def caller_loop() -> Task:
-    """Make `run(request, params)`, which returns when every task of both phases is done."""
+    """Make `run(request, params)`, which returns when every task of every phase is done."""
 
     @inline
     def run(request: Request, params: Address) -> None:
@@ -158,7 +179,9 @@ def caller_loop() -> Task:
                 store_release(context.state + BUSY, 0)
             else:  # one thread is enough, or another caller has the workers
                 for index in range(phase.tasks):
-                    call_pointer(phase.entry, params, index, context.scratch)
+                    for entry, offset in (phase.kernel, phase.then):
+                        if entry:
+                            call_pointer(entry, params + offset, index, context.scratch)
         if callers_mode:
             set_float_mode(callers_mode)
 

@@ -26,9 +26,9 @@ from .layout import CACHE_LINE, PackedWeights, lanes_of, panel_fact, strand_of
 _PIECE_BYTES = 2 << 20
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: Any, zeroed: bool) -> np.ndarray:
     nbytes = prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    raw = (np.zeros if zeroed else np.empty)(nbytes + CACHE_LINE, np.uint8)
     return raw[-address_of(raw) % CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
 
 
@@ -61,13 +61,14 @@ class HostMatrix(Storage):
     """Holds the panels that `layout.py` describes."""
 
     device = "cpu"
+    gap = 0  # the unused rows that are stored between two matrices of a stack
 
-    def __init__(self, scheme: Scheme, rows: int, columns: int) -> None:
+    def __init__(self, scheme: Scheme, rows: int, columns: int, zeroed: bool = False) -> None:
         super().__init__(scheme, rows, columns)
         lanes = lanes_of(rows, columns, host_isa().nr)
         self.isa = replace(host_isa(), is_narrow=lanes < host_isa().nr)
         self.fact = panel_fact(scheme, rows, columns, self.isa.nr)
-        self.buffers = {name: _aligned_empty(*one) for name, one in self.fact.buffers.items()}
+        self.buffers = {name: _aligned(*one, zeroed) for name, one in self.fact.buffers.items()}
         codes, self._channel_scales, *self._scale_tensors = self.buffers.values()
         group_scales = [self._scale_tensors[position] for position in scheme.group_scales]
         self.packed = PackedWeights(
@@ -91,7 +92,8 @@ class HostMatrix(Storage):
             (address_of(one), self.packed.steps * line_bytes, line_bytes, 4) for one in codes
         ]
         others = [(address_of(one), *one.strides[:2], one.itemsize) for one in self._scale_tensors]
-        self._targets = np.array(streams + others, np.int64)
+        # For each stream and scale tensor: its address, then a panel's, line's and lane's bytes.
+        self.targets = np.array(streams + others, np.int64)
 
     def write(self, first_row: int, band: Band) -> None:
         self.fact.require_band(first_row, band)
@@ -104,7 +106,7 @@ class HostMatrix(Storage):
 
     def _repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
         nr, strand, lengths = self.isa.nr, strand_of(self.scheme.field.bits), self.fact.lengths
-        panels = repack.Panels(address_of(self._targets), first_row // nr, self.packed.lanes, nr)
+        panels = repack.Panels(address_of(self.targets), first_row // nr, self.packed.lanes, nr)
         for raw in map(RawArray.addressable, arrays):
             for work in passes(raw, lengths, strand):
                 has_nan = _run_in_pieces(raw, work, panels, threads)

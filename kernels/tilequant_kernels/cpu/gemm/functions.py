@@ -1,0 +1,43 @@
+"""The epilogue's nonlinearities.
+
+Each is compiled once, apart from the loop nests, which call it through its entry point. So a new
+function never compiles a format's kernels again.
+"""
+
+import math
+
+from numba.types import float32
+
+from tilequant_kernels.cpu.intrinsics.elementary import LOG2_E, exp2, normal_cdf
+from tilequant_kernels.cpu.intrinsics.njit import Task, inline
+from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
+from tilequant_kernels.cpu.intrinsics.vec import above, fma, load, store
+from tilequant_kernels.jit.params import Address
+
+# GELU's usual approximation is `x * sigmoid(x * (_LINEAR + _CUBIC * x * x))`.
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+@inline
+def _times_sigmoid(x: Tile, of: Tile) -> Tile:
+    return x / (1.0 + exp2(of * -LOG2_E))
+
+
+_FUNCTIONS = {
+    "relu": inline(lambda x: above(0.0, x, 0.0, x)),
+    "gelu": inline(lambda x: x * normal_cdf(x)),
+    "gelu_tanh": inline(lambda x: _times_sigmoid(x, x * fma(x * x, _CUBIC, _LINEAR))),
+    "silu": inline(lambda x: _times_sigmoid(x, x)),
+}
+
+
+def apply_function(name: str, nr: int) -> Task:
+    """It has no params. In place of a task's index, it takes the address of a line of sums."""
+    function, Line = _FUNCTIONS[name], Vec(float32, nr)
+
+    @inline
+    def apply(_: tuple, line: Address) -> None:
+        store(function(load(Line, line)), line)
+
+    return apply

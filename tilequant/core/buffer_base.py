@@ -1,0 +1,51 @@
+"""What a buffer holds. `attention` builds on this, and so does `Buffer`."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tilequant_kernels.jit import native_threads
+from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.planning.attention import LONGEST_BUFFER_ROW
+
+from . import hardware
+from .facts import fact_for
+from .format import Format
+
+
+class BufferBase:
+    """A format, the shape of the stack around the rows, and the rows' storage."""
+
+    def __init__(self, format: str | Format, shape: Sequence[int], *, device: Any = "cpu") -> None:
+        fact = fact_for("Buffer", format, shape)
+        _require_independent_rows(fact.format)
+        if len(fact.shape) < 2 or not 0 < fact.k <= LONGEST_BUFFER_ROW:
+            raise ValueError(
+                f"Buffer: needs a shape (..., capacity, K), with K from 1 to {LONGEST_BUFFER_ROW}, "
+                f"but got {fact.shape}."
+            )
+        hardware.require_cpu("Buffer", "buffers are kept", hardware.present("Buffer", device).name)
+        self._format, self._outer, self._columns = fact.format, fact.shape[:-2], fact.k
+        self._stack = imported("tilequant_kernels.cpu.storage.growing").GrowingStack(
+            fact.format.scheme, prod(self._outer), fact.shape[-2], fact.k
+        )
+        self._lock = native_threads.RLock()  # so that two threads never write the same rows
+
+    def _shape_with(self, rows: int) -> tuple[int, ...]:
+        return *self._outer, rows, self._columns
+
+    def __len__(self) -> int:
+        return self._stack.length
+
+    def __repr__(self) -> str:
+        return f"Buffer({self._format}, shape={self._shape_with(len(self))}, device='cpu')"
+
+
+def _require_independent_rows(format: Format) -> None:
+    if format.tensor_scale or format.block == "tensor" or isinstance(format.block, tuple):
+        raise ValueError(
+            f"Buffer: {format} has scales that span rows, so a new row could change the old ones. "
+            "Use a format such as q8_0, int8, q4_0 or mxfp4."
+        )
+    if format.recipe is None:
+        raise ValueError(f"Buffer: {format} has no encoder here. Use q2_k, q3_k or q4_0.")
