@@ -39,6 +39,7 @@ class Model:
         text = (ROOT / "examples" / "passage.txt").read_text(encoding="utf-8")
         tokens = hub.AutoTokenizer.from_pretrained(MODELS[name])(text, return_tensors="pt")
         given, wanted = tokens.input_ids.chunk(2, 1) if name == "T5" else [tokens.input_ids] * 2
+        self.tokens = given[0].tolist()
         self._inputs = {"input_ids": given, "labels": wanted}
         # GPT-2's `Conv1D` is a linear layer with its matrix transposed.
         self.weights = {

@@ -22,11 +22,18 @@ class Operand:
     """
 
     __slots__ = ("data", "given", "layout", "library", "what")
+    data: Any
+    layout: tuple
+    library: Library | None
 
     def __init__(self, op: str, what: str, given: Any) -> None:
         self.given, self.what = given, what
         kind: Any = type(given)
-        self.data, self.layout, self.library = _reader_for(kind)(op, what, given)
+        if kind is np.ndarray:  # `_read_numpy`, without the calls
+            self.data, self.library = given, None
+            self.layout = given.shape, given.strides, given.dtype, given.flags.writeable, kind
+        else:
+            self.data, self.layout, self.library = _reader_for(kind)(op, what, given)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +55,7 @@ class Operand:
 _Reading = tuple[Any, tuple, Library | None]
 
 
-def _read_numpy(op: str, what: str, x: np.ndarray, kind: type = np.ndarray) -> _Reading:
+def _read_numpy(op: str, what: str, x: np.ndarray, kind: type) -> _Reading:
     return x, (x.shape, x.strides, x.dtype, x.flags.writeable, kind), None
 
 
@@ -71,7 +78,5 @@ def _read_other(op: str, what: str, x: Any) -> _Reading:
 
 @functools.cache
 def _reader_for(kind: type) -> Callable[[str, str, Any], _Reading]:
-    if kind is np.ndarray:
-        return _read_numpy
     torch = sys.modules.get("torch")
     return _read_torch if torch and issubclass(kind, torch.Tensor) else _read_other

@@ -11,8 +11,9 @@ from tilequant.interop.operand import Operand
 
 from . import attention_call, dispatch
 from .attention_call import OP, Cache, Settings
+from .fusion import PAIRS
 
-_LARGEST_SCALE = 1e38
+_FLAGS, _LARGEST_SCALE = bool | np.bool_, 1e38
 
 
 def attention(
@@ -53,7 +54,7 @@ def attention(
     frequencies = None if rotary is None else Operand(OP, "rotary", rotary)
     if append is None:
         return attention_call.run(queries, k, v, settings, frequencies, [])
-    if not isinstance(append, tuple | list) or len(append) != 2:
+    if not isinstance(append, PAIRS) or len(append) != 2:
         raise TypeError(f"{OP}: append is a pair, (new_k, new_v), but got {type(append).__name__}.")
     if not (isinstance(k, BufferBase) and isinstance(v, BufferBase)) or k is v:
         raise TypeError(f"{OP}: to append, k and v must each be a Buffer of its own.")
@@ -64,7 +65,7 @@ def attention(
 
 
 def _checked_settings(scale: Any, causal: Any, window: Any, interleaved: Any) -> Settings:
-    if not (isinstance(causal, bool | np.bool_) and isinstance(interleaved, bool | np.bool_)):
+    if not (isinstance(causal, _FLAGS) and isinstance(interleaved, _FLAGS)):
         raise TypeError(
             f"{OP}: causal and interleaved are True or False, but got {type(causal).__name__} and "
             f"{type(interleaved).__name__}."

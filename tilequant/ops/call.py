@@ -12,6 +12,7 @@ from tilequant.interop import gpu_arrays, host_arrays
 from tilequant.interop.operand import Operand
 from tilequant_kernels.cpu.runtime import thread_count
 from tilequant_kernels.planning.plan import Plan
+from tilequant_kernels.planning.problem import Fusion
 from tilequant_kernels.storage.base import Storage
 from tilequant_kernels.storage.conv_weights import matrix_in
 from tilequant_kernels.storage.views import View
@@ -165,8 +166,9 @@ def _prepare(
     plan, weights = planned(w, matrix, gemm), (matrix, w._handle.order)
     if x.library:
         return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
-    fused: dict[str, Any] = {"fusion": steps.fusion} if steps else {}
+    fused: dict[str, Any] = {"fusion": Fusion(steps.function, steps.eps)} if steps else {}
     if steps and steps.gate:
         (gate, gate_gemm), held = steps.gate, steps.gate_storage
         fused["gate"] = held, gate._handle.order, planned(gate, held, gate_gemm)
-    return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others, **fused)
+    copies_steps = steps is not None and (gemm.swaps_out or not steps.are_dense(op))
+    return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others, copies_steps, **fused)

@@ -24,12 +24,14 @@ class Options(NamedTuple):
     decode: str | None = None
 
 
-_DEFAULTS = Options()
+_DEFAULTS, _ROUNDED = Options(), {name: Options(name) for name in ACTIVATIONS}
 
 
 def checked_options(op: str, activations: Any, decode: Any) -> Options:
     if activations is None and decode is None:
         return _DEFAULTS
+    if decode is None and type(activations) is str and activations in _ROUNDED:
+        return _ROUNDED[activations]
     if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
         raise ValueError(
             f"{op}: cannot round activations to {activations!r}. Use 'int8', 'fp8' or None."

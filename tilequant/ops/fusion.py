@@ -5,23 +5,22 @@ import weakref
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from tilequant.core.tensor_base import TensorBase, require_quantized
 from tilequant.interop import host_arrays
 from tilequant.interop.operand import Operand
-from tilequant_kernels.planning.problem import FUNCTIONS, Fusion
+from tilequant_kernels.planning.problem import FUNCTIONS
 
 from . import shapes
 from .shapes import GemmDescription
 
 Gate = tuple[TensorBase, GemmDescription]
+PAIRS = tuple | list
 
 
 class FusedSteps:
     """One call's arguments. `key` has all that a prepared call assumes of them."""
 
-    __slots__ = ("fusion", "gate", "gate_storage", "key", "norm", "residual")
+    __slots__ = ("eps", "function", "gate", "gate_storage", "key", "norm", "residual")
 
     def __init__(self, op: str, norm: Any, function: Any, gate: Gate | None, residual: Any) -> None:
         if function is not None and not (isinstance(function, str) and function in FUNCTIONS):
@@ -32,11 +31,12 @@ class FusedSteps:
         weight, eps = (None, None) if norm is None else _weight_and_eps(op, norm)
         self.norm: Operand | None = weight
         self.residual = None if residual is None else Operand(op, "residual", residual)
-        self.fusion, self.gate = Fusion(function, eps), gate
+        self.function, self.eps, self.gate = function, eps, gate
         # Held here, it outlasts the call. The key must not hold it, since that lives with `b`.
         self.gate_storage = gate and gate[0]._handle.laid_out()
         self.key = (
-            self.fusion,
+            function,
+            eps,
             self.norm and self.norm.layout,
             self.residual and self.residual.layout,
             gate and (gate[1], weakref.ref(self.gate_storage)),
@@ -53,23 +53,19 @@ class FusedSteps:
                 f"{op}: residual must have the result's shape, {gemm.result}, but has shape "
                 f"{self.residual.shape}."
             )
-        if (self.fusion.function or self.gate) and has_bias and not gemm.fuses_bias:
+        if (self.function or self.gate) and has_bias and not gemm.fuses_bias:
             raise ValueError(
                 f"{op}: with a function or a gate, the bias must run along the weights' outputs. "
                 "Write the product as x @ w.T, with a matrix for w."
             )
 
-    def arrays(self, gemm: GemmDescription) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The norm's weight and the residual, as the CPU's kernels read them."""
-        norm, residual = self.norm, self.residual
-        return (
-            host_arrays.as_float32(norm.data) if norm else None,
-            host_arrays.as_float32(gemm.out_rows(residual.data)) if residual else None,
-        )
+    def are_dense(self, op: str) -> bool:
+        arrays = filter(None, (self.norm, self.residual))
+        return all(one.view(op).is_dense(host_arrays.FLOAT32) for one in arrays)
 
 
 def _weight_and_eps(op: str, norm: Any) -> tuple[Operand, float]:
-    if not isinstance(norm, tuple | list) or len(norm) != 2:
+    if not isinstance(norm, PAIRS) or len(norm) != 2:
         raise TypeError(f"{op}: norm is a pair, (weight, eps), but got {type(norm).__name__}.")
     weight, eps = norm
     if type(eps) is not float and not isinstance(eps, Real):  # the second test is the slower

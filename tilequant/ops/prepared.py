@@ -87,6 +87,7 @@ class HostCall(PreparedCall):
     copies_x: bool
     copies_bias: bool
     copies_out: bool
+    copies_steps: bool  # the norm's weight and the residual
     in_kind: Callable[[np.ndarray], Any] | None  # makes the result the kind of array that `x` is
 
     @staticmethod
@@ -97,6 +98,7 @@ class HostCall(PreparedCall):
         arrays: CheckedArrays,
         x: Operand,
         others: OtherOperands,
+        copies_steps: bool,
         **fused: Any,
     ) -> "HostCall":
         given, kernel_dtype = arrays.as_operands(gemm), np.dtype(plan.problem.dtype)
@@ -116,6 +118,7 @@ class HostCall(PreparedCall):
             copies_x=gemm.swaps_x or not given.x.is_dense(kernel_dtype),
             copies_bias=bool(arrays.bias and not arrays.bias.is_dense(host_arrays.FLOAT32)),
             copies_out=bool(given.addend) or not given.out.is_dense(kernel_dtype),
+            copies_steps=copies_steps,
             in_kind=host_arrays.converter_to_kind(x.given, gemm.result, arrays.dtype),
         )
 
@@ -134,22 +137,30 @@ class HostCall(PreparedCall):
         if self.copies_bias:
             addend = host_arrays.as_float32(addend)
         result = out.data if out else np.empty(self.gemm.result, self.dtype)
-        if self.copies_out or steps:
-            rest = table and table.data, *(steps.arrays(self.gemm) if steps else ())
-            self._launch_with(rows, addend, result, rest)
+        rest: tuple = (table and table.data,)
+        if steps:
+            rest += steps.norm and steps.norm.data, steps.residual and steps.residual.data
+            if self.copies_steps:
+                rest = self._with_dense_steps(*rest)
+        if self.copies_out:
+            self._through_copy(rows, addend, result, rest)
         else:
-            self.launch(rows, addend, self.gemm.out_rows(result), table and table.data)
+            self.launch(rows, addend, self.gemm.out_rows(result), *rest)
         if out:
             if self.notify_write:
                 self.notify_write(out.given)
             return out.given
         return self.in_kind(result) if self.in_kind else result
 
-    def _launch_with(self, x: np.ndarray, bias: Any, result: np.ndarray, rest: tuple) -> None:
+    def _with_dense_steps(self, table: Any, norm: Any, residual: Any) -> tuple:
+        return (
+            table,
+            None if norm is None else host_arrays.as_float32(norm),
+            None if residual is None else host_arrays.as_float32(self.gemm.out_rows(residual)),
+        )
+
+    def _through_copy(self, x: np.ndarray, bias: Any, result: np.ndarray, rest: tuple) -> None:
         gemm = self.gemm
-        if not self.copies_out:
-            self.launch(x, bias, gemm.out_rows(result), *rest)
-            return
         sums = np.empty(gemm.out_rows(result).shape, self.kernel_dtype)
         self.launch(x, bias if gemm.fuses_bias else None, sums, *rest)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -25,7 +25,8 @@ from tilequant_kernels.jit.params import Address, flatten
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and its hwcap.h for arm64
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # and xstate.rst
 
-_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+# Indexed by an object's address, in words, this gives the word that follows its header.
+_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 
 
 @functools.cache
@@ -83,8 +84,8 @@ def _engine() -> Any:
 
 
 def address_of(array: Any) -> Address:
-    """`array.ctypes.data`, five times faster. In NumPy's C API it follows the object header."""
-    return _word_at(id(array) + _HEADER_BYTES).value
+    """`array.ctypes.data`, many times faster. In NumPy's C API it follows the object header."""
+    return _FIRST_FIELDS[id(array) >> 3]
 
 
 def pack_params(params: tuple) -> bytes:
