@@ -1,4 +1,4 @@
-"""examples/llama.py against llama.cpp, whose `llama-bench` and `llama-quantize` must be on the PATH.
+"""examples/llama.py against llama.cpp. Put its `llama-bench` and `llama-quantize` on the PATH.
 
     pytest benchmarks/test_cpu_models.py -k "not 8B"
 

@@ -24,10 +24,11 @@ from support import (
     weights,
 )
 from tilequant.ops.dispatch import strategies
+from transformer_support import APPENDABLE, FUNCTIONS, attention_reference, fused_reference
 
 SIZES = 1, 1, 2, 3, 5, 7, 12, 15, 16, 17, 23, 31, 32, 33, 49, 65, 130
 DEPTHS = 1, 15, 16, 31, 32, 33, 96, 127, 129, 255, 256, 257, 544, 1025
-KINDS = (
+GPU_KINDS = (
     "along",
     "along",
     "along",
@@ -39,6 +40,7 @@ KINDS = (
     "k ends",
     "conv",
 )
+KINDS = *GPU_KINDS, "fused", "attention"
 
 
 def decoded(w):
@@ -73,9 +75,10 @@ def decoded(w):
 class Case:
     """`place` puts each array where the product will find it."""
 
-    def __init__(self, seed, names, device="cpu", kinds=KINDS, place=np.array):
+    def __init__(self, seed, names, device="cpu", kinds=None, place=np.array):
         self.chance, self.numbers = random.Random(seed), np.random.default_rng(seed)
         pick, self.seed, self.device, self.place = self.chance.choice, seed, device, place
+        kinds = kinds or (KINDS if device == "cpu" else GPU_KINDS)
         self.name, self.kind, self.threads = pick(names), pick(kinds), pick([1, 2, 3, 8])
         self.m, self.n, self.k = pick(SIZES), pick(SIZES), columns_for(self.name, pick(DEPTHS))
         self.dtype = np.dtype(pick(["f4", "f4", "f8", "f2", BF16] if device == "cpu" else ["f2"]))
@@ -95,7 +98,7 @@ class Case:
         x[:, ::16] = 127
         x = self.place((x / 64).astype(self.dtype))
         is_unswappable = self.dtype == BF16 and self.layout == "big-endian"
-        if self.layout and not is_unswappable:
+        if self.layout and x.size and not is_unswappable:
             x = STRIDES[self.layout](x[:, ::-1].copy() if self.layout == "reversed" else x)
         return x.reshape(shape)
 
@@ -111,6 +114,10 @@ class Case:
         m, n, k, options = self.m, self.n, self.k, self.options
         if self.kind == "conv":
             return self._convolution()
+        if self.kind == "fused":
+            return self._fused()
+        if self.kind == "attention":
+            return *self._attention(), np.zeros(1), np.zeros(1)  # its own size is the yardstick
         stack = (3,) * (self.kind in ("stack", "routes", "row ends"))
         (w, dense), x = (
             self.weights(*stack, n, k),
@@ -152,6 +159,41 @@ class Case:
         windows = np.lib.stride_tricks.sliding_window_view(padded, taps, 1)[:, ::stride].mT
         rows, filters = windows.reshape(*windows.shape[:2], -1), dense.reshape(self.n, -1)
         return tq.conv(x, w, stride=stride, padding=padding), rows @ filters.T, rows, filters
+
+    def _fused(self):
+        m, n, k, pick = self.m, self.n, self.k, self.chance.choice
+        (w, dense), x = self.weights(n, k), self.floats(m, k)
+        steps = {
+            "norm": pick([None, (self.floats(k), 0.01)]),
+            "function": pick([None, *FUNCTIONS]),
+            "bias": self.floats(n),
+            "residual": self.floats(m, n),
+        }
+        gate, dense_gate = pick([(None, None), (w.T, dense.T)])
+        expected = fused_reference(x, dense.T, gate=dense_gate, **steps)
+        return tq.matmul(x, w.T, gate=gate, **steps), expected, x.astype(float), dense
+
+    def _attention(self):
+        """Over tensors, or over buffers to which it appends the last keys."""
+        pick, size = self.chance.choice, columns_for(self.name, 2 * (self.k % 128 + 1))
+        groups, queries, keys = pick([1, 3]), self.m, self.m + pick([0, self.n, 7 * self.n])
+        q = self.floats(groups * pick([1, 2, 5]), queries, size)
+        options = {
+            "scale": 2 / size,
+            "causal": pick([False, True]),
+            "window": pick([None, None, *SIZES]),
+            "rotary": pick([None, self.place(self.numbers.random(size // 2))]),
+            "interleaved": pick([False, True]),
+        }
+        if self.name in APPENDABLE and pick([False, True]):
+            caches = [tq.Buffer(EVERY_FORMAT[self.name], (groups, keys, size)) for _ in "kv"]
+            for cache in caches:
+                cache.append(self.floats(groups, keys - queries, size))
+            new = [self.floats(groups, queries, size) for _ in "kv"]
+            y = tq.attention(q, *caches, append=new, **options)
+            return y, attention_reference(q, *(decoded(one.tensor) for one in caches), **options)
+        w, dense = self.weights(groups, keys, size)
+        return tq.attention(q, w, w, **options), attention_reference(q, dense, dense, **options)
 
     def check(self):
         with threads(self.threads):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilequant as tq
-from support import assert_same, quantized
+from support import EVERY_FORMAT, assert_same, columns_for, contents, quantized
 
 
 def random_part(random, size):
@@ -64,3 +64,13 @@ def test_a_few_rows_of_many_take_little_memory(shape):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 64 << 10  # a byte for each row of the long axis would be more
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_an_array_of_ids_picks_what_a_list_does(name):
+    """Arrays take a shorter way. Under NR long rows, a matrix has fewer lanes."""
+    for rows, columns in (70, 40), (70, 2080), (3, 2080):
+        w = quantized(name, rows, columns_for(name, columns))
+        for ids in [2], [[2, 0], [rows - 1, 2]], [1, 2, 0] * 15, 1:
+            got, expected = w[np.array(ids)], w[ids]
+            assert (got.fact, contents(got)) == (expected.fact, contents(expected))

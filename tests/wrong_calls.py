@@ -22,11 +22,33 @@ WRONG = [
     w, w.T, w[0], w[:0], w[:, :0], experts, experts.T, tq.FORMATS["int4"],
 ]  # fmt: skip
 PRODUCT = {"bias": None, "activations": None, "decode": None, "out": None}
+GATED = PRODUCT | {"function": None, "gate": None}
+FUSED = GATED | {"norm": None, "residual": None}
+ATTENTION = dict.fromkeys(["scale", "window", "append", "rotary", "activations"])
+queries = gaussian(2, 3, 64)
+
+
+def appending(new_k, new_v):
+    keys, values = (tq.Buffer("q4_0", (2, 0, 64)) for _ in "kv")
+    return tq.attention(queries, keys, values, append=(new_k, new_v))
+
+
 CALLS = [
-    (tq.matmul, (x, w.T), PRODUCT),
-    (tq.matmul, (w, x.T), PRODUCT),
-    (tq.matmul, (x[:, :5], w), PRODUCT),
-    (tq.routed_matmul, (x, experts.mT, [[0], [1], [-1]]), PRODUCT),
+    (tq.matmul, (x, w.T), FUSED),
+    (tq.matmul, (x, w.T), FUSED | {"gate": w.T, "norm": (x[0], 0), "residual": x[:, :5]}),
+    (lambda *norm: tq.matmul(x, w.T, norm=norm), (x[0], 0), {}),
+    (tq.matmul, (w, x.T), FUSED),
+    (tq.matmul, (x[:, :5], w), FUSED),
+    (tq.routed_matmul, (x, experts.mT, [[0], [1], [-1]]), GATED),
+    (tq.attention, (queries, experts, experts), ATTENTION | {"causal": True, "interleaved": True}),
+    (appending, (queries, queries), {}),
+    (
+        lambda *given, **named: tq.Buffer(*given, **named).tensor,
+        ("q4_0", (5, 64)),
+        {"device": "cpu"},
+    ),
+    (tq.Buffer("q4_0", (5, 64)).append, (x,), {}),
+    (tq.Buffer("q4_0", (5, 64)).truncate, (0,), {}),
     (tq.grouped_matmul, (x, experts.mT, [1, 3]), PRODUCT),
     (tq.grouped_matmul, (x, w.T, [9, 64]), PRODUCT),
     (

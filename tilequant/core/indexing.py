@@ -9,7 +9,9 @@ import numpy as np
 
 from tilequant.interop import host_arrays
 from tilequant_kernels.codec.encode.recipes import superblock_length
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.storage.base import Band
+from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from .facts import BlockQuantFact
 from .format import Format
@@ -18,6 +20,8 @@ from .tensor_base import TensorBase, packed
 
 def select(tensor: TensorBase, key: Any) -> TensorBase:
     """`tensor[key]`, by NumPy's rules."""
+    if _is_lookup(tensor, key):
+        return _looked_up(tensor, key)
     fact, (key, cut) = tensor.fact, _split_key(tensor, key)
     if range(fact.k)[cut] != range(fact.k):
         tensor._require_runs("A slice of the packed axis")
@@ -48,6 +52,22 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
 
     format = regrouped(fact.format, shape, fact.format._scale_rows(fact.shape, rows))
     return packed(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order)
+
+
+def _is_lookup(tensor: TensorBase, key: Any) -> bool:
+    """Whether it is valid ids for a table of embeddings, which a model looks up for every token."""
+    if type(key) is not np.ndarray or key.dtype.kind != "i" or tensor._axes != (0, 1):
+        return False
+    return key.size > 0 and key.min() >= 0 and key.max() < tensor._fact.shape[0]
+
+
+@in_default_mode
+def _looked_up(table: TensorBase, ids: np.ndarray) -> TensorBase:
+    fact, rows = table.fact, ids.astype(np.int64).reshape(-1)
+    shape = *ids.shape, fact.k
+    format = regrouped(fact.format, shape, fact.format._scale_rows(fact.shape, rows))
+    handle = StorageHandle(table._storage.gathered(rows), table._handle.order)
+    return TensorBase(BlockQuantFact(format, shape), handle, tuple(range(len(shape))))
 
 
 def _hollow(tensor: TensorBase, columns: int) -> np.ndarray:

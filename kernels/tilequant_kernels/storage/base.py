@@ -95,6 +95,14 @@ class Storage(ABC):
     def read(self, rows: np.ndarray) -> Band:
         """The rows with these indices, exactly as they were written."""
 
+    def gathered(self, rows: np.ndarray) -> Storage:
+        """A new matrix of the rows with these indices."""
+        new = self.like(self.scheme, len(rows), self.columns)
+        for band in bands(new.rows, new.columns):
+            new.write(band.start, self.read(rows[band]))
+        new.finish()
+        return new
+
     @abstractmethod
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         """The values, as an array on this device: given `shape`, then transposed to `axes`."""

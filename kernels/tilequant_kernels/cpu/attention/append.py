@@ -21,7 +21,6 @@ from tilequant_kernels.cpu.quantize.blocks import EncodeParams
 from tilequant_kernels.cpu.quantize.encode import TASK_VALUES, encode_blocks
 from tilequant_kernels.cpu.runtime import pool
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, pack_params
-from tilequant_kernels.cpu.runtime.scheduler import Kernel, Phase
 from tilequant_kernels.cpu.storage.growing import GrowingStack
 from tilequant_kernels.cpu.storage.layout import NO_WEIGHTS, PackedWeights, strand_of
 from tilequant_kernels.cpu.storage.matrix import HostMatrix
@@ -194,8 +193,7 @@ class Append:
         self.pack_params = late_packer(params, ("rotation.table", "first", "source"))
 
     def run(self, matrix: HostMatrix, first: int, source: np.ndarray, threads: int) -> bool:
-        run = pool.prepared([Phase(Kernel(self.entry), self.tasks)], threads)
-        run(self.pack_params(0, first, address_of(source)))
+        pool.run(self.entry, self.pack_params(0, first, address_of(source)), self.tasks, threads)
         return self.settle(matrix)
 
     def settle(self, matrix: HostMatrix) -> bool:

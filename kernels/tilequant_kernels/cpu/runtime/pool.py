@@ -122,6 +122,11 @@ def prepared(phases: Sequence[Phase], threads: int) -> Callable[[bytes], None]:
     return run
 
 
+@functools.lru_cache(maxsize=256)  # packing a request takes longer than a small task
+def _single(entry: Address, tasks: int, threads: int) -> Callable[[bytes], None]:
+    return prepared([Phase(Kernel(entry), tasks)], threads)
+
+
 def run(entry: Address, params: bytes, tasks: int, threads: int) -> None:
     """Call the task at `entry` for each index below `tasks`, on up to `threads` threads."""
-    prepared([Phase(Kernel(entry), tasks)], threads)(params)
+    _single(entry, tasks, threads)(params)

@@ -90,6 +90,10 @@ class LeadingRows(HostMatrix):
         self.fact.require_rows(rows)
         return self._whole.read(self._stored(rows))
 
+    def gathered(self, rows: np.ndarray) -> Storage:
+        self.fact.require_rows(rows)
+        return self._whole.gathered(self._stored(rows))
+
     def pick(self, rows: np.ndarray, out: np.ndarray, stream: int = 0) -> None:
         self._whole.pick(self._stored(rows), out)
 

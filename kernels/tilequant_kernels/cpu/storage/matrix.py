@@ -66,7 +66,7 @@ class HostMatrix(Storage):
     def __init__(self, scheme: Scheme, rows: int, columns: int, zeroed: bool = False) -> None:
         super().__init__(scheme, rows, columns)
         lanes = lanes_of(rows, columns, host_isa().nr)
-        self.isa = replace(host_isa(), is_narrow=lanes < host_isa().nr)
+        self.isa = replace(host_isa(), is_narrow=True) if lanes < host_isa().nr else host_isa()
         self.fact = panel_fact(scheme, rows, columns, self.isa.nr)
         self.buffers = {name: _aligned(*one, zeroed) for name, one in self.fact.buffers.items()}
         codes, self._channel_scales, *self._scale_tensors = self.buffers.values()
@@ -133,6 +133,27 @@ class HostMatrix(Storage):
             for stored, scales in zip(self._scale_tensors, self.scheme.scale_tensors, strict=True)
         )
         return Band(codes[:, : self.columns], tuple(scale_tensors))
+
+    def gathered(self, rows: np.ndarray) -> Storage:
+        """One panel's worth, such as a token's embedding, goes straight from lane to lane."""
+        if not 0 < len(rows) <= self.isa.nr:
+            return super().gathered(rows)
+        self.fact.require_rows(rows)
+        new = HostMatrix(self.scheme, len(rows), self.columns, zeroed=True)
+        panel, lane = np.divmod(rows, self.isa.nr)
+        new._lines()[:, 0, :, : len(rows)] = self._lines()[:, panel, :, lane].transpose(1, 2, 0)
+        lengths = self.fact.lengths[1:]
+        for old, held, length in zip(self._scale_tensors, new._scale_tensors, lengths, strict=True):
+            held[0, :length, : len(rows)] = old[panel, :length, lane].T
+        new.range_flags = self.range_flags
+        new.finish()
+        return new
+
+    def _lines(self) -> np.ndarray:
+        """The codes, as [strand words, panels, steps, lanes]."""
+        codes = self.buffers["codes"]
+        shape = ceil_div(self.rows, self.isa.nr), self.packed.steps, self.packed.lanes
+        return codes[:, : prod(shape)].reshape(len(codes), *shape)
 
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         out = np.empty((self.rows, self.columns), dtype)
