@@ -79,10 +79,11 @@ class Llama:
         config = {key.removeprefix(f"{architecture}."): one for key, one in file.metadata.items()}
         if architecture not in INTERLEAVED or config.get("expert_count"):
             raise ValueError(f"{path} is not a dense model of {', '.join(INTERLEAVED)}.")
-        if config.get("rope.scaling.type", "none") != "none":
-            raise ValueError(f"{path} scales its positions, which this example cannot.")
         heads, eps = config["attention.head_count"], config["attention.layer_norm_rms_epsilon"]
         size = config.get("attention.key_length", config["embedding_length"] // heads)
+        rope = config.get("rope.scaling.type", "none"), config.get("rope.dimension_count", size)
+        if rope != ("none", size):
+            raise ValueError(f"{path} scales its positions, or turns only part of each head.")
         cache = config.get("attention.head_count_kv", heads), context, size
         unread = dict.fromkeys(file)
 
@@ -106,14 +107,21 @@ class Llama:
         self.embedding = tensors.pop("token_embd.weight")
         self.head = Linear.of({"output.weight": self.embedding, **tensors}, "output")
         self.norm = tensors["output_norm.weight"], eps
-        turned = config.get("rope.dimension_count", size)
-        frequencies = config.get("rope.freq_base", 1e4) ** -(np.arange(0, turned, 2) / turned)
+        frequencies = config.get("rope.freq_base", 1e4) ** -(np.arange(0, size, 2) / size)
         frequencies /= tensors.get("rope_freqs.weight", 1)
         self.rotary = {"rotary": frequencies, "interleaved": INTERLEAVED[architecture]}
 
     def __call__(self, tokens: Sequence[int]) -> np.ndarray:
         if not len(tokens) or not 0 <= min(tokens) <= max(tokens) < len(self.embedding):
             raise ValueError(f"Needs one token id or more, from 0 to {len(self.embedding) - 1}.")
+        known = len(self.layers[0].keys)
+        try:
+            return self._logits(tokens)
+        except BaseException:  # such as Ctrl-C, which would leave some layers ahead of others
+            self.reset(keep=known)
+            raise
+
+    def _logits(self, tokens: Sequence[int]) -> np.ndarray:
         for first in range(0, len(tokens), BATCH):
             x = self.embedding[np.array(tokens[first : first + BATCH])].dequantize()
             for layer in self.layers[:-1]:
@@ -122,10 +130,10 @@ class Llama:
         # Only the last token's logits are wanted, so the others can skip the rest.
         return self.head(self.layers[-1].feed_forward(x[-1], attended[-1]), norm=self.norm)
 
-    def reset(self) -> None:
+    def reset(self, keep: int = 0) -> None:
         for layer in self.layers:
-            layer.keys.truncate(0)
-            layer.values.truncate(0)
+            layer.keys.truncate(keep)
+            layer.values.truncate(keep)
 
 
 def chat(path: Path, longest_answer: int) -> None:

@@ -163,6 +163,20 @@ def test_keys_do_not_keep_values_alive():
     assert memory() is None
 
 
+def test_more_queries_than_keys():
+    q, (k, v) = gaussian(2, 9, 32), cache(1, 3, 32)
+    check(q, k, v, window=7)
+    with pytest.raises(ValueError, match="would see none"):
+        tq.attention(q, k, v, window=6)
+
+
+def test_huge_scales_count_in_the_call_that_appends_them():
+    k, v = (tq.Buffer("mxfp6_e3m2", (2, 8, 32)) for _ in range(2))
+    new, huge = gaussian(2, 3, 32), np.float32(1e36)
+    check(gaussian(2, 3, 32, seed=1) / huge, k, v, append=(new * huge, new), causal=True)
+    assert len(k) == 3
+
+
 def test_no_queries():
     k, v = (tq.Buffer("q8_0", (2, 8, 32)) for _ in range(2))
     nothing = np.ones((2, 0, 32))

@@ -1,6 +1,7 @@
 """`Buffer`: its bytes are those of `quantize`, and its views are ordinary tensors."""
 
 import copy
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,8 +20,10 @@ from support import (
     columns_for,
     contents,
     gaussian,
+    run_python,
     weights,
 )
+from tilequant_kernels.cpu.attention.append import Append
 from transformer_support import APPENDABLE, filled_buffer
 
 
@@ -144,6 +147,48 @@ def test_threads_lose_no_rows():
     assert_same(np.sort(buffer.tensor.dequantize()[:, 0]).round(), np.arange(400).repeat(3))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_use_a_buffer_that_another_thread_held():
+    code = """if True:
+        import os, signal, threading, numpy as np, tilequant as tq
+        buffer = tq.Buffer("q8_0", (4, 32))
+        holder = threading.Thread(target=buffer._lock.acquire)
+        holder.start(), holder.join()
+        if not os.fork():
+            signal.alarm(200)
+            buffer.append(np.ones((2, 32)))
+            os._exit(len(buffer.tensor))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code) == "2"
+
+
+def test_an_interrupted_refusal_is_forgotten(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    buffer, rows = tq.Buffer("q8_0", (4, 32)), weights(2, 32)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Append, "settle", interrupt)
+        buffer.append(rows * np.nan)
+    buffer.append(rows)
+    assert len(buffer) == 2
+
+
+def test_a_buffer_in_place_of_its_tensor(tmp_path):
+    buffer, x = filled_buffer("q8_0", weights(32, 32)), gaussian(32)
+    calls = (
+        lambda: x @ buffer,
+        lambda: tq.matmul(x, buffer),
+        lambda: tq.matmul(x, buffer.tensor, gate=buffer),
+        lambda: tq.concatenate([buffer]),
+        lambda: tq.save(tmp_path / "a.safetensors", {"a": buffer}),
+    )
+    for call in calls:
+        with pytest.raises(TypeError, match=r"its \.tensor"):
+            call()
+
+
 def test_empty_buffers_and_appends():
     for shape in (0, 32), (0, 4, 32):
         buffer = tq.Buffer("q8_0", shape)
@@ -159,6 +204,7 @@ def test_empty_buffers_and_appends():
         (np.ones((3, 1, 32)), ValueError, "takes"),
         (np.ones((2, 1, 64)), ValueError, "takes"),
         (np.ones((2, 1, 32), int), TypeError, "holds int64"),
+        (tq.quantize(np.ones((2, 1, 32)), "q8_0"), TypeError, "already quantized"),
         (np.pad([[[np.nan]]], [(1, 0), (70, 0), (0, 31)]), ValueError, r"x\[1, 70, 0\] is nan"),
         (np.full((2, 1, 32), 1e300), ValueError, "finite in float32"),
         (np.full((2, 1, 32), 1e9), ValueError, "q8_0 cannot hold x, which reaches 1e"),

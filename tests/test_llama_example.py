@@ -60,6 +60,20 @@ def test_tokens_may_come_in_any_pieces(tmp_path):
     assert_same(model(tokens), at_once)
 
 
+def test_an_interrupted_call_adds_no_tokens(tmp_path, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    model = Llama(saved(tmp_path / "m.gguf", model_of("llama")))
+    expected = model(TOKENS), model([9])
+    model.reset()
+    model(TOKENS)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(model.layers[1], "attend", interrupt)
+        model([5, 6])
+    assert_same(model([9]), expected[1])
+
+
 def test_it_refuses_what_it_would_get_wrong(tmp_path):
     tensors, metadata = model_of("llama")
     models = {

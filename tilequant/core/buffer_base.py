@@ -1,8 +1,9 @@
 """What a buffer holds. `attention` builds on this, and so does `Buffer`."""
 
+import weakref
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 from tilequant_kernels.jit import native_threads
 from tilequant_kernels.jit.compiler_thread import imported
@@ -30,6 +31,7 @@ class BufferBase:
             fact.format.scheme, prod(self._outer), fact.shape[-2], fact.k
         )
         self._lock = native_threads.RLock()  # so that two threads never write the same rows
+        _buffers.add(self)
 
     def _shape_with(self, rows: int) -> tuple[int, ...]:
         return *self._outer, rows, self._columns
@@ -37,8 +39,28 @@ class BufferBase:
     def __len__(self) -> int:
         return self._stack.length
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("A Buffer is not an array. Use its .tensor.")
+
     def __repr__(self) -> str:
         return f"Buffer({self._format}, shape={self._shape_with(len(self))}, device='cpu')"
+
+
+_buffers: weakref.WeakSet[BufferBase] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that held them. An unfinished append added no rows."""
+    for buffer in _buffers:
+        buffer._lock = native_threads.RLock()
+
+
+native_threads.in_forked_children(_renew_locks)
+
+
+def advice_for(given: object, usual: str) -> str:
+    """What to tell a caller who gave this in place of a quantized tensor."""
+    return "Use its .tensor." if isinstance(given, BufferBase) else usual
 
 
 def _require_independent_rows(format: Format) -> None:

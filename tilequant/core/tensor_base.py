@@ -13,6 +13,7 @@ from tilequant_kernels.storage.base import Band, Storage, bands
 from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from . import hardware
+from .buffer_base import advice_for
 from .facts import BlockQuantFact
 from .format import Format
 from .raw_rows import RawRows
@@ -125,7 +126,7 @@ class TensorBase:
 
 def require_quantized(op: str, name: str, w: object, advice: str = "Quantize it.") -> None:
     if not isinstance(w, TensorBase):
-        given = type(w).__name__
+        given, advice = type(w).__name__, advice_for(w, advice)
         raise TypeError(f"{op}: {name} must be a QuantizedTensor, but got {given}. {advice}")
 
 

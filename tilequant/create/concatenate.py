@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tilequant.core.buffer_base import advice_for
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import block_length, regrouped
 from tilequant.tensor import QuantizedTensor, assemble
@@ -62,7 +63,7 @@ def _joined_axis(pieces: list[QuantizedTensor], axis: int) -> int:
     if strangers := [piece for piece in pieces if not isinstance(piece, QuantizedTensor)]:
         raise TypeError(
             f"concatenate: joins QuantizedTensors, but got {type(strangers[0]).__name__}. "
-            "Quantize it first."
+            + advice_for(strangers[0], "Quantize it first.")
         )
     first, axis = pieces[0], operator.index(axis)
     if not -first.ndim <= axis < first.ndim:

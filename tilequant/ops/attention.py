@@ -1,7 +1,6 @@
 """`attention`, and the checks of its options."""
 
-import operator
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -71,11 +70,13 @@ def _checked_settings(scale: Any, causal: Any, window: Any, interleaved: Any) ->
             f"{type(interleaved).__name__}."
         )
     if scale is not None and not (isinstance(scale, Real) and abs(float(scale)) < _LARGEST_SCALE):
-        raise ValueError(f"{OP}: scale must be a number that float32 holds, but got {scale!r}.")
+        raise ValueError(
+            f"{OP}: scale must be a Python or NumPy number under 1e38, but got {scale!r}."
+        )
     if window is not None:
-        if isinstance(window, bool) or not hasattr(window, "__index__") or window < 1:
-            raise ValueError(f"{OP}: window counts positions, from 1 up, but got {window!r}.")
-        window = operator.index(window)
+        if isinstance(window, bool) or not isinstance(window, Integral) or int(window) < 1:
+            raise ValueError(f"{OP}: window is an integer, from 1 up, but got {window!r}.")
+        window = int(window)
     return Settings(
         None if scale is None else float(scale), bool(causal), window, bool(interleaved)
     )

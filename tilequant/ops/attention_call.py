@@ -18,6 +18,7 @@ from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import host_arrays
 from tilequant.interop.operand import Operand
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.planning.attention import LARGEST_HEAD, UNLIMITED, AttentionProblem, Strides
 from tilequant_kernels.storage.views import dense_strides
 
@@ -57,11 +58,11 @@ def run(
 ) -> Any:
     """With `new` rows, the caller holds both buffers' locks."""
     (length, keys), (value_count, values) = _rows_of("k", k), _rows_of("v", v)
+    flags = keys.range_flags, values.range_flags
     key = (
         settings,
         weakref.ref(values),  # it must not live as long as the keys
-        keys.range_flags,
-        values.range_flags,
+        flags,
         q.layout,
         rotary and rotary.layout,
         (new[0].layout, new[1].layout) if new else None,
@@ -80,13 +81,14 @@ def run(
     if call.launch:
         rows, *added = map(HeadLayout.array_of, call.layouts, (q, *new))
         call.launch.run(rows, result, total, frequencies, added)
-        if new:
-            of_keys, of_values = call.launch.appends
-            is_held = of_keys.settle(keys), of_values.settle(values)
-            if not all(is_held):
-                raise heads.not_held(OP, v if is_held[0] else k, new[is_held[0]])
+        if new and not call.launch.appends[0].settle(keys):
+            raise heads.not_held(OP, k, new[0])
+        if new and not call.launch.appends[1].settle(values):
+            raise heads.not_held(OP, v, new[1])
     if new:
         k._stack.length = v._stack.length = total
+        if flags != (keys.range_flags, values.range_flags):  # the new rows need other decoders
+            return run(q, k, v, settings, rotary, [])
     if call.dtype is not host_arrays.FLOAT32:
         result = host_arrays.as_contiguous(result, call.dtype)
     result = result.swapaxes(-2, -3) if call.swaps_heads else result
@@ -109,7 +111,8 @@ def _rows_of(name: str, cache: Cache) -> tuple[int, Any]:
 def _require_keys(keys: int, values: int, total: int, queries: int, settings: Settings) -> None:
     if keys != values:
         raise ValueError(f"{OP}: k has {keys} rows and v has {values}, but they must be as many.")
-    if not total or settings.causal or settings.window:
+    ahead = 0 if settings.causal else (settings.window or UNLIMITED) - 1
+    if not total or total - queries + ahead < 0:
         raise ValueError(
             f"{OP}: q has {queries} positions, but there are only {total} keys, so some query "
             "would see none. Append the keys first."
@@ -151,10 +154,11 @@ def _require_rotary(rotary: Operand, size: int) -> None:
     if size % 2 or heads.host_view(OP, rotary).shape != (size // 2,):
         raise ValueError(
             f"{OP}: rotary needs one frequency for each pair of a head's {size} columns, but has "
-            f"shape {rotary.shape}. A pair with a frequency of zero does not turn."
+            f"shape {rotary.shape}. To turn only some columns, turn q and new_k beforehand."
         )
 
 
+@in_default_mode
 def _prepare(
     q: Operand,
     caches: tuple[Cache, Cache],

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilequant.core.buffer_base import BufferBase
+from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import host_arrays
 from tilequant.interop.operand import Operand
 from tilequant_kernels.planning.attention import NewRows, Strides
@@ -36,6 +37,8 @@ def host_view(op: str, x: Operand) -> View:
 
 
 def new_rows(op: str, buffer: BufferBase, x: Operand) -> tuple[NewRows, HeadLayout]:
+    if isinstance(x.given, TensorBase):
+        raise TypeError(f"{op}: {x.what} is already quantized. To round again, dequantize it.")
     view, outer = host_view(op, x), buffer._outer
     if len(view.shape) < 2 or view.shape != buffer._shape_with(view.shape[-2]):
         wanted = ", ".join(map(str, (*outer, "rows", buffer._columns)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilequant.core.buffer_base import advice_for
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import regrouped
 from tilequant.core.tensor_base import TensorBase, packed
@@ -49,9 +50,10 @@ def split(op: str, a: Any, b: Any) -> tuple[Any, TensorBase, bool]:
     """The operand that is read as floats, the one that stays packed, and whether that is `a`."""
     if not isinstance(a, TensorBase):
         if not isinstance(b, TensorBase):
+            advice = advice_for(a, advice_for(b, "Quantize the weights first."))
             raise TypeError(
                 f"{op}: needs a QuantizedTensor, but got {type(a).__name__} and "
-                f"{type(b).__name__}. Quantize the weights first."
+                f"{type(b).__name__}. {advice}"
             )
         return a, b, False
     is_left = not isinstance(b, TensorBase) or prod(a.shape) > prod(b.shape)

@@ -40,8 +40,9 @@ def host_launch(
     """
     if not operands.out.size:
         return lambda *arguments: None
-    if matrix.gap and plan.problem.matrices == 1:  # a convolution takes a stack for one matrix
-        launch = host_launch(copy := without_gaps(matrix), order, plan, operands)
+    if matrix.gap and plan.problem.matrices == 1:
+        # A convolution reads its stack of filters as one matrix, so they must follow one another.
+        launch = host_launch(copy := without_gaps(matrix), order, plan, operands, fusion, gate)
         return lambda *arguments, kept_alive=copy: launch(*arguments)
     if plan.problem.convolution:
         matrix.fact.require_problem(plan.scheme, plan.problem)

@@ -190,17 +190,22 @@ class Append:
             first=0,
             source=0,
         )
-        self.pack_params = late_packer(params, ("rotation.table", "first", "source"))
+        self._pack_params = late_packer(params, ("rotation.table", "first", "source"))
+
+    def begin(self, table: Address, first: int, source: np.ndarray) -> bytes:
+        """The tasks' params."""
+        self._flags.value = 0
+        return self._pack_params(table, first, address_of(source))
 
     def run(self, matrix: HostMatrix, first: int, source: np.ndarray, threads: int) -> bool:
-        pool.run(self.entry, self.pack_params(0, first, address_of(source)), self.tasks, threads)
+        pool.run(self.entry, self.begin(0, first, source), self.tasks, threads)
         return self.settle(matrix)
 
     def settle(self, matrix: HostMatrix) -> bool:
         """After the tasks: whether the format held every row."""
         if not self._flags.value:
             return True
-        (is_refused, has_wild_scale), self._flags.value = bytes(self._flags), 0
+        is_refused, has_wild_scale = bytes(self._flags)
         if has_wild_scale and not is_refused:
             matrix.range_flags = matrix.range_flags._replace(largest_scale=F32.largest)
         return not is_refused

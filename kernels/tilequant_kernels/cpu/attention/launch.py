@@ -107,6 +107,6 @@ class Attention:
         )
         if new:
             of_keys, of_values = self.appends
-            params += of_keys.pack_params(table_at, length - queries, address_of(new[0]))
-            params += of_values.pack_params(0, length - queries, address_of(new[1]))
+            params += of_keys.begin(table_at, length - queries, new[0])
+            params += of_values.begin(0, length - queries, new[1])
         launch.run(params)

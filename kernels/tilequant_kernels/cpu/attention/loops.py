@@ -184,7 +184,7 @@ def attend(nr: int, mr: int) -> Task:
 
     @routine
     def mix(params: AttentionParams, base: int, keys: Range, rows: int, scratch: Address) -> None:
-        """It decodes only rows that are seen, since zero times a truncated row may not be zero."""
+        """It stops at the block's last key. Rows past a buffer's length may hold NaN."""
         (first, limit), extent = _seen_by(scratch, 0, rows, keys), scratch + _EXTENT_AT
         store(base + first, extent)
         store(base + limit, extent + 8)

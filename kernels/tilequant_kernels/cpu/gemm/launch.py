@@ -37,7 +37,8 @@ from .planning import pieces_per_x_panel
 # `launch(x, bias, out, table, norm, residual, gates)`. Only `x` and `out` are always arrays.
 HostLaunch = Callable[..., None]
 
-_LATE = "norm", "gates", "residual", "x", "bias", "out", "x_blocks"
+_CONV_LATE = "x", "bias", "out", "x_blocks"
+_LATE = "norm", "gates", "residual", *_CONV_LATE
 _PARAMS_BYTES = len(pack_params(NO_GEMM_PARAMS))
 _SMALL_SCRATCH = 4 << 20  # bytes that are not worth saving
 _CONV_TASKS_PER_THREAD = 4  # each has a stage of its own
@@ -209,7 +210,7 @@ class _Convolution:
         options = plan.scheme, plan.field, matrix.isa, tile_size(plan, "registers", M)
         self._entry = compiled(conv.convolve, conv.NO_CONV_PARAMS, *options)
         params = _gemm_params(matrix, plan, bias)
-        late = tuple(f"gemm.{field}" for field in _LATE[-4:])
+        late = tuple(f"gemm.{field}" for field in _CONV_LATE)
         self._pack_params = late_packer(conv.ConvParams(im2col, tiles, self._tasks, params), late)
 
     def run(self, x: np.ndarray, bias: np.ndarray | None, out: np.ndarray, table: Any) -> None:
