@@ -13,6 +13,8 @@ from tilequant.core.tensor_base import TensorBase
 MODULES = [tq, tq.layout]
 if importlib.util.find_spec("torch"):
     MODULES.append(importlib.import_module("tilequant.torch"))
+    if importlib.util.find_spec("transformers"):
+        MODULES.append(importlib.import_module("tilequant.transformers"))
 EXPORTS = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
 PUBLIC = {
     name: one for name, one in EXPORTS.items() if inspect.isclass(one) or inspect.isfunction(one)

@@ -32,7 +32,7 @@ LAYERS = {
     ],
     "tilequant": [
         "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout", "pickling",
-        "files", "__init__", "torch", "commands", "*",
+        "files", "__init__", "*", "commands", "cli", "__main__",
     ],
 }  # fmt: skip
 

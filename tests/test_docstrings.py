@@ -14,14 +14,17 @@ from surface import PUBLIC, members
 # These run a command, or need an optional library, as soon as they are imported.
 NOT_IMPORTED = ["tilequant.__main__", "tilequant.create.gpu_source"]
 NAMES = {"np": np, "tq": tq, **{name: getattr(tq.layout, name) for name in tq.layout.__all__}}
-if importlib.util.find_spec("torch"):
-    NAMES["torch"] = importlib.import_module("torch")
+for library in "torch", "transformers":
+    if importlib.util.find_spec("torch") and importlib.util.find_spec(library):
+        NAMES[library] = importlib.import_module(library)
+    else:
+        NOT_IMPORTED.append(f"tilequant.{library}")
 MODULES = [
     "tilequant",
     *(
         module.name
         for module in pkgutil.walk_packages(tq.__path__, "tilequant.")
-        if module.name not in NOT_IMPORTED and ("torch" in NAMES or "torch" not in module.name)
+        if not module.name.startswith(tuple(NOT_IMPORTED))
     ),
     *sorted({one.__module__ for one in PUBLIC.values() if "kernels" in one.__module__}),
 ]

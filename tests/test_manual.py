@@ -15,7 +15,8 @@ PAGES = {
 @pytest.mark.parametrize("page", [page for page, examples in PAGES.items() if examples])
 def test_the_examples_run(page):
     program, names = "\n".join(PAGES[page]), {}
-    if "import torch" in program:
-        pytest.importorskip("torch")
+    for library in "torch", "transformers", "peft":
+        if f"import {library}" in program:
+            pytest.importorskip(library)
     exec(program, names)
     assert "tq" in names

@@ -7,5 +7,5 @@ from surface import MODULES, lines
 
 def test_the_public_api_is_as_pinned():
     pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
-    has_torch = any(module.__name__ == "tilequant.torch" for module in MODULES)
-    assert sorted(lines()) == sorted(line for line in pinned if has_torch or ".torch." not in line)
+    absent = {"tilequant.torch", "tilequant.transformers"} - {one.__name__ for one in MODULES}
+    assert sorted(lines()) == sorted(line for line in pinned if not line.startswith(tuple(absent)))

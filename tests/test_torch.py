@@ -87,7 +87,7 @@ def test_conv2d_and_its_gradients(options):
         y, expected = model(x.requires_grad_()), theirs(x)
         assert y.stride() == expected.stride()
         assert_near(y, expected)
-        for source in x, *model.parameters():
+        for source in x, *(one for one in model.parameters() if one.requires_grad):
             assert_near(gradient_of(y, source), gradient_of(expected, source))
 
 
@@ -117,12 +117,13 @@ def test_quantize_reports_what_it_left_or_changed():
     model.broken.weight.data[1, 3] = np.nan
     report = quantize_(model, "q4_k", exclude="rout*")
     causes = {
-        "narrow": "q5_0 instead", "odd": "left: rows of 10", "grouped": "groups", "hooked": "hooks",
-        "attention": "not a plain", "attention.out_proj": "not a plain", "broken": "x[1, 3] is nan",
+        "narrow": "q5_0 instead", "odd": "left: rows of 10", "broken": "x[1, 3] is nan",
+        "grouped": "q8_0 instead: a matrix of unknown use",
     }  # fmt: skip
     assert report.keys() == causes.keys()
     assert all(cause in report[name] for name, cause in causes.items())
     assert [name for name in model if isinstance(model[name], Linear)] == ["fits", "narrow"]
+    assert model.hooked.weight.format == model.attention.in_proj_weight.format == tq.FORMATS["q4_k"]
 
 
 def test_quantize_reports_layers_that_were_quantized_before():

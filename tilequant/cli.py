@@ -64,7 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     option = command("quantize", "write a checkpoint in another format", computes=True)
     option("source", metavar="IN", help=_SOURCE)
     option("target", metavar="OUT", help="a .gguf or .safetensors file, which may be IN")
-    option("--format", required=True, metavar="NAME", help="`tilequant info` lists them")
+    kinds = "one that `tilequant info` lists; a recipe, such as q4_k_m; or '*.ffn_*=q4_0,q8_0'"
+    option("--format", required=True, metavar="NAME", help=kinds)
     add_encoding_options(option)
     return parser
 

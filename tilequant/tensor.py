@@ -37,13 +37,11 @@ class QuantizedTensor(TensorBase):
     (2, (64, 4), (4, 64), 'q8_0', 272, 'cpu')
     """
 
-    __slots__ = ("_transpose",)  # kept, since making it takes 7% of a tiny `x @ w.T`
-
     @property
     def T(self) -> QuantizedTensor:
         """A view with the axes reversed. Nothing is copied."""
         try:
-            return self._transpose
+            return self._transpose  # kept, since making it takes 7% of a tiny `x @ w.T`
         except AttributeError:
             view = QuantizedTensor(self._fact, self._handle, self._axes[::-1])
             self._transpose: QuantizedTensor = view

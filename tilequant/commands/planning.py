@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilequant.core.format import Format
+from tilequant.core.mixtures import Mixture, matches
 from tilequant.core.presets import FORMATS, LARGEST_NVFP4, fitting, misfit
 from tilequant.files import Checkpoint
 from tilequant.files.entries import type_name
@@ -13,12 +14,13 @@ from tilequant.files.gguf_tensors import as_stored, scale_name
 from tilequant.files.llama_cpp import Rules, reads_scale_of, rules_for
 from tilequant.interop import host_arrays
 
-from .weights import Choice, Weight, matrices_of
+from .weights import Choice, Weight, matrices_of, no_match
 
 # Without a tensor scale, NVFP4's block scales become subnormal for weights of a lower root mean
 # square. Gaussian weights have 9.6% of error above 0.1, 10.9% here and 12.7% at 0.01.
 _LEAST_UNSCALED = 2.0**-6
 _SAMPLED_ROWS = 64
+_EMBEDDINGS = "token_embd.weight", "embed_tokens.weight", "wte.weight", "shared.weight"
 
 
 class Step(NamedTuple):
@@ -37,11 +39,12 @@ class Plan(NamedTuple):
     left: list[str]
 
 
-def plan_for(model: Checkpoint, format: Format, choice: Choice, is_gguf: bool) -> Plan:
+def plan_for(model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool) -> Plan:
     plan, rules, is_any_chosen = Plan({}, {}, []), rules_for(model, model.metadata), False
+    formats = _formats_of(model, mixture)
     for name, weight in matrices_of(model):
         chosen, note = None, choice.reason_to_leave(name, weight, rules)
-        if choice.takes(name, weight, rules):
+        if (format := formats[name]) and choice.takes(name, weight, rules):
             is_any_chosen = True
             chosen, note = _fitted(format, weight, is_gguf)
         is_ggml_nvfp4 = is_gguf and chosen is not None and as_stored(chosen).name == "ggml_nvfp4"
@@ -61,6 +64,21 @@ def plan_for(model: Checkpoint, format: Format, choice: Choice, is_gguf: bool) -
     if not is_any_chosen:
         raise ValueError(f"{model.path}: no matrix of weights is chosen, so nothing was written.")
     return plan
+
+
+def _formats_of(model: Checkpoint, mixture: Mixture) -> dict[str, Format | None]:
+    for pattern in mixture.patterns:
+        if not any(matches(name, pattern) for name in model):
+            raise no_match(pattern)
+    settings = (model.metadata | model.config).items()
+    experts = [n for key, n in settings if key.endswith((".expert_count", "num_local_experts"))]
+    choices = mixture.choices(model, experts[0] if experts else 0)
+    formats = {name: choice.format for name, choice in choices.items()}
+    heads = [name for name in model if name == "output.weight" or name.endswith("lm_head.weight")]
+    for name in heads or [name for name in model if name.endswith(_EMBEDDINGS)]:  # which is tied
+        if mixture.recipe and choices[name].is_default:
+            formats[name] = FORMATS["q6_k"]
+    return formats
 
 
 def _fitted(format: Format, weight: Weight, is_gguf: bool) -> tuple[Format | None, str | None]:

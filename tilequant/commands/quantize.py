@@ -10,7 +10,7 @@ import numpy as np
 
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Format
-from tilequant.core.presets import as_format
+from tilequant.core.mixtures import RECIPES, Mixture
 from tilequant.create.quantize import quantize_source, recipe_for
 from tilequant.files import Checkpoint, load, save
 from tilequant.files.entries import Entry, Maker, Packed
@@ -74,29 +74,37 @@ def _opened(source: str, choice: Choice, is_gguf: bool) -> Checkpoint:
             raise ValueError(f"{source}: {str(doubt).removeprefix('load: ')} {advice}") from None
 
 
-def _metadata(model: Checkpoint, format: Format, plan: Plan, is_gguf: bool) -> dict[str, Any]:
+def _metadata(model: Checkpoint, mixture: Mixture, plan: Plan, is_gguf: bool) -> dict[str, Any]:
     metadata = dict(model.metadata)
     if plan.steps:
         metadata.pop("general.file_type", None)
     if is_gguf and plan.steps:
         metadata["general.quantization_version"] = 2
-        if file_type := FILE_TYPES.get(as_stored(format).name):
+        main = as_stored(mixture.formats[-1]).name
+        if file_type := RECIPES.get(mixture.recipe or "") or FILE_TYPES.get(main):
             metadata["general.file_type"] = file_type
     if is_gguf:
         metadata[TRANSPOSED] = list(model)  # `save` keeps the names of those that are views
     return metadata
 
 
+def _mixture_in(text: str) -> Mixture:
+    """NAME, or PATTERN=NAME,PATTERN=NAME. A name alone is for all that is left."""
+    rules = (rule.strip().rpartition("=") for rule in text.split(","))
+    return Mixture("quantize", {pattern or "*": name for pattern, _, name in rules})
+
+
 def quantize_file(
     source: str, target: str, name: str, method: str | None, choice: Choice, as_json: bool
 ) -> None:
-    format, is_gguf = as_format("quantize", name), Path(target).suffix.lower() == ".gguf"
-    recipe_for(format, method)
-    if is_gguf and format.name == "q8_1":
+    mixture, is_gguf = _mixture_in(name), Path(target).suffix.lower() == ".gguf"
+    for format in mixture.formats:
+        recipe_for(format, method)
+    if is_gguf and any(format.name == "q8_1" for format in mixture.formats):
         raise ValueError("q8_1 is ggml's type for activations, and crashes llama.cpp. Use q8_0.")
     model = _opened(source, choice, is_gguf)
     choice.require_matches(list(model))
-    plan = plan_for(model, format, choice, is_gguf)
+    plan = plan_for(model, mixture, choice, is_gguf)
     before = {name: described(model, name) for name in model}
 
     with progress(sum(before[name]["values"] for name in plan.steps)) as begin:
@@ -115,7 +123,7 @@ def quantize_file(
             if name not in absorbed
         }
         converted = Checkpoint(Path(target), model._shards, makers, {}, {})
-        save(target, converted, metadata=_metadata(model, format, plan, is_gguf))
+        save(target, converted, metadata=_metadata(model, mixture, plan, is_gguf))
     if is_gguf and "general.architecture" not in model.metadata:
         warnings.warn(_NO_ARCHITECTURE.format(target), stacklevel=1)
 

@@ -89,10 +89,7 @@ class Choice(NamedTuple):
     def require_matches(self, names: Sequence[str]) -> None:
         for pattern in (*self.include, *self.exclude):
             if not any(fnmatchcase(name, pattern) for name in names):
-                raise ValueError(
-                    f"no tensor's whole name matches {pattern!r}. Use * for any text, and "
-                    "`tilequant inspect` to see the names."
-                )
+                raise no_match(pattern)
 
     def rules_out(self, name: str) -> bool:
         is_included = not self.include or _matches(name, self.include)
@@ -112,6 +109,13 @@ class Choice(NamedTuple):
 
     def takes(self, name: str, weight: Weight, rules: Rules | None) -> bool:
         return not (self.rules_out(name) or self.reason_to_leave(name, weight, rules))
+
+
+def no_match(pattern: str) -> ValueError:
+    return ValueError(
+        f"no tensor's whole name matches {pattern!r}. Use * for any text, and "
+        "`tilequant inspect` to see the names."
+    )
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

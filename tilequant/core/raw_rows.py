@@ -34,7 +34,7 @@ class FileMapping(mmap.mmap):
                 self.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
-def _drop_if_mapped(array: np.ndarray) -> None:
+def drop_if_mapped(array: np.ndarray) -> None:
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
@@ -54,12 +54,12 @@ class RawRows:
 
     def repack_into(self, storage: Storage, fact: BlockQuantFact) -> None:
         for rows in self._bands(fact, storage.device):
-            arrays = [raw._replace(forget=_drop_if_mapped) for raw in self.arrays_of(rows)]
+            arrays = [raw._replace(forget=drop_if_mapped) for raw in self.arrays_of(rows)]
             storage.repack(rows.start, arrays, thread_count.count)
             for raw in arrays:
                 # Every band of a column-major array touches all of its pages.
                 if not raw.is_column_major or rows.stop == fact.m:
-                    _drop_if_mapped(raw.words)
+                    drop_if_mapped(raw.words)
 
     def _bands(self, fact: BlockQuantFact, device: str) -> Iterable[slice]:
         """The CPU takes column-major codes whole, and goes through them by columns."""

@@ -24,8 +24,6 @@ BandReader = Callable[[slice], Band]  # gives the band that holds some flat rows
 class TensorBase:
     """A view of packed weights: a fact, the storage that all views share, and an order of axes."""
 
-    __slots__ = ("__weakref__", "_axes", "_fact", "_handle")
-
     def __init__(
         self, fact: BlockQuantFact, storage: Storage | StorageHandle, axes: tuple[int, ...]
     ) -> None:

@@ -15,7 +15,7 @@ _SHARD = re.compile(r"(.*)-(\d{5})-of-(0?\d{5})(\.gguf|\.safetensors)", re.DOTAL
 INDEX = ".safetensors.index.json"
 _INDEXED_STEMS = "model", "diffusion_pytorch_model", "consolidated"  # Hugging Face's and Mistral's
 # Older GPTQ, AWQ and ModelOpt checkpoints keep their settings beside config.json.
-_OTHER_CONFIGS = {
+OTHER_CONFIGS = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
@@ -42,7 +42,7 @@ def configs_in(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
             settings = {"quant_method": "compressed-tensors", **older}
         case _:
             settings = {}
-    for name, method in _OTHER_CONFIGS.items():
+    for name, method in OTHER_CONFIGS.items():
         # The library's own file may have settings that its copy in config.json lacks.
         if (not settings or settings.get("quant_method") == method) and (folder / name).is_file():
             return config, [{"quant_method": method, **read_json(folder / name)}, settings]

@@ -30,12 +30,31 @@ def has_hooks(module: Any) -> bool:
 
 
 def unshare_buffers(module: Any) -> None:
-    """Give a shallow copy its own table of buffers, so that assigning one spares the original."""
-    module._buffers = dict(attribute("torch", module, "_buffers"))
+    """Give a shallow copy its own tables of tensors, so that assigning one spares the original."""
+    for table in "_buffers", "_parameters":
+        vars(module)[table] = dict(attribute("torch", module, table))
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    """A module's own table. `named_parameters` is slow, and cannot replace one unchecked."""
+    return module._parameters
+
+
+def subclass_names() -> tuple[Any, ...]:
+    """What a tensor subclass needs: a constructor, a switch for its overrides, and a tree map."""
+    names = "Tensor._make_wrapper_subclass", "_C.DisableTorchFunctionSubclass"
+    return tuple(find("torch", f"torch.{name}") for name in (*names, "utils._pytree.tree_map_only"))
+
+
+def written_arguments(operator: Any, arguments: tuple, options: dict[str, Any]) -> list[Any]:
+    """Those that an ATen operator changes in place."""
+    declared = attribute("torch", operator, "_schema").arguments
+    given = {one.name: value for one, value in zip(declared, arguments, strict=False)} | options
+    return [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
 
 
 class ExtraWeights:
-    """Lets a module hold weights that are not torch tensors. List it before `nn.Module`.
+    """Lets a module move, save and load its weights in its own way. List it before `nn.Module`.
 
     torch has no public hook for `.to()`. It has some for state dicts, but they are registered on
     each instance, so layers that are already pickled would lack them.
@@ -50,14 +69,14 @@ class ExtraWeights:
         """Follow `.to()` and its kin. `convert_tensors()` converts the parameters and buffers."""
         raise NotImplementedError
 
-    def _saved_weights(self, prefix: str) -> dict[str, Any]:
-        """The weights' entries in a state dict."""
+    def _save_weights(self, state: dict[str, Any], prefix: str) -> None:
+        """Rewrite the entries that torch has put in a state dict."""
         raise NotImplementedError
 
     def _load_weights(
         self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
-    ) -> dict[str, Any]:
-        """Take the weights' entries from a state dict, and return the rest for torch to load."""
+    ) -> None:
+        """Take the weights' entries from a state dict, and leave the rest for torch to load."""
         raise NotImplementedError
 
     def _apply(self, convert: Callable[[Any], Any], *options: Any, **named: Any) -> Any:
@@ -67,13 +86,13 @@ class ExtraWeights:
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         torchs: Any = super()
-        destination.update(self._saved_weights(prefix))
         torchs._save_to_state_dict(destination, prefix, keep_vars)
+        self._save_weights(destination, prefix)
 
     def _load_from_state_dict(
         self, state: dict, prefix: str, metadata: Any, strict: bool, *faults: list[str]
     ) -> None:
         torchs: Any = super()
         missing, _, errors = faults
-        others = self._load_weights(state, prefix, missing, errors)
-        torchs._load_from_state_dict(others, prefix, metadata, strict, *faults)
+        self._load_weights(state := dict(state), prefix, missing, errors)
+        torchs._load_from_state_dict(state, prefix, metadata, strict, *faults)

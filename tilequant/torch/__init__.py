@@ -7,6 +7,7 @@
 torch.Size([2, 8])
 """
 
+from . import offloading, operators  # noqa: F401
 from .conversion import quantize_
 from .layers import Conv2d, Embedding, Linear
 

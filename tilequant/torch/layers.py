@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from tilequant.ops.dispatch import checked_options
-from tilequant.ops.matmul import matmul
 from tilequant.ops.spatial import per_axis
 from tilequant.tensor import QuantizedTensor
 
 from . import ops
+from .functions import autocast, is_traced, times
 from .module import QuantizedModule
+from .packed import PackedTensor
 
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
@@ -27,19 +28,10 @@ def _require_tensor(layer: QuantizedModule, x: object) -> None:
 def _as_input(x: Tensor) -> Tensor:
     if forward_ad.unpack_dual(x).tangent is not None:
         raise NotImplementedError("Quantized layers have no forward-mode gradient. Use backward().")
-    device = "cuda" if x.is_cuda else "cpu"
-    is_cast = torch.is_autocast_enabled(device) and x.is_floating_point()
-    return x.to(torch.get_autocast_dtype(device)) if is_cast and x.itemsize < 8 else x
+    return autocast(x)
 
 
-def _is_unwatched(x: Tensor, bias: Tensor | None = None) -> bool:
-    """Whether nothing records this call. The operators cost more than a small product."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or torch.jit.is_tracing():
-        return False
-    return not (torch.is_grad_enabled() and (x.requires_grad or bias is not None))
-
-
-class Linear(QuantizedModule):
+class Linear(QuantizedModule, nn.Linear):
     """`x @ weight.T + bias`, from (..., K) to (..., N), for a `weight` of shape (N, K).
 
     `activations` is as in `matmul`. It does not apply to the backward pass.
@@ -58,19 +50,18 @@ class Linear(QuantizedModule):
         self.activations = checked_options("Linear", activations, None).activations
         self.out_features, self.in_features = weight.shape
 
-    def _hold(self, w: QuantizedTensor) -> None:
-        super()._hold(w)
-        self._transposed = w.T
-
     def forward(self, x: Tensor) -> Tensor:
         _require_tensor(self, x)
         x, bias = _as_input(x), self.bias
-        if _is_unwatched(x, bias) and x.itemsize < 8:
-            return matmul(x, self._transposed, bias=bias, activations=self.activations)
-        return ops.product(x, self._key, bias, self.out_features, False, self.activations)
+        if is_traced(x):
+            settings = self.out_features, self._is_view, self.activations
+            return ops.product(x, self._key, bias, *settings)
+        if type(w := self.weight) is not PackedTensor:  # `functional_call` can put floats here
+            return nn.functional.linear(x, w, bias)
+        return times(x, w, bias, True, self.activations)
 
 
-class Embedding(QuantizedModule):
+class Embedding(QuantizedModule, nn.Embedding):
     """Decodes the rows of a `weight` of shape (V, D), from indices (...) to (..., D).
 
     The result has `dtype`, which follows `.to()`. An index out of range is refused on the CPU.
@@ -82,6 +73,7 @@ class Embedding(QuantizedModule):
     """
 
     axes = "V", "D"
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
     def __init__(self, weight: QuantizedTensor, *, dtype: torch.dtype | None = None) -> None:
         if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
@@ -96,12 +88,14 @@ class Embedding(QuantizedModule):
 
     def forward(self, indices: Tensor) -> Tensor:
         _require_tensor(self, indices)
-        if _is_unwatched(indices):
-            return ops.decoded_rows(self._weight, indices, self._key.dtype)
-        return ops.rows(indices, self._key, self.embedding_dim, self._key.dtype)
+        if is_traced(indices):
+            return ops.rows(indices, self._key, self.embedding_dim, self.weight.dtype)
+        if type(w := self.weight) is not PackedTensor:
+            return nn.functional.embedding(indices, w)
+        return ops.decoded_rows(w.stored, indices, w.dtype)
 
 
-class Conv2d(QuantizedModule):
+class Conv2d(QuantizedModule, nn.Conv2d):
     """As `torch.nn.Conv2d` with one group, from (B, C, H, W) to (B, O, H', W').
 
     `weight` is (O, height, width, C): PyTorch's, with axis 1 moved to the end. Input in the
@@ -113,6 +107,7 @@ class Conv2d(QuantizedModule):
     """
 
     axes = "O", "height", "width", "C"
+    transposed, output_padding = False, (0, 0)
 
     def __init__(
         self,
@@ -162,5 +157,6 @@ class Conv2d(QuantizedModule):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             x, padding = torch.nn.functional.pad(x, (left, right, top, bottom), mode), [0, 0]
         settings = self._shape, self.stride, padding, self.dilation
-        y = ops.convolve(x.movedim(1, -1), self._key, self.bias, *settings).movedim(-1, 1)
+        key = self._key if is_traced(x) else self.weight.key
+        y = ops.convolve(x.movedim(1, -1), key, self.bias, *settings).movedim(-1, 1)
         return y.contiguous() if is_planar else y

@@ -1,8 +1,8 @@
 """The products as torch operators, which autograd and `torch.compile` can see.
 
-Operators take only tensors and numbers. So a layer passes its *key*: a tensor of one element,
-whose storage carries the weights. Being an input, it lets like layers share compiled code, and
-keeps the weights alive until a backward pass is done with them.
+Operators take only tensors and numbers. So they are given a *key*: a tensor of one element, whose
+storage carries the weights, with their axes as stored. Being an input, it lets like layers share
+compiled code, and keeps the weights alive until a backward pass is done with them.
 """
 
 from math import prod
@@ -14,19 +14,40 @@ from torch import Tensor
 
 from tilequant.interop import gpu_arrays
 from tilequant.ops.conv import conv
+from tilequant.ops.grouped import routed_matmul
 from tilequant.ops.matmul import matmul
 from tilequant.tensor import QuantizedTensor
 from tilequant_kernels.storage.conv_weights import matrix_in
+
+
+def key_of(weights: QuantizedTensor) -> Tensor:
+    with torch.inference_mode(False):  # autograd cannot save an inference tensor
+        key = torch.zeros(1, dtype=torch.uint8, device=weights.device)
+    attach(key, weights)
+    return key
 
 
 def attach(key: Tensor, weights: QuantizedTensor) -> None:
     key.untyped_storage().quantized_weights = weights
 
 
-def _weights_of(key: Tensor) -> QuantizedTensor:
+def weights_of(key: Tensor) -> QuantizedTensor:
     if (weights := getattr(key.untyped_storage(), "quantized_weights", None)) is None:
-        raise RuntimeError("A quantized layer's buffer was replaced. Move the layer with .to().")
+        raise RuntimeError(
+            "A quantized layer's buffer was replaced, which a compiled model cannot follow. Move "
+            "the layer with .to()."
+        )
     return weights
+
+
+@torch.library.custom_op("tilequant::decoded", mutates_args=())
+def decoded(key: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.as_tensor(weights_of(key).dequantize(), device=key.device).to(dtype)
+
+
+@decoded.register_fake
+def _decoded_shape(key: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return key.new_empty(shape, dtype=dtype)
 
 
 @torch.library.custom_op("tilequant::product", mutates_args=())
@@ -38,11 +59,10 @@ def product(
     transposed: bool,
     activations: str | None,
 ) -> Tensor:
-    """`x @ w.T + bias`, or if `transposed`, `x @ w + bias`."""
-    w, bias = _weights_of(key), None if bias is None else bias.detach()
-    return matmul(x.detach(), w if transposed else w.T, bias=bias, activations=activations).to(
-        x.dtype
-    )
+    """`x @ w.mT + bias`, or if `transposed`, `x @ w + bias`."""
+    w, bias = weights_of(key), None if bias is None else bias.detach()
+    y = matmul(x.detach(), w if transposed else w.mT, bias=bias, activations=activations)
+    return y.to(x.dtype)
 
 
 @product.register_fake
@@ -51,9 +71,9 @@ def _product_shape(x: Tensor, key: Tensor, bias: Any, outputs: int, *_: Any) -> 
 
 
 def _keep_key(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, key, _, *ctx.settings = inputs
+    """Not by `save_for_backward`, whose hooks may copy the key, and so lose the weights."""
+    x, ctx.key, _, *ctx.settings = inputs
     ctx.shape = x.shape
-    ctx.save_for_backward(key)
 
 
 def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
@@ -61,7 +81,7 @@ def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple:
-    (key,), (_, transposed, _), of_x = ctx.saved_tensors, ctx.settings, None
+    key, (_, transposed, _), of_x = ctx.key, ctx.settings, None
     if ctx.needs_input_grad[0]:
         of_x = product(grad, key, None, ctx.shape[-1], not transposed, None)
     return of_x, None, _bias_gradient(ctx, grad), None, None, None
@@ -70,9 +90,38 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple:
 product.register_autograd(_product_backward, setup_context=_keep_key)
 
 
+@torch.library.custom_op("tilequant::routed", mutates_args=())
+def routed(
+    x: Tensor, key: Tensor, routes: Tensor, outputs: int, transposed: bool, activations: str | None
+) -> Tensor:
+    """As `product`, with the matrix of a stack that each route names."""
+    w = weights_of(key)
+    y = routed_matmul(x.detach(), w if transposed else w.mT, routes, activations=activations)
+    return y.to(x.dtype)
+
+
+@routed.register_fake
+def _routed_shape(x: Tensor, key: Tensor, routes: Tensor, outputs: int, *_: Any) -> Tensor:
+    return x.new_empty((*routes.shape, outputs))
+
+
+def _keep_routes(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _keep_key(ctx, inputs, output)
+    ctx.save_for_backward(inputs[2])
+
+
+def _routed_backward(ctx: Any, grad: Tensor) -> tuple:
+    (routes,), (_, transposed, _) = ctx.saved_tensors, ctx.settings
+    of_slots = routed(grad, ctx.key, routes, ctx.shape[-1], not transposed, None)
+    return of_slots if len(ctx.shape) == 3 else of_slots.sum(1), None, None, None, None, None
+
+
+routed.register_autograd(_routed_backward, setup_context=_keep_routes)
+
+
 @torch.library.custom_op("tilequant::rows", mutates_args=())
 def rows(indices: Tensor, key: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    return decoded_rows(_weights_of(key), indices, dtype)
+    return decoded_rows(weights_of(key), indices, dtype)
 
 
 @rows.register_fake
@@ -113,7 +162,7 @@ def convolve(
     """`conv` with filters of `shape`. Channels are last, in `x` too."""
     settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     bias = None if bias is None else bias.detach()
-    return conv(x.detach(), _weights_of(key), bias=bias, **settings).to(x.dtype)
+    return conv(x.detach(), weights_of(key), bias=bias, **settings).to(x.dtype)
 
 
 @convolve.register_fake
@@ -129,17 +178,15 @@ def _convolved_shape(x: Tensor, key: Tensor, bias: Any, shape: list[int], *steps
 def _filters(key: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     """Decoded from the layout that the convolution reads, whose channels are padded."""
     every = torch.arange(shape[0], device=key.device)
-    padded = decoded_rows(_weights_of(key), every, dtype, prod(shape[1:-1]))
+    padded = decoded_rows(weights_of(key), every, dtype, prod(shape[1:-1]))
     return padded.view(*shape[:-1], -1)[..., : shape[-1]].contiguous()
 
 
-@_filters.register_fake
-def _filters_shape(key: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return key.new_empty(shape, dtype=dtype)
+_filters.register_fake(_decoded_shape)
 
 
 def _convolve_backward(ctx: Any, grad: Tensor) -> tuple:
-    (key,), (shape, *steps), of_x = ctx.saved_tensors, ctx.settings, None
+    key, (shape, *steps), of_x = ctx.key, ctx.settings, None
     if ctx.needs_input_grad[0]:
         filters, (batch, *spatial, channels) = _filters(key, shape, grad.dtype), ctx.shape
         of_x = torch.nn.grad.conv2d_input(

@@ -42,6 +42,13 @@ _NAMES_TRANSFORM = re.compile(r"hadamard|rotation|smooth|(^|[._])rot($|[._\d])|\
 _NAMES_BUFFER = re.compile(r"mask|bias|index|indices|ids$|idx$")
 
 
+def is_for_activations(name: str) -> bool:
+    """Whether it only says how another program rounds a layer's input, or its cache."""
+    parts = name.split(".")
+    endings = parts[-1], ".".join(parts[-2:])
+    return any(one.fullmatch(end) for one in (_OTHER_SCALES, _FOR_ACTIVATIONS) for end in endings)
+
+
 class Leftovers:
     """The entries that are part of no layer. Names are sorted, to find a layer's neighbours."""
 

@@ -1,0 +1,117 @@
+"""What becomes of each of a model's matrices, decided before any is read."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from tilequant.core.format import Format
+from tilequant.core.mixtures import Choice, Mixture, matches
+from tilequant.core.presets import FORMATS, fitting, misfit
+from tilequant.create.quantize import quantize, recipe_for
+from tilequant.tensor import QuantizedTensor
+
+from .matrices import HEAD, SHORTEST_ROW, TIED, Matrix, tied_groups
+from .packed import PackedTensor, viewed
+
+_ENOUGH_BITS = 6
+
+
+class Step(NamedTuple):
+    """For the names of one parameter: `left` keep its floats, and `matrices` get `format`."""
+
+    matrices: list[Matrix]
+    left: list[Matrix]
+    format: Format | None = None
+    method: str | None = None
+    note: str | None = None
+
+    def quantized(self, values: Tensor, module: nn.Module) -> QuantizedTensor:
+        """With the shape of `values`, except that filters stay as `conv` takes them."""
+        matrix = self.matrices[0]
+        assert self.format is not None
+        w = quantize(matrix.rows_of(values.detach()), self.format, method=self.method)
+        if matrix.axis is None or isinstance(module, nn.Conv2d):
+            return w
+        axes = [*range(w.ndim - 1)]
+        axes.insert(matrix.axis % w.ndim, w.ndim - 1)
+        return viewed(w, tuple(axes))
+
+
+class Request:
+    """The arguments of `quantize_`, checked."""
+
+    def __init__(
+        self, op: str, format: Any, method: str | None, exclude: str | Iterable[str]
+    ) -> None:
+        self._op, self._mixture, self._method = op, Mixture(op, format), method
+        self._excluded = [exclude] if isinstance(exclude, str) else [*exclude]
+        for one in self._mixture.formats:
+            recipe_for(one, method)
+
+    def steps(self, model: nn.Module, ties: dict[str, str]) -> list[Step]:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        groups = tied_groups(model, ties)
+        names = [matrix.name for group in groups for matrix in group]
+        for pattern in *self._excluded, *self._mixture.patterns:
+            if not any(matches(name, pattern) for name in (*modules, *names)):
+                raise ValueError(
+                    f"{self._op}: no module's whole name matches {pattern!r}. Use * for any text, "
+                    "and named_modules() to see the names."
+                )
+        experts = max(_count(getattr(module, "num_experts", 0)) for module in modules.values())
+        choices = self._mixture.choices(names, experts)
+
+        def step_for(group: list[Matrix]) -> Step:
+            # In a shared block, two names have one place.
+            spared = {
+                (modules[one.layer], one.attribute)
+                for one in group
+                if choices[one.name].format is None
+                or any(matches(one.name, pattern) for pattern in self._excluded)
+            }
+            left = [one for one in group if (modules[one.layer], one.attribute) in spared]
+            if not (chosen := [one for one in group if one not in left]):
+                return Step([], left)
+            parameter = getattr(modules[chosen[0].layer], chosen[0].attribute)
+            choice = max((choices[one.name] for one in chosen), key=lambda one: one.rank)
+            return self._step(Step(chosen, left), parameter, choice)
+
+        return [step_for(group) for group in groups]
+
+    def _step(self, step: Step, parameter: Tensor, choice: Choice) -> Step:
+        if isinstance(parameter, PackedTensor):
+            return step._replace(note=f"left: it is already {parameter.format}")
+        if obstacle := next((one.obstacle for one in step.matrices if one.obstacle), None):
+            return step._replace(note=f"left: {obstacle}")
+        (asked, is_default, reason), matrix = choice, step.matrices[0]
+        assert asked is not None
+        columns = matrix.columns(parameter.shape)
+        format = fitting(asked, columns)
+        if format != asked:
+            reason = misfit(asked, columns)
+        if format is None and parameter.ndim > 2 and parameter[0].numel() >= SHORTEST_ROW:
+            # Filters over a few channels, such as an image's. One row each makes whole blocks.
+            flat = [one._replace(axis=None) for one in step.matrices]
+            if matrix.axis == 1 or matrix.sensitive:
+                step, columns = step._replace(matrices=flat), parameter[0].numel()
+                format = _eight_bits(columns)
+        if format is None:
+            return step._replace(note=f"left: {reason}")
+        if is_default and matrix.sensitive and format.bits_per_weight < _ENOUGH_BITS:
+            # Like llama.cpp. The head is read whole for every token, so its size is time.
+            is_head = matrix.sensitive in (HEAD, TIED)
+            format = fitting(FORMATS["q6_k" if is_head else "q8_0"], columns) or FORMATS["int8"]
+            reason = f"{matrix.sensitive} needs more bits"
+        method = self._method if format == asked or self._method in ("up", "search") else None
+        return step._replace(
+            format=format, method=method, note=reason and f"{format} instead: {reason}"
+        )
+
+
+def _eight_bits(columns: int) -> Format:
+    return fitting(FORMATS["q8_0"], columns) or FORMATS["int8"]
+
+
+def _count(given: Any) -> int:
+    return given if isinstance(given, int) else 0
