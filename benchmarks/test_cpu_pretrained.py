@@ -129,12 +129,13 @@ def test_a_file_from_llama_quantize(benchmark):
 
 
 LOADING = """
-import re, sys, time, torch, transformers.models.llama.modeling_llama
+import re, sys, time, torch, tilequant as tq, transformers.models.llama.modeling_llama
 from tilequant.transformers import from_pretrained
 
 def resident(kind):
     return int(re.search(kind + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1e3
 
+tq.quantize([[1.0] * 32], "q4_0") @ ([1.0] * 32)  # which loads the compiler
 open("/proc/self/clear_refs", "w").write("5")
 before, start = resident("VmRSS"), time.perf_counter()
 model = from_pretrained(sys.argv[1], format=sys.argv[2] or None, activations="int8")

@@ -99,8 +99,9 @@ class Request:
         if format is None:
             return step._replace(note=f"left: {reason}")
         if is_default and matrix.sensitive and format.bits_per_weight < _ENOUGH_BITS:
-            # Like llama.cpp. The head is read whole for every token, so its size is time.
-            is_head = matrix.sensitive in (HEAD, TIED)
+            # A head is read whole for every token, so its size is time. llama.cpp's recipes give
+            # a tied one q6_k too, which raises GPT-2's perplexity by another tenth.
+            is_head = matrix.sensitive in ((HEAD, TIED) if self._mixture.recipe else (HEAD,))
             format = fitting(FORMATS["q6_k" if is_head else "q8_0"], columns) or FORMATS["int8"]
             reason = f"{matrix.sensitive} needs more bits"
         method = self._method if format == asked or self._method in ("up", "search") else None

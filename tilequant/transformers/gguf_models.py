@@ -6,6 +6,7 @@ All three come from transformers, whose own reader would decode the weights.
 import functools
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ def _processed(read: Reader, model: PreTrainedModel, architecture: str) -> dict[
     kind = tables.TENSOR_PROCESSORS.get(architecture, tables.TensorProcessor)
     config = model.config
     processor = kind({**config.to_dict(), **{k: getattr(config, k) for k in config.attribute_map}})
-    names = tables.get_gguf_hf_weights_map(model, processor)
+    names = _names_in(model, processor)
     found: dict[str, Any] = {}
     starts, rows = {}, 0
 
@@ -122,6 +123,15 @@ def _processed(read: Reader, model: PreTrainedModel, architecture: str) -> dict[
         return functools.partial(_traced, read, starts, name, array)
 
     return {name: reader(name, np.asarray(array)) for name, array in found.items()}
+
+
+def _names_in(model: PreTrainedModel, processor: Any) -> dict[str, str]:
+    """transformers would build gguf's whole table again for every submodule, which takes seconds."""
+    names: dict[str, str] = {}
+    for prefix, part in (f"{model.base_model_prefix}.", model.base_model), ("", model):
+        alone = SimpleNamespace(config=model.config, state_dict=part.state_dict, named_children=list)
+        names |= tables.get_gguf_hf_weights_map(alone, processor, qual_name=prefix)
+    return names
 
 
 def _traced(read: Reader, starts: dict[str, int], name: str, tracer: np.ndarray) -> Tensor:
