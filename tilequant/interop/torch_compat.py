@@ -1,5 +1,6 @@
 """Every use of torch's private names. Importing this module does not import torch."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from tilequant_kernels.jit.private_names import MovedNameError, attribute, find
 RAW_STREAM = "torch._C._cuda_getCurrentRawStream"
 OVERRIDDEN_METHODS = "_apply", "_save_to_state_dict", "_load_from_state_dict"
 HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_hook_tables = operator.attrgetter(*HOOK_TABLES)
 
 
 def current_stream_reader() -> Callable[[int], int]:
@@ -26,7 +28,10 @@ def current_stream_reader() -> Callable[[int], int]:
 
 def has_hooks(module: Any) -> bool:
     """Whether a module has forward or backward hooks. torch has no public way to list them."""
-    return any(attribute("torch", module, table) for table in HOOK_TABLES)
+    try:
+        return any(_hook_tables(module))
+    except AttributeError:  # which this names
+        return any(attribute("torch", module, table) for table in HOOK_TABLES)
 
 
 def unshare_buffers(module: Any) -> None:
@@ -46,9 +51,9 @@ def subclass_names() -> tuple[Any, ...]:
     return tuple(find("torch", f"torch.{name}") for name in (*names, "utils._pytree.tree_map_only"))
 
 
-def written_arguments(operator: Any, arguments: tuple, options: dict[str, Any]) -> list[Any]:
+def written_arguments(op: Any, arguments: tuple, options: dict[str, Any]) -> list[Any]:
     """Those that an ATen operator changes in place."""
-    declared = attribute("torch", operator, "_schema").arguments
+    declared = attribute("torch", op, "_schema").arguments
     given = {one.name: value for one, value in zip(declared, arguments, strict=False)} | options
     return [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
 

@@ -126,10 +126,12 @@ def _processed(read: Reader, model: PreTrainedModel, architecture: str) -> dict[
 
 
 def _names_in(model: PreTrainedModel, processor: Any) -> dict[str, str]:
-    """transformers would build gguf's whole table again for every submodule, which takes seconds."""
+    """transformers would build gguf's table again for every submodule, which takes seconds."""
     names: dict[str, str] = {}
     for prefix, part in (f"{model.base_model_prefix}.", model.base_model), ("", model):
-        alone = SimpleNamespace(config=model.config, state_dict=part.state_dict, named_children=list)
+        alone = SimpleNamespace(
+            config=model.config, state_dict=part.state_dict, named_children=list
+        )
         names |= tables.get_gguf_hf_weights_map(alone, processor, qual_name=prefix)
     return names
 

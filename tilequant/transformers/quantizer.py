@@ -17,7 +17,7 @@ from tilequant.files.entries import listed
 from tilequant.torch import placing, state
 from tilequant.torch.packed import PackedTensor
 
-from . import experts, gguf_models
+from . import experts, fusion, gguf_models
 from .config import METHOD, Config, Formats
 from .loading import Loader
 from .sources import AS_IN_THE_MODEL, source_in
@@ -137,6 +137,7 @@ def _finish(model: nn.Module, quantizer: Quantizer) -> None:
         if isinstance(module, PreTrainedModel):
             module.hf_quantizer = quantizer
         experts.route(module)
+        fusion.fuse(module)
 
 
 def adopt(model: nn.Module, format: Formats, activations: str | None) -> None:

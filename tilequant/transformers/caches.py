@@ -1,0 +1,47 @@
+"""A layer of transformers' cache that keeps its keys and values in `Buffer`s."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer
+
+from tilequant.buffer import Buffer
+
+FORMAT, _FIRST_CAPACITY = "q8_0", 256
+
+
+class PackedLayer(DynamicLayer):
+    """Whatever reads `keys` or `values`, as a beam search does, turns it into a plain layer."""
+
+    def __init__(self, batch: int, groups: int, size: int) -> None:
+        self.buffers = [Buffer(FORMAT, (batch, groups, _FIRST_CAPACITY, size)) for _ in range(2)]
+        self.device, self.is_initialized = torch.device("cpu"), True
+
+    def get_seq_length(self) -> int:
+        return len(self.buffers[0])
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        self._unpack()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("keys", "values"):
+            self._unpack()
+        object.__setattr__(self, name, value)
+
+    def _unpack(self) -> None:
+        keys, values = (one.tensor.dequantize() for one in self.__dict__.pop("buffers"))
+        self.__class__ = DynamicLayer
+        self.keys, self.values = torch.from_numpy(keys), torch.from_numpy(values)
+
+
+def buffers_in(cache: Any, number: int, shape: tuple[int, int, int]) -> list[Buffer] | None:
+    """Those of one layer, unless it already holds floats or is of another kind."""
+    layers: Any = getattr(cache, "layers", ())
+    if number >= len(layers) or cache.offloading:
+        return None
+    if type(layers[number]) is DynamicLayer and not layers[number].is_initialized:
+        layers[number] = PackedLayer(*shape)
+    return layers[number].buffers if type(layers[number]) is PackedLayer else None
