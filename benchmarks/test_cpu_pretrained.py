@@ -105,11 +105,11 @@ def test_generate(benchmark, record, size, recipe):
     model, prompt = from_pretrained(path, activations="int8"), torch.tensor([[5]])
 
     def run():
-        model.generate(prompt, min_new_tokens=STEPS, max_new_tokens=STEPS, pad_token_id=0)
+        model.generate(prompt, max_new_tokens=STEPS, eos_token_id=None, pad_token_id=0)
 
     benchmark.pedantic(run, warmup_rounds=1)
     ours, theirs = [], []
-    for _ in range(ROUNDS):
+    for _ in range(2 * ROUNDS):
         theirs.append(llama_bench(path, "-p", 0, "-n", STEPS, "-fa", "on,off", "-r", REPEATS))
         ours.append(best_of(run, REPEATS) / STEPS)
     record(f"{size}, generate(): a token", f"tilequant {recipe}", min(ours))

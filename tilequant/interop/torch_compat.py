@@ -45,6 +45,11 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters
 
 
+def children_of(module: Any) -> dict[str, Any]:
+    """Likewise, for its submodules."""
+    return module._modules
+
+
 def subclass_names() -> tuple[Any, ...]:
     """What a tensor subclass needs: a constructor, a switch for its overrides, and a tree map."""
     names = "Tensor._make_wrapper_subclass", "_C.DisableTorchFunctionSubclass"

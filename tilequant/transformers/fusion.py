@@ -1,25 +1,19 @@
-"""Runs a decoder layer as fused products and `attention`, when it is known to compute the same.
+"""Runs a decoder layer as fused products and `attention`. A call that these cannot serve goes to
+the layer's own code.
 
-It is known by its code. transformers copies that from model to model, so many have the very
-instructions of one of the references here. A numerical probe could miss what shows only at some
-positions or magnitudes. Any call that this cannot serve goes to the layer's own `forward`.
+Each product empties the processor's caches, so Python is slow here, and little is done twice.
 """
 
-import functools
-import inspect
+import ctypes
+import sys
 import weakref
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.mistral.modeling_mistral import MistralAttention
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from tilequant.interop import torch_compat
+from tilequant.interop.torch_compat import children_of, has_hooks, parameters_of
 from tilequant.ops.attention import attention
 from tilequant.ops.matmul import matmul
 from tilequant.torch.functions import is_unwatched
@@ -27,64 +21,81 @@ from tilequant.torch.layers import Linear
 from tilequant.torch.packed import PackedTensor
 from tilequant_kernels.planning.attention import LARGEST_HEAD
 
+from . import known_layers
 from .caches import buffers_in
 
-_ATTENTIONS = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
-_FUNCTIONS = {type(ACT2FN["silu"]): "silu", nn.SiLU: "silu", nn.ReLU: "relu"}
-_ROTARY = "apply_rotary_pos_emb", "rotate_half"
-
-
-def _instructions(function: Any) -> Any:
-    if (code := getattr(function := inspect.unwrap(function), "__code__", None)) is None:
-        return None
-    constants = code.co_consts[function.__doc__ is not None :]
-    return code.co_code, code.co_names, constants, function.__defaults__
-
-
-def _computes_as(module: Any, reference: Any) -> bool:
-    return _has_code_of(module.__class__, reference)
-
-
-@functools.cache
-def _has_code_of(kind: Any, reference: Any) -> bool:
-    ours, theirs = (inspect.unwrap(one.forward) for one in (kind, reference))
-    if _instructions(ours) != _instructions(theirs):
-        return False
-    helpers = _ROTARY if _ROTARY[0] in ours.__code__.co_names else ()
-    return all(
-        _instructions(ours.__globals__.get(name)) == _instructions(theirs.__globals__[name])
-        for name in helpers
-    )
+_OMP_PAUSE_SOFT = 1
+_pause_openmp: Any = sys.platform == "linux" and getattr(
+    ctypes.CDLL(None), "omp_pause_resource_all", 0
+)
 
 
 def fuse(layer: nn.Module) -> None:
-    if _computes_as(layer, llama.LlamaDecoderLayer) and "forward" not in vars(layer):
+    if known_layers.is_decoder_layer(layer) and "forward" not in vars(layer):
         layer.forward = FusedForward(layer)
 
 
 class FusedForward:
-    """Stands as one layer's `forward`. Pickles name it. It looks at the layer afresh each time,
-    since an adapter or a hook can come at any moment.
-    """
+    """Stands as one layer's `forward`. Pickles name it."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = weakref.ref(layer)  # a cycle would keep a model until the collector ran
+        self._parts: list[nn.Module] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._layer(),)
 
     def __call__(self, hidden_states: Tensor, *others: Any, **options: Any) -> Tensor:
         layer: Any = self._layer()
-        if others or not _is_plain_inference(hidden_states) or not _has_plain_mlp(layer):
+        if others or not _is_plain_inference(hidden_states) or not self._is_fusable(layer):
             return type(layer).forward(layer, hidden_states, *others, **options)
-        if (x := _attended(layer, hidden_states.detach().numpy(), options)) is None:
+        if (x := self._attended(hidden_states.numpy(), options)) is None:
             normalised = layer.input_layernorm(hidden_states)
             options.setdefault("attention_mask", None)
             x = (hidden_states + layer.self_attn(hidden_states=normalised, **options)[0]).numpy()
-        mlp, norm = layer.mlp, _norm_of(layer.post_attention_layernorm)
-        gate, function = _weights_of(mlp.gate_proj), _FUNCTIONS[type(mlp.act_fn)]
-        inner = _product(mlp.up_proj, x, norm=norm, gate=gate, function=function)
-        return torch.from_numpy(_product(mlp.down_proj, inner, residual=x))
+        named = self._named
+        norm, gate = _norm_of(named["post_attention_layernorm"]), _weights_of(named["gate_proj"])
+        function = known_layers.FUNCTIONS[type(named["act_fn"])]
+        inner = _product(named["up_proj"], x, norm=norm, gate=gate, function=function)
+        return torch.from_numpy(_product(named["down_proj"], inner, residual=x))
+
+    def _is_fusable(self, layer: nn.Module) -> bool:
+        """An adapter or a hook can come at any moment."""
+        own = children_of(layer)
+        named = own | children_of(own["self_attn"]) | children_of(own["mlp"])
+        if (parts := [*named.values()]) != self._parts:
+            self._has_mlp = known_layers.has_gated_mlp(layer)
+            self._head_norms = known_layers.head_norms_of(layer)
+            self._named, self._parts = named, parts
+        if not self._has_mlp or parameters_of(named["gate_proj"])["bias"] is not None:
+            return False
+        return all(map(_is_untouched, parts))
+
+    def _attended(self, x: np.ndarray, options: dict[str, Any]) -> np.ndarray | None:
+        """`x` plus its attention, or None. It rounds the cache, which `activations` must allow."""
+        named, heads = self._named, self._named["self_attn"]
+        if self._head_norms is None or named["k_proj"].activations != "int8":
+            return None
+        (batch, positions, _), size = x.shape, heads.head_dim
+        if size % 32 or size > LARGEST_HEAD or not _is_causal_only(heads, options):
+            return None
+        shape = batch, named["k_proj"].out_features // size, size
+        if (buffers := buffers_in(options.get("cache"), heads.layer_idx, shape)) is None:
+            return None
+        if heads.layer_idx == 0:
+            _rest_torchs_threads()
+
+        norm = _norm_of(named["input_layernorm"])
+        q, k, v = (
+            _product(named[name], x, norm=norm).reshape(batch, positions, -1, size)
+            for name in ("q_proj", "k_proj", "v_proj")
+        )
+        for part, (weight, eps) in zip((q, k), map(_norm_of, self._head_norms), strict=False):
+            part *= weight / np.sqrt(np.vecdot(part, part) / size + eps)[..., None]
+        both = _turned(np.concatenate((q, k), 2), *options["position_embeddings"]).swapaxes(1, 2)
+        new = both[:, q.shape[2] :], v.swapaxes(1, 2)
+        y = attention(both[:, : q.shape[2]], *buffers, scale=heads.scaling, causal=True, append=new)
+        return _product(named["o_proj"], y.swapaxes(1, 2).reshape(batch, positions, -1), residual=x)
 
 
 def _is_plain_inference(x: Tensor) -> bool:
@@ -93,43 +104,10 @@ def _is_plain_inference(x: Tensor) -> bool:
     return x.is_cpu and x.dtype is torch.float32 and x.ndim == 3 and x.numel() > 0
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    return not torch_compat.has_hooks(module) and "forward" not in vars(module)
-
-
-def _are_ours(*layers: nn.Module) -> bool:
-    return all(
-        type(one) is Linear and type(one.weight) is PackedTensor and _is_untouched(one)
-        for one in layers
-    )
-
-
-def _is_rms_norm(module: nn.Module) -> bool:
-    is_alike = _computes_as(module, llama.LlamaRMSNorm)
-    return is_alike and _is_untouched(module) and module.weight.ndim == 1
-
-
-def _has_plain_mlp(layer: nn.Module) -> bool:
-    mlp = layer.mlp
-    if not (_computes_as(mlp, llama.LlamaMLP) and _is_untouched(mlp)):
+def _is_untouched(part: nn.Module) -> bool:
+    if type(part) is Linear and type(part.weight) is not PackedTensor:  # as `functional_call` can
         return False
-    gate, function = mlp.gate_proj, mlp.act_fn
-    if not (_are_ours(gate, mlp.up_proj, mlp.down_proj) and gate.bias is None):
-        return False
-    is_known = type(function) in _FUNCTIONS and _is_untouched(function)
-    return is_known and _is_rms_norm(layer.post_attention_layernorm)
-
-
-def _norm_of(module: nn.Module) -> tuple[np.ndarray, float]:
-    return module.weight.detach().numpy(), module.variance_epsilon
-
-
-def _weights_of(layer: Linear) -> Any:
-    return layer.weight.source.T
-
-
-def _product(layer: Linear, x: np.ndarray, **fused: Any) -> np.ndarray:
-    return matmul(x, _weights_of(layer), bias=layer.bias, activations=layer.activations, **fused)
+    return not has_hooks(part) and "forward" not in part.__dict__
 
 
 def _is_causal_only(heads: nn.Module, options: dict[str, Any]) -> bool:
@@ -140,35 +118,31 @@ def _is_causal_only(heads: nn.Module, options: dict[str, Any]) -> bool:
     return is_causal and not heads.training and not options.get("output_attentions")
 
 
-def _attended(layer: nn.Module, x: np.ndarray, options: dict[str, Any]) -> np.ndarray | None:
-    """`x` plus its attention, or None. The cache is rounded, so `activations` must allow that."""
-    heads, (batch, positions, _) = layer.self_attn, x.shape
-    if not (any(_computes_as(heads, one) for one in _ATTENTIONS) and _is_untouched(heads)):
-        return None
-    inputs, size = (heads.q_proj, heads.k_proj, heads.v_proj), heads.head_dim
-    head_norms = [heads.q_norm, heads.k_norm] if _computes_as(heads, Qwen3Attention) else []
-    if not (
-        _are_ours(*inputs, heads.o_proj)
-        and heads.k_proj.activations == "int8"
-        and size % 32 == 0
-        and size <= LARGEST_HEAD
-        and _is_causal_only(heads, options)
-        and all(map(_is_rms_norm, (layer.input_layernorm, *head_norms)))
-    ):
-        return None
-    shape = batch, heads.k_proj.out_features // size, size
-    if (buffers := buffers_in(options.get("cache"), heads.layer_idx, shape)) is None:
-        return None
+def _rest_torchs_threads() -> None:
+    """After choosing a token, they would spin on our threads' cores for milliseconds."""
+    if _pause_openmp:
+        _pause_openmp(_OMP_PAUSE_SOFT)
 
-    norm = _norm_of(layer.input_layernorm)
-    q, k, v = (_product(one, x, norm=norm).reshape(batch, positions, -1, size) for one in inputs)
-    for part, (weight, eps) in zip((q, k), map(_norm_of, head_norms), strict=False):
-        part *= weight / np.sqrt(np.vecdot(part, part) / size + eps)[..., None]
-    # By the model's own angles, so that any positions and any scaling of them are followed.
-    cos, sin = (one.numpy()[:, :, None] for one in options["position_embeddings"])
-    both = np.concatenate((q, k), 2)
-    turned = np.concatenate((-both[..., size // 2 :], both[..., : size // 2]), -1) * sin
-    turned += both * cos
-    q, k = np.split(turned.swapaxes(1, 2), [q.shape[2]], 1)
-    y = attention(q, *buffers, scale=heads.scaling, causal=True, append=(k, v.swapaxes(1, 2)))
-    return _product(heads.o_proj, y.swapaxes(1, 2).reshape(batch, positions, -1), residual=x)
+
+def _norm_of(module: nn.Module) -> tuple[np.ndarray, float]:
+    return parameters_of(module)["weight"].numpy(), module.variance_epsilon
+
+
+def _weights_of(layer: nn.Module) -> Any:
+    w = parameters_of(layer)["weight"]
+    return w.stored if layer._is_view else w.stored.T
+
+
+def _product(layer: nn.Module, x: np.ndarray, **fused: Any) -> np.ndarray:
+    bias = parameters_of(layer)["bias"]
+    return matmul(x, _weights_of(layer), bias=bias, activations=layer.activations, **fused)
+
+
+def _turned(x: np.ndarray, cos: Tensor, sin: Tensor) -> np.ndarray:
+    """By the model's own angles, so that any positions, and any scaling of them, are followed."""
+    half = x.shape[-1] // 2
+    turned = np.concatenate((-x[..., half:], x[..., :half]), -1)
+    turned *= sin.numpy()[:, :, None]
+    x *= cos.numpy()[:, :, None]
+    x += turned
+    return x
