@@ -121,3 +121,14 @@ def test_it_compiles_without_a_break():
     model, twin = pair(activations=None)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert error_of(compiled(TOKENS).logits, twin(TOKENS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["LlamaMLP.forward", "apply_rotary_pos_emb", "rotate_half"])
+def test_a_patch_to_transformers_is_followed(name, monkeypatch):
+    model, twin = pair()
+    before = stepped(model)[0]
+    patches = {"apply_rotary_pos_emb": lambda q, k, *_: (-q, k), "rotate_half": lambda x: x}
+    patch = patches.get(name, lambda self, x: x)
+    monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", patch)
+    assert error_of(after := stepped(model)[0], stepped(twin)[0]) < ROUNDED
+    assert error_of(after, before) > ROUNDED

@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
 from tilequant.torch import quantize_  # noqa: E402
-from tilequant.transformers import from_pretrained  # noqa: E402
+from tilequant.transformers import Config, from_pretrained  # noqa: E402
 from tiny_transformers import TOKENS, error_of, output_of, tiny  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Weights in", "ignore:fan_in_fan_out")
@@ -77,3 +77,33 @@ def test_modules_to_save_are_trained_as_floats():
     copies = [w for name, w in model.named_parameters() if "modules_to_save" in name]
     assert len(copies) == 2
     assert all(w.grad.any() for w in copies)
+
+
+def test_a_learnt_prompt_stays_trainable():
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    config.encoder_hidden_size = 64
+    model = peft.get_peft_model(tiny(LLAMA), config)
+    before = model.get_nb_trainable_parameters()
+    quantize_(model, "q4_0")
+    assert model.get_nb_trainable_parameters() == before
+
+
+def test_chosen_tokens_are_trained(tmp_path):
+    quantize_(model := tiny(LLAMA), "q4_0")
+    model = peft.get_peft_model(model, lora(trainable_token_indices=TOKENS[0, :2].tolist()))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    (delta,) = [w for name, w in model.named_parameters() if "tokens_delta" in name]
+    assert delta.grad.any()
+    model.save_pretrained(tmp_path)
+
+
+def test_a_new_head_is_trained_without_adapters(tmp_path):
+    kind = transformers.AutoModelForSequenceClassification
+    kind.from_config(tiny(LLAMA).config).save_pretrained(tmp_path)
+    options = {"num_labels": 5, "ignore_mismatched_sizes": True}
+    with pytest.warns(UserWarning, match="'score.weight': it must have shape"):
+        model = kind.from_pretrained(tmp_path, quantization_config=Config("q4_0"), **options)
+    before, data = model.score.weight.clone(), [{"input_ids": TOKENS[0], "labels": 4}]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], max_steps=2)
+    transformers.Trainer(model, arguments, train_dataset=data).train()
+    assert not torch.equal(model.score.weight, before)

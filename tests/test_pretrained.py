@@ -59,6 +59,14 @@ def test_tied_weights_are_stored_once_and_stay_tied(tmp_path, dtype):
             assert (tmp_path / "c" / file).stat().st_size == (tmp_path / "b" / file).stat().st_size
 
 
+def test_packed_weights_are_not_rounded_again(tmp_path):
+    quantize_(model := tiny(LLAMA), "q8_0")
+    model.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, format="q4_0", torch_dtype=torch.bfloat16)
+    assert set(model.quantization_report.values()) == {"left: it is already q8_0"}
+    assert model.dtype == torch.bfloat16
+
+
 def test_config_serves_transformers_own_call_and_a_new_head(tmp_path):
     saved(tmp_path, tie_word_embeddings=False)
     config = Config({"*.mlp": "nf4", "*": "q4_k_m"}, exclude=["*.o_proj", "score"])

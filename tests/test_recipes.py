@@ -63,7 +63,7 @@ def test_quantize_picks_the_same_under_transformers_names(tmp_path):
 
 def test_the_command_takes_patterns(tmp_path, capsys):
     source, out = str(saved(tmp_path / "m.gguf", tiny_models.dense())), str(tmp_path / "o.gguf")
-    assert main(["quantize", source, out, "--format", "*.ffn_*=q4_0,output=q5_k,q8_0"]) == 0
+    assert main(["quantize", source, out, "--format", "*.ffn_*=q4_0,q8_0,output=q5_k"]) == 0
     found = formats_in(tq.load(out))
     names = "blk.0.ffn_up", "output", "blk.0.attn_q", "blk.0.ffn_norm"
     assert [found[f"{name}.weight"] for name in names] == ["q4_0", "q5_k", "q8_0", "floats"]

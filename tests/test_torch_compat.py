@@ -68,3 +68,16 @@ def test_layers_that_the_first_release_pickled_still_work():
     torch.testing.assert_close(layers.head(x), x @ values["head"].T + layers.head.bias)
     expected = x @ values["window"][:, 0, 0].T + layers.window.bias
     torch.testing.assert_close(layers.window(x[..., None, None])[..., 0, 0], expected)
+
+
+def test_pickled_parameters_and_their_hooks_still_work():
+    path = Path(__file__).parent / "pickles/v1-torch-parameters.pt"
+    stored = torch.load(path, weights_only=False)
+    layers, values = stored["layers"], stored["values"]
+    assert layers.head.weight is layers.table.weight
+    assert "window.weight.tilequant" in layers.state_dict()
+    layers.load_state_dict(layers.state_dict())
+    assert all(torch.equal(w, values[name]) for name, w in layers.named_parameters())
+    x = torch.ones(32, 3)
+    expected = torch.conv1d(x, values["window.weight"], values["window.bias"])
+    torch.testing.assert_close(layers.window(x), expected)

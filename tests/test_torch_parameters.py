@@ -253,3 +253,44 @@ def test_heads_and_positions_get_more_bits_unless_a_pattern_names_them():
     for wrong, error in ({"upp": "q4_0"}, ValueError), ({}, TypeError), (None, TypeError):
         with pytest.raises(error):
             quantize_(model(), wrong)
+
+
+VIEWS = [
+    lambda w: w[:, 3],
+    lambda w: w[:, :5][1:],
+    lambda w: w.narrow(0, 0, 4),
+    lambda w: w.unbind()[0],
+    lambda w: w.chunk(4, 1)[0],
+    lambda w: w.diagonal(),
+    lambda w: w.view(-1).detach(),
+]
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=range(len(VIEWS)))
+def test_a_write_to_a_view_is_refused(view):
+    part = view(Linear(quantized("q4_0", 8, 64)).weight.data)
+    with pytest.raises(RuntimeError, match="a write would not reach"):
+        part.zero_()
+    assert type(part.clone().zero_()) is torch.Tensor
+
+
+def test_old_data_can_be_restored_and_a_backward_pass_keeps_its_weights():
+    layer, x = Linear(w := quantized("q8_0", 8, 64)), torch.ones(64, requires_grad=True)
+    old = layer.weight.data
+    layer.weight.data = torch.ones(8, 64)
+    assert layer.weight.fill_diagonal_(0).diagonal().sum() == 0
+    layer.weight.data = old
+    assert layer.weight.source is w
+    y = layer(x).sum()
+    layer.weight.mul_(2)
+    y.backward()
+    assert_near(x.grad, torch.from_numpy(w.dequantize()).sum(0))
+
+
+def test_pruning_is_refused_and_leaves_the_layer_whole():
+    from torch.nn.utils import prune
+
+    layer = Linear(w := quantized("q4_0", 8, 64))
+    with pytest.raises(TypeError, match="cannot be pruned"):
+        prune.l1_unstructured(layer, "weight", 0.5)
+    assert torch.equal(layer(torch.ones(64)), torch.ones(64) @ w.T)

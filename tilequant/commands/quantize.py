@@ -91,7 +91,8 @@ def _metadata(model: Checkpoint, mixture: Mixture, plan: Plan, is_gguf: bool) ->
 def _mixture_in(text: str) -> Mixture:
     """NAME, or PATTERN=NAME,PATTERN=NAME. A name alone is for all that is left."""
     rules = (rule.strip().rpartition("=") for rule in text.split(","))
-    return Mixture("quantize", {pattern or "*": name for pattern, _, name in rules})
+    ordered = sorted(rules, key=lambda rule: not rule[0])
+    return Mixture("quantize", {pattern or "*": name for pattern, _, name in ordered})
 
 
 def quantize_file(

@@ -1,6 +1,7 @@
 """Every use of torch's private names. Importing this module does not import torch."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,12 @@ def has_hooks(module: Any) -> bool:
         return any(_hook_tables(module))
     except AttributeError:  # which this names
         return any(attribute("torch", module, table) for table in HOOK_TABLES)
+
+
+def has_global_hooks() -> bool:
+    """Whether any forward hook is registered for all modules."""
+    tables = sys.modules["torch.nn.modules.module"]
+    return bool(tables._global_forward_hooks or tables._global_forward_pre_hooks)
 
 
 def unshare_buffers(module: Any) -> None:

@@ -119,6 +119,13 @@ def _setitem(w: Any, key: Any, new: Any) -> Any:
     return w.write(values.detach())
 
 
+def _fill_diagonal(w: PackedTensor, *others: Any, **options: Any) -> Any:
+    """torch would write to a view."""
+    w.write(w.decoded(torch.float32).fill_diagonal_(*others, **options))
+    return w
+
+
+FUNCTIONS[Tensor.fill_diagonal_] = _fill_diagonal
 FUNCTIONS[functional.linear] = _linear
 FUNCTIONS[functional.multi_head_attention_forward] = _attention
 FUNCTIONS[torch.addmm] = _addmm

@@ -13,6 +13,7 @@ from tilequant.interop import torch_compat
 SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
 HEAD, TIED = "the output head", "a tied embedding"
 POSITIONS, UNKNOWN = "a table of positions", "a matrix of unknown use"
+_HEADS = "lm_head", "classifier", "score"
 _POSITION_TABLES = "*pos*", "wpe", "*relative*", "*rel_*", "*token_type*"
 # Not multiplied, or else a router, where a small error sends a token to another expert.
 _KEPT = "*bias*", "*norm*", "*scale*", "*_log", "*router*", "*gate.weight", "*_token"
@@ -61,7 +62,7 @@ def tied_groups(model: nn.Module, ties: dict[str, str]) -> list[list[Matrix]]:
             matrix = matrix._replace(obstacle="it is an adapter, and stays trainable")
         elif not parameter.is_floating_point() or parameter.itemsize < 2:
             matrix = matrix._replace(obstacle=f"its weight holds {parameter.dtype}")
-        elif id(module) in heads or layer.endswith("lm_head"):
+        elif id(module) in heads or layer.rpartition(".")[2] in _HEADS:
             matrix = matrix._replace(sensitive=HEAD)
         groups[id(parameters.get(ties.get(name, name), parameter))].append(matrix)
 
@@ -80,9 +81,10 @@ def _head_of(module: nn.Module) -> nn.Module | None:
 
 
 def _adapters_in(model: nn.Module) -> Iterator[str]:
-    """peft's layers list their trainable parts."""
+    """peft's layers list their trainable parts, and its models may hold a learnt prompt."""
     for name, module in model.named_modules(remove_duplicate=False):
-        for part in getattr(type(module), "adapter_layer_names", ()):
+        prompts = ["prompt_encoder"] * hasattr(module, "peft_config")
+        for part in *getattr(type(module), "adapter_layer_names", ()), *prompts:
             yield f"{name}.{part}.".lstrip(".")
 
 

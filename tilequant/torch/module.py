@@ -54,6 +54,16 @@ class QuantizedModule(torch_compat.ExtraWeights, nn.Module):
         is_tied = isinstance(value, nn.Parameter) and value.form.is_filters == (len(self.axes) == 4)
         return self._hold(value if is_tied else self._parameter_of(value, self.weight.dtype))
 
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            raise TypeError("Packed weights cannot be parametrized. Do so before quantize_.")
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name == "weight_orig":
+            raise TypeError("Packed weights cannot be pruned. Do so before quantize_.")
+        super().register_parameter(name, param)
+
     def _require_fitting(self, w: Any) -> None:
         name, held = type(self).__name__, torch_compat.parameters_of(self).get("weight")
         require_quantized(name, "weight", w, "Use tq.quantize, or quantize_ on a model.")

@@ -31,14 +31,15 @@ def _alias(w: PackedTensor) -> Any:
 @_handles(aten.clone.default, aten._to_copy.default)
 def _copy(w: PackedTensor, *, device: Any = None, dtype: Any = None, **_: Any) -> Any:
     is_float = dtype is None or (dtype.is_floating_point and dtype.itemsize > 1)
-    return w.converted(device, dtype) if is_float else NotImplemented
+    # Code that copies some rows, as peft does for new tokens, may mean to train them.
+    return w.converted(device, dtype) if is_float and not w.form.is_excerpt else NotImplemented
 
 
 @_handles(aten.copy_.default)
 def _copy_into(w: Any, new: Any, non_blocking: bool = False) -> Any:
     if not (isinstance(w, PackedTensor) and isinstance(new, PackedTensor)):
         return NotImplemented
-    if w.form[:4] != new.form[:4] or w.form.is_excerpt:
+    if w.form.layout != new.form.layout or w.form.is_excerpt:
         return NotImplemented
     ops.attach(w.key, new.converted(w.key.device).stored)
     return w

@@ -72,7 +72,9 @@ def _product_shape(x: Tensor, key: Tensor, bias: Any, outputs: int, *_: Any) -> 
 
 def _keep_key(ctx: Any, inputs: tuple, output: Tensor) -> None:
     """Not by `save_for_backward`, whose hooks may copy the key, and so lose the weights."""
-    x, ctx.key, _, *ctx.settings = inputs
+    x, key, _, *ctx.settings = inputs
+    # A key of its own keeps these weights, whatever is written before the backward pass.
+    ctx.key = key_of(weights_of(key)) if type(key) is Tensor else key
     ctx.shape = x.shape
 
 

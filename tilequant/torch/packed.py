@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilequant.core.format import Format
 from tilequant.core.presets import FORMATS, fitting
 from tilequant.create.quantize import quantize
 from tilequant.interop import torch_compat
 from tilequant.tensor import QuantizedTensor
 
 from . import ops
+from .excerpts import Excerpt, lost_write
 
 _wrapper, without_overrides, _map_only = torch_compat.subclass_names()
 Shape = tuple[int, ...]
@@ -49,6 +51,10 @@ class Form(NamedTuple):
     activations: str | None = None
     is_filters: bool = False
     is_excerpt: bool = False
+
+    @property
+    def layout(self) -> tuple:
+        return self.shape, self.stored_shape, self.axes, self.is_reordered
 
     @property
     def is_reshaped(self) -> bool:
@@ -89,6 +95,7 @@ class PackedTensor(QuantizedTensor, Tensor):
 
     key: Tensor
     form: Form
+    successor: Tensor | None = None  # what a state dict has put in its place
 
     def __new__(cls, key: Tensor, form: Form, dtype: torch.dtype) -> PackedTensor:
         with torch.inference_mode(False):
@@ -176,10 +183,7 @@ class PackedTensor(QuantizedTensor, Tensor):
         """Round new values to 8 bits. With fewer, most of a small change would round away."""
         form, old = self.form, self.format
         if form.is_excerpt:
-            raise RuntimeError(
-                "This is a copy of some packed weights, so a write would not reach them. Write "
-                "`weight[index] = values`."
-            )
+            raise lost_write()
         values = values.reshape([form.stored_shape[axis] for axis in form.axes])
         values = values.permute(np.argsort(form.axes).tolist()).to(self.key.device)
         if not torch.equal(values.float(), ops.decoded(self.key, form.stored_shape, torch.float32)):
@@ -187,14 +191,14 @@ class PackedTensor(QuantizedTensor, Tensor):
 
     @property
     def data(self) -> Any:
-        return PackedTensor(self.key, self.form, self.dtype)
+        return PackedTensor(self.key.detach(), self.form, self.dtype)
 
     @data.setter
     def data(self, new: Tensor) -> None:
         if not isinstance(new, PackedTensor):
             if tuple(new.shape) == self.form.shape:
-                self.write(new.detach())
-                new = self.converted(new.device, new.dtype)
+                values, new = new.detach(), self.converted(new.device, new.dtype)
+                new.write(values)
             else:
                 w = _in_eight_bits(new.detach(), self.format)
                 new = PackedTensor.of(w, new.dtype, activations=self.form.activations)
@@ -270,8 +274,12 @@ def restore(
     return torch.nn.Parameter(packed) if is_parameter else packed
 
 
-def _in_eight_bits(values: Tensor, old: Any) -> QuantizedTensor:
-    new = fitting(FORMATS["q8_0"], values.shape[-1]) or FORMATS["int8"]
+def eight_bits(columns: int) -> Format:
+    return fitting(FORMATS["q8_0"], columns) or FORMATS["int8"]
+
+
+def _in_eight_bits(values: Tensor, old: Format) -> QuantizedTensor:
+    new = eight_bits(values.shape[-1])
     w = quantize(values, new)
     if new != old:
         warnings.warn(f"Weights in {old} were written to, and are now in {new}.", stacklevel=1)
@@ -293,6 +301,8 @@ def _on_floats(operator: Any, operands: tuple, options: dict[str, Any]) -> Any:
     with torch.inference_mode(torch.is_inference_mode_enabled() and not operator.is_view):
         operands, options = _map_only(PackedTensor, floats_of, (operands, options))
         result = operator(*operands, **options)
+        if operator.is_view and type(operands[0]) is Tensor:  # and not a compiler's stand-in
+            return Excerpt.of(result)
     for w, values in written.values():
         w.write(values)
         result = w if result is values else result

@@ -12,7 +12,7 @@ from tilequant.create.quantize import quantize, recipe_for
 from tilequant.tensor import QuantizedTensor
 
 from .matrices import HEAD, SHORTEST_ROW, TIED, Matrix, tied_groups
-from .packed import PackedTensor, viewed
+from .packed import PackedTensor, eight_bits, viewed
 
 _ENOUGH_BITS = 6
 
@@ -95,23 +95,19 @@ class Request:
             flat = [one._replace(axis=None) for one in step.matrices]
             if matrix.axis == 1 or matrix.sensitive:
                 step, columns = step._replace(matrices=flat), parameter[0].numel()
-                format = _eight_bits(columns)
+                format = eight_bits(columns)
         if format is None:
             return step._replace(note=f"left: {reason}")
         if is_default and matrix.sensitive and format.bits_per_weight < _ENOUGH_BITS:
             # A head is read whole for every token, so its size is time. llama.cpp's recipes give
             # a tied one q6_k too, which raises GPT-2's perplexity by another tenth.
             is_head = matrix.sensitive in ((HEAD, TIED) if self._mixture.recipe else (HEAD,))
-            format = fitting(FORMATS["q6_k" if is_head else "q8_0"], columns) or FORMATS["int8"]
+            format = (is_head and fitting(FORMATS["q6_k"], columns)) or eight_bits(columns)
             reason = f"{matrix.sensitive} needs more bits"
         method = self._method if format == asked or self._method in ("up", "search") else None
         return step._replace(
             format=format, method=method, note=reason and f"{format} instead: {reason}"
         )
-
-
-def _eight_bits(columns: int) -> Format:
-    return fitting(FORMATS["q8_0"], columns) or FORMATS["int8"]
 
 
 def _count(given: Any) -> int:

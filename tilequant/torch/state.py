@@ -76,7 +76,7 @@ def _taken(module: nn.Module, old: Tensor, name: str, state: State) -> Tensor | 
         return parameter_like(old, given, module).decoded() if is_packed else given
 
     # Layers with tied weights come here in turn. They stay tied, unless their entries differ.
-    tied = vars(old).get("successor")
+    tied = old.successor
     if given is None:
         return tied
     if isinstance(given, QuantizedTensor):

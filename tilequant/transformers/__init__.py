@@ -3,7 +3,7 @@
 `from_pretrained` opens a checkpoint in one line. `Config` does the same for transformers' own.
 """
 
-from . import adapters  # noqa: F401
+from . import adapters, quantizer  # noqa: F401
 from .config import Config
 from .pretrained import from_pretrained
 

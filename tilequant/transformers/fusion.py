@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tilequant.interop.torch_compat import children_of, has_hooks, parameters_of
+from tilequant.interop.torch_compat import children_of, has_global_hooks, has_hooks, parameters_of
 from tilequant.ops.attention import attention
 from tilequant.ops.matmul import matmul
 from tilequant.torch.functions import is_unwatched
@@ -40,7 +40,7 @@ class FusedForward:
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = weakref.ref(layer)  # a cycle would keep a model until the collector ran
-        self._parts: list[nn.Module] = []
+        self._seen: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self._layer(),)
@@ -60,16 +60,18 @@ class FusedForward:
         return torch.from_numpy(_product(named["down_proj"], inner, residual=x))
 
     def _is_fusable(self, layer: nn.Module) -> bool:
-        """An adapter or a hook can come at any moment."""
+        """An adapter, a hook or a patch can come at any moment."""
         own = children_of(layer)
         named = own | children_of(own["self_attn"]) | children_of(own["mlp"])
-        if (parts := [*named.values()]) != self._parts:
+        parts = named.values()
+        seen = [*parts, *[type(part).forward for part in parts], *known_layers.code_in(layer)]
+        if seen != self._seen:
             self._has_mlp = known_layers.has_gated_mlp(layer)
             self._head_norms = known_layers.head_norms_of(layer)
-            self._named, self._parts = named, parts
+            self._named, self._seen = named, seen
         if not self._has_mlp or parameters_of(named["gate_proj"])["bias"] is not None:
             return False
-        return all(map(_is_untouched, parts))
+        return all(map(_is_untouched, parts)) and not has_global_hooks()
 
     def _attended(self, x: np.ndarray, options: dict[str, Any]) -> np.ndarray | None:
         """`x` plus its attention, or None. It rounds the cache, which `activations` must allow."""

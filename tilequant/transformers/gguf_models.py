@@ -115,7 +115,8 @@ def _processed(read: Reader, model: PreTrainedModel, architecture: str) -> dict[
             process(name, tracer)
         except ValueError:  # it is reshaped by its true width
             process(name, np.broadcast_to(tracer, (*leading, columns)))
-            found.update({k: v[..., :1].copy() for k, v in [found.popitem()]})
+            latest = next(reversed(found))
+            found[latest] = found[latest][..., :1].copy()
 
     def reader(name: str, array: np.ndarray) -> Any:
         if array.dtype == np.float32:

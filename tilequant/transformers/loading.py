@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,10 @@ from tilequant.torch.packed import PackedTensor
 from tilequant.torch.planning import Request, Step
 
 from .sources import Source
+
+
+class NotLoaded(UserWarning):
+    """A checkpoint has a tensor that its model has no place for."""
 
 
 class Loader:
@@ -93,13 +98,15 @@ class Loader:
         old, step = getattr(module, attribute), self._steps.get(name)
         if isinstance(tensor, PackedTensor) and isinstance(old, nn.Parameter):
             w = tensor.source.to(str(device))
+            for matrix in step.matrices if step else ():
+                self.report[matrix.label] = f"left: it is already {w.format}"
             is_inverted = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
             if is_foreign and is_inverted and w._blocked_axis == w.ndim - 1:
                 w = w.mT if isinstance(module, Conv1D) or w.format.name == "mxfp4" else w
-        elif tensor.shape != old.shape:
-            raise ValueError(
-                f"it must have shape {tuple(old.shape)}, but has {tuple(tensor.shape)}."
-            )
+        elif tensor.shape != old.shape:  # transformers may have been told to allow that
+            shapes = f"it must have shape {tuple(old.shape)}, but has {tuple(tensor.shape)}."
+            warnings.warn(f"{quoted(name)}: {shapes}", NotLoaded, stacklevel=1)
+            return
         elif old.is_floating_point() and not (tensor.is_floating_point() and tensor.itemsize > 1):
             raise ValueError(f"it holds {tensor.dtype}, which may be codes that lack their scales.")
         else:

@@ -17,7 +17,7 @@ from tilequant.files.entries import listed
 
 from . import gguf_models
 from .config import METHOD, Config, Formats
-from .quantizer import LeftOver
+from .loading import NotLoaded
 
 _OP = "from_pretrained"
 _FOR_THE_HUB = "cache_dir force_download local_files_only revision subfolder token"
@@ -52,6 +52,7 @@ def from_pretrained(
     settings = Config(format, activations=activations, **own)
     if taken := options.keys() & {"device_map", "quantization_config", "output_loading_info"}:
         raise TypeError(f"{_OP}: it sets {min(taken)} itself. Give transformers' own a Config.")
+    dtype = options.pop("torch_dtype", None) if dtype is None else dtype
     device = hardware.present(_OP, device).name
     hub = {name: options[name] for name in _FOR_THE_HUB.split() if name in options}
     name, file = _located(os.fspath(path), options.pop("gguf_file", None), hub)
@@ -79,7 +80,7 @@ def from_pretrained(
     elif file is not None:
         config.transformers_weights = file.name
     with warnings.catch_warnings():
-        warnings.simplefilter("error", LeftOver)
+        warnings.simplefilter("error", NotLoaded)
         try:
             model, outcome = _class_for(config, is_gguf).from_pretrained(
                 None if is_gguf else name,
@@ -90,7 +91,7 @@ def from_pretrained(
                 output_loading_info=True,
                 **options,
             )
-        except LeftOver as problem:
+        except NotLoaded as problem:
             raise ValueError(f"{path}: {problem}") from None
     if missing := sorted(outcome["missing_keys"]):
         raise ValueError(f"{path}: it lacks {listed(missing)}, which {type(model).__name__} needs.")

@@ -19,12 +19,8 @@ from tilequant.torch.packed import PackedTensor
 
 from . import experts, fusion, gguf_models
 from .config import METHOD, Config, Formats
-from .loading import Loader
+from .loading import Loader, NotLoaded
 from .sources import AS_IN_THE_MODEL, source_in
-
-
-class LeftOver(UserWarning):
-    """A checkpoint has tensors that its model does not."""
 
 
 @register_quantizer(METHOD)
@@ -37,6 +33,7 @@ class Quantizer(HfQuantizer):
 
     quantization_config: Config
     is_trainable = is_compileable = True
+    is_qat_trainable = True  # or `Trainer` would refuse to train a new head without adapters
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -76,7 +73,7 @@ class Quantizer(HfQuantizer):
             problem = (
                 f"{type(model).__name__} has no use for {listed(sorted(names.unexpected_keys))}."
             )
-            warnings.warn(problem, LeftOver, stacklevel=1)
+            warnings.warn(problem, NotLoaded, stacklevel=1)
 
         def hide(module: nn.Module, entries: dict[str, Any], *_: Any) -> None:
             for name in loader.loaded:
