@@ -9,9 +9,10 @@ import numpy as np
 
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.indexing import regrouped
+from tilequant.core.mixtures import SHORTEST_ROW
 from tilequant.create.host_source import HostSource
 from tilequant.files import Checkpoint
-from tilequant.files.entries import Entry, Opaque, Packed, quoted
+from tilequant.files.entries import Entry, Opaque, Packed
 from tilequant.files.llama_cpp import Rules, is_left_everywhere, rules_for
 from tilequant.interop import host_arrays
 from tilequant.tensor import assemble
@@ -19,7 +20,6 @@ from tilequant_kernels.storage.base import Band
 
 from .orientation import transposed_layers
 
-SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
 # Matrices that are not multiplied, and routers.
 NOT_WEIGHTS = (
     "*bias*", "*norm*", "*scale*", "*conv1d*", "*shortconv.conv*", "*ffn_gate_inp*", "*.ssm_a",
@@ -65,12 +65,12 @@ def matrices_of(model: Checkpoint, skips_damaged: bool = False) -> Iterator[tupl
     """Each tensor of two axes or more, and each that cannot be read."""
 
     def entries() -> Iterator[tuple[str, Entry]]:
-        for name, make in model._makers.items():
+        for name in model:
             try:
-                yield name, make()
-            except ValueError as fault:
+                yield name, model._entry(name)
+            except ValueError:
                 if not skips_damaged:
-                    raise ValueError(f"{model.path}: tensor {quoted(name)}: {fault}") from None
+                    raise
 
     # A program that runs a GGUF reads its shapes as they are stored, so they must not change.
     is_for_ggml = "general.architecture" in model.metadata or bool(rules_for(model, model.metadata))

@@ -64,7 +64,7 @@ def advice_for(given: object, usual: str) -> str:
 
 
 def _require_independent_rows(format: Format) -> None:
-    if format.tensor_scale or format.block == "tensor" or isinstance(format.block, tuple):
+    if format.tensor_scale or format._block_spans_rows:
         raise ValueError(
             f"Buffer: {format} has scales that span rows, so a new row could change the old ones. "
             "Use a format such as q8_0, int8, q4_0 or mxfp4."

@@ -143,6 +143,10 @@ class Format:
         )
         return self.scheme.field.bits + sum(shares)
 
+    @property
+    def _block_spans_rows(self) -> bool:
+        return self.block == "tensor" or isinstance(self.block, tuple)
+
     def _scales_shape(self, shape: Sequence[int], position: int = 0) -> tuple[int, ...]:
         """The shape of the scales (or of the scheme's grid `position`) for a tensor of `shape`."""
         *outer, columns = shape

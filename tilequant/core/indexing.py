@@ -196,7 +196,7 @@ def regrouped(format: Format, shape: tuple[int, ...], origins: np.ndarray) -> Fo
 
     `origins` says, for each new row, which old row of scales it has.
     """
-    if format.block != "tensor" and not isinstance(format.block, tuple):
+    if not format._block_spans_rows:
         return format
     is_foreign = np.diff(origins) != 0
     if not (is_foreign & (np.diff(format._scale_rows(shape, np.arange(len(origins)))) == 0)).any():

@@ -29,6 +29,7 @@ _PARTS = {
 _IN_A_LAYER = re.compile(r"(?:^|\.)(\d+)\.(.+?)(?:\.weight)?$")
 _LAYERS_OF_70B = 80
 EVERYTHING = "*"
+SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
 
 
 class Choice(NamedTuple):

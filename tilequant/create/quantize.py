@@ -120,7 +120,7 @@ def _settle_shared_scales(
 ) -> tuple[Encoding, np.ndarray | None]:
     """Find the tensor scale, and the range of each block that spans rows, in a first pass."""
     format = fact.format
-    spans_rows = format.block == "tensor" or isinstance(format.block, tuple)
+    spans_rows = format._block_spans_rows
     if not (spans_rows or format.tensor_scale):
         return encoding, None
     shape = format._scales_shape(fact.shape) if spans_rows else (1, 1)

@@ -64,6 +64,11 @@ class Checkpoint(Mapping[str, QuantizedTensor | np.ndarray]):
                 self._in_use[name] = tensor
         return tensor
 
+    def _entry(self, name: str) -> Entry:
+        """What is stored under a name, with none of it read yet."""
+        with blaming(f"{self.path}: tensor {quoted(name)}"):
+            return self._makers[name]()
+
     def __contains__(self, name: object) -> bool:
         return name in self._makers
 

@@ -90,9 +90,7 @@ class ExtraWeights:
         """Rewrite the entries that torch has put in a state dict."""
         raise NotImplementedError
 
-    def _load_weights(
-        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
-    ) -> None:
+    def _load_weights(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
         """Take the weights' entries from a state dict, and leave the rest for torch to load."""
         raise NotImplementedError
 
@@ -110,6 +108,6 @@ class ExtraWeights:
         self, state: dict, prefix: str, metadata: Any, strict: bool, *faults: list[str]
     ) -> None:
         torchs: Any = super()
-        missing, _, errors = faults
-        self._load_weights(state := dict(state), prefix, missing, errors)
+        *_, errors = faults
+        self._load_weights(state := dict(state), prefix, errors)
         torchs._load_from_state_dict(state, prefix, metadata, strict, *faults)

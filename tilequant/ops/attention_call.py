@@ -25,10 +25,10 @@ from tilequant_kernels.storage.views import dense_strides
 from . import dispatch, heads
 from .call import keep
 from .heads import HeadLayout
+from .shapes import Shape
 
 OP = "attention"
 Cache = Any  # a buffer or a quantized tensor
-Shape = tuple[int, ...]
 
 
 class Settings(NamedTuple):

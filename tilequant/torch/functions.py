@@ -42,10 +42,9 @@ def times(
     x: Tensor, w: PackedTensor, bias: Tensor | None, transposes: bool, activations: str | None
 ) -> Tensor:
     """`x @ w + bias`, or if it `transposes`, `x @ w.mT + bias`."""
-    sums_rows = (w.form.axes[-1] > w.form.axes[-2]) != transposes
+    outputs, sums_rows = w.form.product(transposes)
     if is_unwatched(x, bias) and x.itemsize < 8 and len(w.form.axes) == 2:
         return matmul(x, w.stored if sums_rows else w.stored.T, bias=bias, activations=activations)
-    outputs = w.form.shape[-2 if transposes else -1]
     return ops.product(x, w.key, bias, outputs, sums_rows, activations)
 
 

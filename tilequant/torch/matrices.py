@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tilequant.core.mixtures import SHORTEST_ROW
 from tilequant.interop import torch_compat
 
-SHORTEST_ROW = 32  # under this, scales would outweigh what the codes save
 HEAD, TIED = "the output head", "a tied embedding"
 POSITIONS, UNKNOWN = "a table of positions", "a matrix of unknown use"
 _HEADS = "lm_head", "classifier", "score"

@@ -109,9 +109,7 @@ class QuantizedModule(torch_compat.ExtraWeights, nn.Module):
     def _save_weights(self, state: dict[str, Any], prefix: str) -> None:
         state_dicts.save_packed(self, state, prefix)
 
-    def _load_weights(
-        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
-    ) -> None:
+    def _load_weights(self, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
         state_dicts.load_packed(self, state, prefix, errors)
 
     def extra_repr(self) -> str:

@@ -60,6 +60,10 @@ class Form(NamedTuple):
     def is_reshaped(self) -> bool:
         return len(self.shape) != len(self.axes)
 
+    def product(self, transposes: bool) -> tuple[int, bool]:
+        """For `x @ w`, or `x @ w.mT`: its outputs, and whether it sums over the stored rows."""
+        return self.shape[-2 if transposes else -1], (self.axes[-1] > self.axes[-2]) != transposes
+
 
 class DeviceName(str):
     """A `QuantizedTensor`'s device is text. Code for torch compares it with a `torch.device`."""
@@ -77,6 +81,10 @@ class DeviceName(str):
 
 def viewed(w: QuantizedTensor, axes: Shape) -> QuantizedTensor:
     return w if axes == w._axes else QuantizedTensor(w._fact, w._handle, axes)
+
+
+def without_torch(w: QuantizedTensor) -> QuantizedTensor:
+    return w.source if isinstance(w, PackedTensor) else w
 
 
 def moved(w: QuantizedTensor, device: Any) -> QuantizedTensor:
@@ -106,7 +114,7 @@ class PackedTensor(QuantizedTensor, Tensor):
 
     @staticmethod
     def of(w: QuantizedTensor, dtype: torch.dtype, **form: Any) -> PackedTensor:
-        w = w.source if isinstance(w, PackedTensor) else w
+        w = without_torch(w)
         axes = _CHANNELS_LAST if form.get("is_filters") else w._axes
         shape = form.pop("shape", None) or tuple(w.fact.shape[axis] for axis in axes)
         stored = viewed(w, tuple(range(w.ndim)))

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tilequant.core.format import Format
-from tilequant.core.mixtures import Choice, Mixture, matches
+from tilequant.core.mixtures import SHORTEST_ROW, Choice, Mixture, matches
 from tilequant.core.presets import FORMATS, fitting, misfit
 from tilequant.create.quantize import quantize, recipe_for
 from tilequant.tensor import QuantizedTensor
 
-from .matrices import HEAD, SHORTEST_ROW, TIED, Matrix, tied_groups
+from .matrices import HEAD, TIED, Matrix, tied_groups
 from .packed import PackedTensor, eight_bits, viewed
 
 _ENOUGH_BITS = 6

@@ -12,21 +12,19 @@ from tilequant.files.entries import Packed
 from tilequant.interop import host_arrays, torch_compat
 from tilequant.tensor import QuantizedTensor
 
-from .packed import PackedTensor
+from .packed import PackedTensor, without_torch
 
 State = dict[str, Any]
 _HOOKED = "_has_tilequant_hooks"
 
 
-def as_tensor(array: Any) -> Tensor:
-    if host_arrays.is_torch(array):
-        return array
+def as_tensor(array: np.ndarray) -> Tensor:
     return host_arrays.in_kind(torch.empty(0), np.array(array))
 
 
 def parameter_like(old: Tensor, w: QuantizedTensor, module: nn.Module, **form: Any) -> PackedTensor:
     """`w` in the place of `old`. Filters may have their channels last, or be one row each."""
-    shape, w = tuple(old.size()), w.source if isinstance(w, PackedTensor) else w
+    shape, w = tuple(old.size()), without_torch(w)
     is_conv = isinstance(module, nn.Conv2d) and w._axes == (0, 1, 2, 3)
     if is_conv and w.shape == (shape[0], *shape[2:], shape[1]):
         form["is_filters"] = True
@@ -36,7 +34,7 @@ def parameter_like(old: Tensor, w: QuantizedTensor, module: nn.Module, **form: A
 
 
 def arrays_of(name: str, w: QuantizedTensor) -> State:
-    arrays = native.arrays_of(name, Packed.of(w.source if isinstance(w, PackedTensor) else w))
+    arrays = native.arrays_of(name, Packed.of(without_torch(w)))
     return {part: host_arrays.in_kind(torch.empty(0), array) for part, array in arrays.items()}
 
 
@@ -80,8 +78,8 @@ def _taken(module: nn.Module, old: Tensor, name: str, state: State) -> Tensor | 
     if given is None:
         return tied
     if isinstance(given, QuantizedTensor):
-        w = given.source if isinstance(given, PackedTensor) else given
-        new = parameter_like(old, w.to(old.device), module, activations=old.form.activations)
+        w = without_torch(given).to(old.device)
+        new = parameter_like(old, w, module, activations=old.form.activations)
     elif getattr(module, "holds_only_packed_weights", False):
         raise ValueError("it is not quantized. Load float weights first, and then call quantize_.")
     elif given.shape != old.size():

@@ -29,8 +29,7 @@ def _is_packed(module: nn.Module) -> bool:
 
 def _project(module: nn.Module, name: str, x: Tensor, routes: Tensor) -> Tensor:
     w = getattr(module, name)
-    sums_rows = (w.form.axes[-1] > w.form.axes[-2]) == module.is_transposed
-    outputs = w.form.shape[-1 if module.is_transposed else -2]
+    outputs, sums_rows = w.form.product(transposes=not module.is_transposed)
     y = ops.routed(x, w.key, routes, outputs, sums_rows, w.form.activations)
     return y + getattr(module, f"{name}_bias")[routes].to(y.dtype) if module.has_bias else y
 

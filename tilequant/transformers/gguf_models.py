@@ -42,7 +42,7 @@ def config_of(checkpoint: Checkpoint) -> PreTrainedConfig:
         save(Path(folder, "stub.gguf"), stubs, metadata=metadata | short)
         config = AutoConfig.from_pretrained(folder, gguf_file="stub.gguf")
     if "token_embd.weight" in checkpoint:
-        config.vocab_size = checkpoint._makers["token_embd.weight"]().shape[0]
+        config.vocab_size = checkpoint._entry("token_embd.weight").shape[0]
     _scale_positions(config, checkpoint)
     return config
 
@@ -98,11 +98,8 @@ def _processed(read: Reader, model: PreTrainedModel, architecture: str) -> dict[
         if result.name is not None:
             found[names.get(result.name, result.name)] = result.weights
 
-    for name, make in read.checkpoint._makers.items():
-        try:
-            entry = make()
-        except ValueError as fault:
-            raise ValueError(f"{read.checkpoint.path}: tensor {quoted(name)}: {fault}") from None
+    for name in read.checkpoint:
+        entry = read.checkpoint._entry(name)
         if name == _ROPE_FACTORS:
             continue
         if not isinstance(entry, Packed) and (len(entry.shape) < 2 or "ssm_" in name):

@@ -77,9 +77,8 @@ class Loader:
                 self.left_over.add(stored)
                 continue
             if name not in jobs:
-                is_plain = pattern is None
-                jobs[name] = WeightRenaming(stored, name) if is_plain else by_pattern[pattern]
-                jobs[name] = copy.deepcopy(jobs[name])
+                converter = pattern and copy.deepcopy(by_pattern[pattern])
+                jobs[name] = converter or WeightRenaming(stored, name)
             jobs[name].add_tensor(name, stored, pattern or stored, source.readers[stored])
         # The largest come first, while there is the most room for their floats.
         for name in sorted(jobs, key=lambda name: -empty[name].numel()):
