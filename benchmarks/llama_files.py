@@ -1,8 +1,9 @@
-"""GGUFs for racing whole models. llama.cpp's own `llama-quantize` chooses each tensor's type.
+"""GGUFs for racing whole models, with the tensor types that llama.cpp's recipes choose.
 
 They are kept in build/, or in the folder that `$LLAMA_FILES` names. They have no vocabulary.
 """
 
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 
 import tilequant as tq
 from recorded import MODELS, ROOT
+from tilequant.core.mixtures import Mixture
 
 FOLDER = Path(os.environ.get("LLAMA_FILES", ROOT / "build" / "llama"))
 Tensors = dict[str, Any]
@@ -48,50 +50,60 @@ def _smollm2(sizes: Sizes) -> Tensors:
     return tensors
 
 
-def _random(sizes: Sizes, is_tied: bool) -> Tensors:
-    """Every layer has the same values, though each has its own bytes in the file."""
-    random, width, inner = np.random.default_rng(0), sizes.width, sizes.inner
+def _random(sizes: Sizes, is_tied: bool, recipe: str) -> Tensors:
+    """A matrix repeats a few rows, in every layer, but each has its own bytes in the file."""
+    width, inner, shared = sizes.width, sizes.inner, sizes.width // sizes.heads * sizes.groups
 
-    def matrix(n: int, k: int) -> tq.QuantizedTensor:
-        return tq.quantize(random.standard_normal((n, k), np.float32) / np.float32(k**0.5), "q8_0")
+    @functools.cache
+    def matrix(format: tq.Format, n: int, k: int) -> tq.QuantizedTensor:
+        rows = np.random.default_rng(n).standard_normal((256, k), np.float32) / np.float32(k**0.5)
+        return tq.frombuffer(tq.quantize(rows, format).tobytes() * (n // 256), format, (n, k))
 
-    ones, shared = np.ones(width, np.float32), width // sizes.heads * sizes.groups
-    layer = {"attn_norm": ones, "ffn_norm": ones, "ffn_down": matrix(width, inner)}
     outputs = {"attn_q": width, "attn_k": shared, "attn_v": shared, "attn_output": width}
-    outputs |= {"ffn_gate": inner, "ffn_up": inner}
-    layer |= {name: matrix(n, width) for name, n in outputs.items()}
-    tensors = {"token_embd": matrix(sizes.vocabulary, width), "output_norm": ones}
-    tensors |= {} if is_tied else {"output": tensors["token_embd"]}
-    tensors |= {f"blk.{at}.{name}": layer[name] for at in range(sizes.layers) for name in layer}
+    layer = {
+        name: (n, width) for name, n in (outputs | {"ffn_gate": inner, "ffn_up": inner}).items()
+    }
+    layers, head = range(sizes.layers), "token_embd" if is_tied else "output"
+    shapes = {
+        f"blk.{at}.{name}": one
+        for at in layers
+        for name, one in (layer | {"ffn_down": (width, inner)}).items()
+    }
+    shapes |= dict.fromkeys(["token_embd", head], (sizes.vocabulary, width))
+    choices = Mixture("", {head: "q6_k", "*": recipe}).choices(shapes)
+    tensors: Tensors = {name: matrix(choices[name].format, *shapes[name]) for name in shapes}
+    norms = ["output_norm", *(f"blk.{at}.{part}_norm" for at in layers for part in ("attn", "ffn"))]
+    tensors |= dict.fromkeys(norms, np.ones(width, np.float32))
     return {f"{name}.weight": tensor for name, tensor in tensors.items()}
 
 
-def source_file(model: str) -> Path:
-    if not (path := FOLDER / f"{model}.gguf").exists():
-        sizes = SIZES[model]
-        settings = {
-            "block_count": sizes.layers,
-            "context_length": 8192,
-            "embedding_length": sizes.width,
-            "feed_forward_length": sizes.inner,
-            "vocab_size": sizes.vocabulary,
-            "attention.head_count": sizes.heads,
-            "attention.head_count_kv": sizes.groups,
-            "attention.layer_norm_rms_epsilon": 1e-5,
-            "rope.freq_base": sizes.rope_base,
-        }
-        metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
-        metadata |= {f"llama.{key}": value for key, value in settings.items()}
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        tensors = _smollm2(sizes) if model == "135M" else _random(sizes, is_tied=model == "1B")
-        tq.save(path, tensors, metadata=metadata)
-    return path
+def _metadata(sizes: Sizes) -> dict[str, Any]:
+    settings = {
+        "block_count": sizes.layers,
+        "context_length": 8192,
+        "embedding_length": sizes.width,
+        "feed_forward_length": sizes.inner,
+        "vocab_size": sizes.vocabulary,
+        "attention.head_count": sizes.heads,
+        "attention.head_count_kv": sizes.groups,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": sizes.rope_base,
+    }
+    metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
+    return metadata | {f"llama.{key}": value for key, value in settings.items()}
 
 
 def quantized_file(model: str, recipe: str) -> Path:
-    if not (path := FOLDER / f"{model}-{recipe}.gguf").exists():
-        unfinished = path.with_suffix(".part")
-        command = "llama-quantize", "--allow-requantize", source_file(model), unfinished, recipe
-        subprocess.run(command, check=True, capture_output=True)
-        unfinished.rename(path)
-    return path
+    """SmolLM2 goes through `llama-quantize`. The random models would take it minutes."""
+    path, sizes = FOLDER / f"{model}-{recipe}.gguf", SIZES[model]
+    if path.exists():
+        return path
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if model != "135M":
+        tq.save(path, _random(sizes, model == "1B", recipe), metadata=_metadata(sizes))
+        return path
+    if not (source := FOLDER / f"{model}.gguf").exists():
+        tq.save(source, _smollm2(sizes), metadata=_metadata(sizes))
+    unfinished = path.with_suffix(".part")
+    subprocess.run(["llama-quantize", source, unfinished, recipe], check=True, capture_output=True)
+    return unfinished.rename(path)

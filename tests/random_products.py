@@ -28,7 +28,7 @@ from transformer_support import APPENDABLE, FUNCTIONS, attention_reference, fuse
 
 SIZES = 1, 1, 2, 3, 5, 7, 12, 15, 16, 17, 23, 31, 32, 33, 49, 65, 130
 DEPTHS = 1, 15, 16, 31, 32, 33, 96, 127, 129, 255, 256, 257, 544, 1025
-GPU_KINDS = (
+KINDS = (
     "along",
     "along",
     "along",
@@ -39,8 +39,9 @@ GPU_KINDS = (
     "row ends",
     "k ends",
     "conv",
+    "fused",
+    "attention",
 )
-KINDS = *GPU_KINDS, "fused", "attention"
 
 
 def decoded(w):
@@ -78,7 +79,7 @@ class Case:
     def __init__(self, seed, names, device="cpu", kinds=None, place=np.array):
         self.chance, self.numbers = random.Random(seed), np.random.default_rng(seed)
         pick, self.seed, self.device, self.place = self.chance.choice, seed, device, place
-        kinds = kinds or (KINDS if device == "cpu" else GPU_KINDS)
+        kinds = kinds or KINDS
         self.name, self.kind, self.threads = pick(names), pick(kinds), pick([1, 2, 3, 8])
         self.m, self.n, self.k = pick(SIZES), pick(SIZES), columns_for(self.name, pick(DEPTHS))
         self.dtype = np.dtype(pick(["f4", "f4", "f8", "f2", BF16] if device == "cpu" else ["f2"]))
@@ -186,7 +187,8 @@ class Case:
             "interleaved": pick([False, True]),
         }
         if self.name in APPENDABLE and pick([False, True]):
-            caches = [tq.Buffer(EVERY_FORMAT[self.name], (groups, keys, size)) for _ in "kv"]
+            format, shape = EVERY_FORMAT[self.name], (groups, keys, size)
+            caches = [tq.Buffer(format, shape, device=self.device) for _ in "kv"]
             for cache in caches:
                 cache.append(self.floats(groups, keys - queries, size))
             new = [self.floats(groups, queries, size) for _ in "kv"]

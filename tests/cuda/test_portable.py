@@ -191,23 +191,6 @@ def test_picking_rows(weights):
     assert np.isnan(values[1::2]).all()
 
 
-def test_what_runs_only_on_the_cpu_is_refused():
-    x = np.ones((2, 4, 32), np.float32)
-    on_host = tq.quantize(x, "q8_0")
-    w = on_host.to("cuda")
-    calls = (
-        lambda: tq.matmul(x, w.mT, function="relu"),
-        lambda: tq.routed_matmul(x[0], w.mT, [[0]] * 4, gate=w.mT),
-        lambda: tq.attention(x, on_host, w),
-        lambda: tq.Buffer("q8_0", x.shape, device="cuda"),
-    )
-    for call in calls:
-        with pytest.raises(NotImplementedError, match="only on the CPU"):
-            call()
-    with pytest.raises(ValueError, match="Move one"):
-        tq.matmul(x, on_host.mT, gate=w.mT)
-
-
 def test_an_array_of_ids_picks_rows():
     on_host, ids = tq.quantize(np.linspace(-1, 1, 40 * 32).reshape(40, 32), "q8_0"), [[39], [2]]
     assert on_host.to("cuda")[np.array(ids)].tobytes() == on_host[ids].tobytes()

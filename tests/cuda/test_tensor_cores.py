@@ -14,7 +14,7 @@ from gpu_support import (
     same_parts,
     to_device,
 )
-from random_products import GPU_KINDS, Case
+from random_products import KINDS, Case
 from support import quantized_like
 from tilequant.ops.dispatch import strategies
 from tilequant_kernels.cuda.gemm import planning
@@ -222,7 +222,7 @@ def test_routes_in_half_stages(monkeypatch):
         assert_product(y[routes == expert], x[np.nonzero(routes == expert)[0]], experts[expert])
 
 
-@pytest.mark.parametrize("kind", sorted(set(GPU_KINDS)))
+@pytest.mark.parametrize("kind", sorted(set(KINDS)))
 @both_planners
 def test_random_products(kind):
     for seed in range(100):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from tilequant_kernels.jit import native_threads
 from tilequant_kernels.jit.compiler_thread import imported
-from tilequant_kernels.planning.attention import LONGEST_BUFFER_ROW
+from tilequant_kernels.planning.attention import LARGEST_GPU_CAPACITY, LONGEST_BUFFER_ROW
 
 from . import hardware
 from .facts import fact_for
@@ -25,13 +25,24 @@ class BufferBase:
                 f"Buffer: needs a shape (..., capacity, K), with K from 1 to {LONGEST_BUFFER_ROW}, "
                 f"but got {fact.shape}."
             )
-        hardware.require_cpu("Buffer", "buffers are kept", hardware.present("Buffer", device).name)
+        present = hardware.present("Buffer", device)
         self._format, self._outer, self._columns = fact.format, fact.shape[:-2], fact.k
-        self._stack = imported("tilequant_kernels.cpu.storage.growing").GrowingStack(
-            fact.format.scheme, prod(self._outer), fact.shape[-2], fact.k
-        )
+        self._device, sizes = present.name, (prod(self._outer), fact.shape[-2], fact.k)
+        if self._device == "cpu":
+            growing = imported("tilequant_kernels.cpu.storage.growing")
+            self._stack = growing.GrowingStack(fact.format.scheme, *sizes)
+        elif fact.shape[-2] <= LARGEST_GPU_CAPACITY:
+            growing = imported("tilequant_kernels.cuda.storage.growing")
+            self._stack = growing.DeviceStack(fact.format.scheme, *sizes, present)
+        else:
+            raise ValueError(f"Buffer: a GPU has room for up to 2**30 rows, but got {fact.shape}.")
         self._lock = native_threads.RLock()  # so that two threads never write the same rows
         _buffers.add(self)
+
+    @property
+    def device(self) -> str:
+        """Where the rows are: "cpu", or a name such as "cuda:0"."""
+        return self._device
 
     def _shape_with(self, rows: int) -> tuple[int, ...]:
         return *self._outer, rows, self._columns
@@ -43,7 +54,9 @@ class BufferBase:
         raise TypeError("A Buffer is not an array. Use its .tensor.")
 
     def __repr__(self) -> str:
-        return f"Buffer({self._format}, shape={self._shape_with(len(self))}, device='cpu')"
+        return (
+            f"Buffer({self._format}, shape={self._shape_with(len(self))}, device={self.device!r})"
+        )
 
 
 _buffers: weakref.WeakSet[BufferBase] = weakref.WeakSet()

@@ -56,11 +56,6 @@ def present(op: str, name: Any) -> Device:
     return gpus[ordinal]
 
 
-def require_cpu(op: str, what_runs: str, device: str) -> None:
-    if device != "cpu":
-        raise NotImplementedError(f"{op}: {what_runs} only on the CPU, but got {device}.")
-
-
 def or_cpu(name: str) -> str:
     """A device's name if it is present, as a pickle needs."""
     return name if name != "cpu" and any(name == found.name for found in devices()) else "cpu"

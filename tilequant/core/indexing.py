@@ -1,5 +1,6 @@
 """New tensors from the rows and blocks of old ones. Codes and scales move; nothing is rounded."""
 
+import functools
 import operator
 from math import prod
 from types import EllipsisType, NoneType
@@ -7,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tilequant.interop import host_arrays
+from tilequant.interop import gpu_arrays, host_arrays
 from tilequant_kernels.codec.encode.recipes import superblock_length
+from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.storage.base import Band
 from tilequant_kernels.storage.conv_weights import StorageHandle
+from tilequant_kernels.storage.views import View
 
 from .facts import BlockQuantFact
 from .format import Format
@@ -22,6 +25,8 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
     """`tensor[key]`, by NumPy's rules."""
     if _is_lookup(tensor, key):
         return _looked_up(tensor, key)
+    if ids := _ids_on_its_gpu(tensor, key):
+        return _picked(tensor, key, ids)
     fact, (key, cut) = tensor.fact, _split_key(tensor, key)
     if range(fact.k)[cut] != range(fact.k):
         tensor._require_runs("A slice of the packed axis")
@@ -68,6 +73,29 @@ def _looked_up(table: TensorBase, ids: np.ndarray) -> TensorBase:
     format = regrouped(fact.format, shape, fact.format._scale_rows(fact.shape, rows))
     handle = StorageHandle(table._storage.gathered(rows), table._handle.order)
     return TensorBase(BlockQuantFact(format, shape), handle, tuple(range(len(shape))))
+
+
+def _ids_on_its_gpu(table: TensorBase, key: Any) -> View | None:
+    """Of a key that is int32 or int64 ids for a matrix, with up to four axes."""
+    if not host_arrays.is_on_gpu(key) or table._axes != (0, 1) or table._handle.order:
+        return None
+    if not str(getattr(key, "dtype", "")).endswith(("int32", "int64")) or not all(table.shape):
+        return None
+    ids = gpu_arrays.library_of(key).view("Indexing", "the index", key, integers=True)
+    is_plain = ids.dtype.kind == "i" and ids.size and len(ids.shape) <= 4
+    return ids if is_plain and ids.device == table.device else None
+
+
+def _picked(table: TensorBase, key: Any, ids: View) -> TensorBase:
+    """The host never sees the ids, so any two rows may have different scales, if the table's do."""
+    fact, shape = table.fact, (*ids.shape, table.fact.k)
+    differ = fact.format._scale_rows(fact.shape, np.array([fact.m - 1])).any()
+    format = regrouped(fact.format, shape, np.arange(ids.size) * differ)
+    space_now = functools.partial(gpu_arrays.library_of(key).workspace, key)
+    rows = imported("tilequant_kernels.cuda.storage.picked").PickedRows(
+        table._handle, ids, space_now
+    )
+    return TensorBase(BlockQuantFact(format, shape), rows, tuple(range(len(shape))))
 
 
 def _hollow(tensor: TensorBase, columns: int) -> np.ndarray:

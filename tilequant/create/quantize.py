@@ -42,7 +42,7 @@ def quantize(
         raise TypeError(f"quantize: x is already in {x.format}. To round again, dequantize it.")
     format = as_format("quantize", format)
     recipe = recipe_for(format, method, importance is not None)
-    source = _source_of(x, needs_host=bool(recipe.budgets) or recipes.is_nested(format.scheme))
+    source = _source_of(x, recipes.needs_host(format.scheme, recipe))
     return _encoded(source, format, recipe, importance)
 
 

@@ -164,3 +164,27 @@ def require_beside(op: str, what: str, view: View, device: str) -> None:
             f"{op}: {what} is on {there}, but the weights are on {device}. "
             f"Move them with w.to({there!r})."
         )
+
+
+def to_device(array: np.ndarray, device: str) -> Any:
+    """A dense copy, as a Numba device array."""
+    runtime, array = current_runtime(), np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    with runtime.using(device):
+        made = runtime.new_array(
+            array.shape, dense_strides(array.shape, array.itemsize), array.dtype
+        )
+        if array.size:
+            runtime.upload(array, made.__cuda_array_interface__["data"][0])
+    return made
+
+
+def to_host(view: View, device: str, stream: int) -> np.ndarray:
+    """A copy with the same strides, once `stream` is done."""
+    runtime, (low, high) = current_runtime(), view.reach()
+    if not view.size:
+        return np.empty(view.shape, view.dtype)
+    span = np.empty(high - low, np.uint8)
+    with runtime.using(device):
+        runtime.synchronize(stream)
+        runtime.download(view.address + low, span)
+    return np.ndarray(view.shape, view.dtype, span, -low, view.strides)

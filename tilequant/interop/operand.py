@@ -1,12 +1,14 @@
 """`Operand`: any library's array, read as quickly as can be for a call that may be a repeat."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from tilequant_kernels.cuda.runtime.workspace import current_runtime
 from tilequant_kernels.storage.views import View
 
 from . import gpu_arrays, host_arrays
@@ -50,6 +52,20 @@ class Operand:
         view = self.view(op)
         host_arrays.require_float(op, self.what, view.dtype.name)
         return view
+
+
+@contextlib.contextmanager
+def after_streams_of(arrays: Iterable[Operand | None], ours: int, device: str) -> Iterator[None]:
+    """Start after the work on these arrays' streams, and make those wait for ours."""
+    runtime = current_runtime()
+    streams = {one.library.stream(one.given) for one in arrays if one and one.library}
+    theirs = [stream for stream in streams if stream not in (None, ours)]
+    with runtime.using(device):
+        for stream in theirs:
+            runtime.wait_for(stream, ours)
+        yield
+        for stream in theirs:
+            runtime.wait_for(ours, stream)
 
 
 _Reading = tuple[Any, tuple, Library | None]

@@ -8,8 +8,8 @@ import numpy as np
 from tilequant.core.buffer_base import BufferBase
 from tilequant.interop.operand import Operand
 
-from . import attention_call, dispatch
-from .attention_call import OP, Cache, Settings
+from . import attention_call, attention_on_gpu, dispatch
+from .attention_checks import OP, Cache, Settings
 from .fusion import PAIRS
 
 _FLAGS, _LARGEST_SCALE = bool | np.bool_, 1e38
@@ -28,7 +28,7 @@ def attention(
     interleaved: bool = False,
     activations: str | None = None,
 ) -> Any:
-    """`softmax(scale * q @ k.mT) @ v`, over keys and values that stay packed. Only on the CPU.
+    """`softmax(scale * q @ k.mT) @ v`, over keys and values that stay packed.
 
     q            (..., H, T, D), as is the result. D is at most 256.
     k, v         buffers or quantized tensors of (..., G, S, D), in any two formats. G divides H.
@@ -38,7 +38,7 @@ def attention(
     append       `(new_k, new_v)`, each (..., G, T, D), is added to the buffers first
     rotary       (D / 2,) frequencies, which turn `q` and `new_k` by position times frequency
     interleaved  makes `rotary` pair neighbours, and not `i` with `i + D / 2`
-    activations  lets a kernel round `q`, as in `matmul`. The CPU's does not.
+    activations  lets a GPU round a float32 `q` to 16 bits, and so use its tensor cores
 
     >>> keys, values = (tq.Buffer("q8_0", (2, 4096, 64)) for _ in range(2))
     >>> new = np.ones((2, 5, 64))
@@ -48,11 +48,12 @@ def attention(
     5
     """
     dispatch.checked_options(OP, activations, None)
-    settings = _checked_settings(scale, causal, window, interleaved)
+    settings = _checked_settings(scale, causal, window, interleaved, bool(activations))
+    run = attention_call.run if getattr(k, "device", "cpu") == "cpu" else attention_on_gpu.run
     queries = Operand(OP, "q", q)
     frequencies = None if rotary is None else Operand(OP, "rotary", rotary)
     if append is None:
-        return attention_call.run(queries, k, v, settings, frequencies, [])
+        return run(queries, k, v, settings, frequencies, [])
     if not isinstance(append, PAIRS) or len(append) != 2:
         raise TypeError(f"{OP}: append is a pair, (new_k, new_v), but got {type(append).__name__}.")
     if not (isinstance(k, BufferBase) and isinstance(v, BufferBase)) or k is v:
@@ -60,10 +61,12 @@ def attention(
     new = [Operand(OP, "new_k", append[0]), Operand(OP, "new_v", append[1])]
     first, second = (k, v) if id(k) < id(v) else (v, k)  # one order, so no two threads deadlock
     with first._lock, second._lock:
-        return attention_call.run(queries, k, v, settings, frequencies, new)
+        return run(queries, k, v, settings, frequencies, new)
 
 
-def _checked_settings(scale: Any, causal: Any, window: Any, interleaved: Any) -> Settings:
+def _checked_settings(
+    scale: Any, causal: Any, window: Any, interleaved: Any, may_round: bool
+) -> Settings:
     if not (isinstance(causal, _FLAGS) and isinstance(interleaved, _FLAGS)):
         raise TypeError(
             f"{OP}: causal and interleaved are True or False, but got {type(causal).__name__} and "
@@ -78,5 +81,5 @@ def _checked_settings(scale: Any, causal: Any, window: Any, interleaved: Any) ->
             raise ValueError(f"{OP}: window is an integer, from 1 up, but got {window!r}.")
         window = int(window)
     return Settings(
-        None if scale is None else float(scale), bool(causal), window, bool(interleaved)
+        None if scale is None else float(scale), bool(causal), window, bool(interleaved), may_round
     )

@@ -125,7 +125,6 @@ def _check_steps(
 ) -> None:
     if steps.gate:
         require_together(op, w, steps.gate[0])
-    hardware.require_cpu(op, "norm, function, gate and residual run", w.device)
     for array in filter(None, (steps.norm, steps.residual)):
         _require_with(op, array, x, w)
     steps.require_fit(op, gemm, has_bias)
@@ -164,11 +163,14 @@ def _prepare(
         return dispatch.plan(op, device, w.format, matrix, problem, options)
 
     plan, weights = planned(w, matrix, gemm), (matrix, w._handle.order)
-    if x.library:
-        return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others)
     fused: dict[str, Any] = {"fusion": Fusion(steps.function, steps.eps)} if steps else {}
     if steps and steps.gate:
         (gate, gate_gemm), held = steps.gate, steps.gate_storage
         fused["gate"] = held, gate._handle.order, planned(gate, held, gate_gemm)
+    if steps:
+        norm, residual = (one.view(op) if one else None for one in (steps.norm, steps.residual))
+        arrays = arrays._replace(norm=norm, residual=residual)
+    if x.library:
+        return storage, DeviceCall.prepare(plan, gemm, weights, arrays, x, others, steps, **fused)
     copies_steps = steps is not None and (gemm.swaps_out or not steps.are_dense(op))
     return storage, HostCall.prepare(plan, gemm, weights, arrays, x, others, copies_steps, **fused)

@@ -39,7 +39,7 @@ def matmul(
     decode       forces a strategy, such as "placed"; `explain` shows the one chosen
     out          receives the result. It may overlap the inputs.
 
-    These steps run inside the kernels, in this order, and only on the CPU:
+    These steps run inside the kernels, in this order:
 
     norm      `(weight, eps)`. Rows of `a` first become `a * weight / sqrt(mean(a * a) + eps)`.
     function  "relu", "gelu", "gelu_tanh" or "silu", which gives `function(a @ b + bias)`

@@ -9,8 +9,7 @@ import numpy as np
 from tilequant.core import hardware
 from tilequant.interop import host_arrays
 from tilequant.interop.gpu_arrays import Allocator, Library
-from tilequant.interop.operand import Operand
-from tilequant_kernels.cuda.runtime.workspace import current_runtime
+from tilequant.interop.operand import Operand, after_streams_of
 from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.storage.base import Storage
@@ -40,6 +39,8 @@ class CheckedArrays(NamedTuple):
     bias: View | None
     out: View | None
     table: View | None
+    norm: View | None = None
+    residual: View | None = None
 
     def as_operands(self, gemm: GemmDescription) -> Operands:
         """As rows of the GEMM."""
@@ -48,10 +49,15 @@ class CheckedArrays(NamedTuple):
         if bias and not gemm.fuses_bias:
             addend = gemm.out_rows(bias.over_rows(out.shape))
             bias = None
-        may_alias = self.out is not None
+        may_alias, residual = self.out is not None, self.residual and gemm.out_rows(self.residual)
         return Operands(
-            gemm.x_rows(self.x), gemm.out_rows(out), bias, addend, self.table, may_alias
-        )
+            gemm.x_rows(self.x), gemm.out_rows(out), bias, addend, self.table, may_alias,
+            self.norm, residual=residual,
+        )  # fmt: skip
+
+
+def _as_float32(view: View | None) -> View | None:
+    return view and View.dense(0, view.shape, host_arrays.FLOAT32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,8 +111,10 @@ class HostCall(PreparedCall):
         dense = given._replace(
             x=View.dense(0, given.x.shape, kernel_dtype),
             out=View.dense(0, given.out.shape, kernel_dtype),
-            bias=given.bias and View.dense(0, given.bias.shape, host_arrays.FLOAT32),
+            bias=_as_float32(given.bias),
             addend=None,
+            norm=_as_float32(given.norm),
+            residual=_as_float32(given.residual),
         )
         return HostCall(
             plan,
@@ -176,7 +184,7 @@ class DeviceCall(PreparedCall):
 
     library: Library
     allocate: Allocator
-    has_other_streams: bool  # whether `bias`, `out` or the table may be ordered on another stream
+    has_other_streams: bool  # whether the arrays besides `x` may be ordered on another stream
 
     @staticmethod
     def prepare(
@@ -186,14 +194,17 @@ class DeviceCall(PreparedCall):
         arrays: CheckedArrays,
         x: Operand,
         others: OtherOperands,
+        steps: FusedSteps | None,
+        **fused: Any,
     ) -> "DeviceCall":
         library = x.library
         assert library is not None
-        libraries = {other.library for other in others if other and other.library}
+        inputs = (*others, steps.norm, steps.residual) if steps else others
+        libraries = {other.library for other in inputs if other and other.library}
         return DeviceCall(
             plan,
             gemm,
-            hardware.backend(plan).device_launch(*weights, plan, arrays.as_operands(gemm)),
+            hardware.backend(plan).device_launch(*weights, plan, arrays.as_operands(gemm), **fused),
             host_arrays.write_notifier(others.out and others.out.given),
             library,
             library.allocator(x.given, plan.device.name, gemm.result, arrays.dtype),
@@ -212,23 +223,17 @@ class DeviceCall(PreparedCall):
     ) -> Any:
         result, address = (out.given, out.data) if out else self.allocate(x.given)
         space = self.library.workspace(x.given)
-        arguments = x.data, bias.data if bias else 0, address, table and table.data, space
+        arguments: tuple = x.data, bias.data if bias else 0, address, table and table.data, space
+        norm, residual = (steps.norm, steps.residual) if steps else (None, None)
+        if steps:
+            arguments += norm.data if norm else 0, residual.data if residual else 0
         if self.has_other_streams:
-            self._between_streams(arguments, space.stream, (bias, out, table))
+            with after_streams_of(
+                (bias, out, table, norm, residual), space.stream, self.plan.device.name
+            ):
+                self.launch(*arguments)
         else:
             self.launch(*arguments)
         if self.notify_write:
             self.notify_write(result)
         return result
-
-    def _between_streams(self, arguments: tuple, ours: int, others: tuple) -> None:
-        """Start after the work on the other arrays' streams, and make those wait for ours."""
-        runtime = current_runtime()
-        streams = {one.library.stream(one.given) for one in others if one and one.library}
-        theirs = [stream for stream in streams if stream not in (None, ours)]
-        with runtime.using(self.plan.device.name):
-            for stream in theirs:
-                runtime.wait_for(stream, ours)
-            self.launch(*arguments)
-            for stream in theirs:
-                runtime.wait_for(ours, stream)

@@ -22,6 +22,10 @@ def flatten(params: tuple) -> list[int]:
     return numbers
 
 
+def double_bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
 def per_scale_tensor(numbers: list[int]) -> tuple[int, ...]:
     """One number for each scale tensor, padded so that every scheme's params have one type."""
     return (*numbers, *[0] * (MAX_SCALE_TENSORS - len(numbers)))

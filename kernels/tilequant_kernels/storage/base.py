@@ -60,6 +60,7 @@ class RangeFlags(NamedTuple):
     largest_scale: float = TAME_SCALE  # CPU: times a lift or an int8 sum, it may overflow
     non_finite: bool = False  # GPU: a weight read past the sum's range is not cancelled by a zero
     extreme: bool = False  # GPU: too large or small for any prescale to bring into FP8's range
+    has_spare_rows: bool = False  # GPU: a buffer's, between its matrices, which may hold anything
 
     def overflows(self, factor: float) -> bool:
         """Whether a scale times `factor` could pass float32's limit."""
@@ -86,6 +87,10 @@ class Storage(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Make the written bands visible to every later product."""
+
+    def settled(self) -> Storage:
+        """One that kernels can read: itself, unless it only stands for some rows of another."""
+        return self
 
     @abstractmethod
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:

@@ -92,6 +92,8 @@ class StorageHandle:
     def laid_out(self, taps: int = 1) -> Storage:
         """The storage, repacked if need be so that its matrix has each `taps` rows end to end."""
         held = self.storage
+        if (settled := held.settled()) is not held:
+            held = self.storage = settled
         if _taps_of(held) != taps:
             with self._repacking.current:
                 held = self.storage = self._repacked(self.storage, taps)

@@ -90,6 +90,8 @@ class Operands(NamedTuple):
     addend      a bias that runs along M, repeated to the shape of `out`. It excludes `bias`.
     table       a grouped product's routes or ends
     may_alias   whether `out` is the caller's, and so may overlap the inputs
+    norm        the weight of an RMS norm of `x`
+    gates, residual  shaped like `out`: what the epilogue multiplies by, and then adds
     """
 
     x: View
@@ -98,3 +100,6 @@ class Operands(NamedTuple):
     addend: View | None = None
     table: View | None = None
     may_alias: bool = False
+    norm: View | None = None
+    gates: View | None = None
+    residual: View | None = None

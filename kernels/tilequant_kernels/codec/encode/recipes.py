@@ -1,7 +1,7 @@
 """Recipes: how an encoder chooses a block's scale, and how it rounds the block's values."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -63,6 +63,11 @@ def has_power_scales(scheme: Scheme) -> bool:
 def is_nested(scheme: Scheme) -> bool:
     """Whether blocks have sub-blocks, whose small integer scales share a float one."""
     return sum(scales.block is not None for scales in scheme.with_role("scale")) > 1
+
+
+def needs_host(scheme: Scheme, recipe: Any) -> bool:
+    """Whether encoding takes a search, which only the CPU has."""
+    return bool(recipe.budgets) or is_nested(scheme)
 
 
 def has_tensor_scale(scheme: Scheme) -> bool:

@@ -29,18 +29,22 @@ from tilequant_kernels.jit.params import MAX_SCALE_TENSORS, WHOLE_ROW, Address, 
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.numbers import F32
-from tilequant_kernels.planning.attention import LONGEST_BUFFER_ROW, NewRows, Strides
+from tilequant_kernels.planning.attention import (
+    LARGEST_BITS,
+    LONGEST_BUFFER_ROW,
+    ONE_BITS,
+    NewRows,
+    Strides,
+)
 from tilequant_kernels.storage.base import TAME_SCALE
 
-from .rows import Rotation, fetch_row, row_at
+from .rows import Rotation, fetch_row, rotation_table, row_at
 
 # The offsets of one row's arrays in a task's scratch. Its floats come first.
 _CODES = 4 * LONGEST_BUFFER_ROW
 _SCALES, _SCALES_BYTES = _CODES + LONGEST_BUFFER_ROW + 64, 4 * LONGEST_BUFFER_ROW // RUN
 _REPORT = _SCALES + MAX_SCALE_TENSORS * _SCALES_BYTES
 
-_ONE_BITS = int(np.float32(1).view(np.int32))
-_LARGEST_BITS = int(np.float32(2.0**126).view(np.int32))  # above it, values may round to infinity
 _Strand = Vec(uint8, STRAND)
 
 
@@ -130,12 +134,12 @@ def append_rows(scheme: Scheme, recipe: Recipe, sums_halves: bool, isa: Isa) -> 
             scratch + _REPORT,
         )
         band = EncodeParams(
-            1, padded, padded, _ONE_BITS, scratch, codes, 0, params.importance, 0, report,
+            1, padded, padded, ONE_BITS, scratch, codes, 0, params.importance, 0, report,
             scale_tensors,
         )  # fmt: skip
         encode(band, 0)
         store(zeros(_Strand), codes + columns)
-        if load(int32, report) > _LARGEST_BITS or load(int32, report + 4):
+        if load(int32, report) > LARGEST_BITS or load(int32, report + 4):
             store(np.uint8(1), params.flags)
 
     @inline
@@ -174,7 +178,7 @@ class Append:
         searched = round_up(columns, RUN) * bool(recipe.budgets)
         self._importance = (np.arange(searched) < columns).astype(np.float32)
         self._flags, task_rows = ctypes.c_uint16(), ceil_div(TASK_VALUES, columns)
-        self.tasks = ceil_div(rows, task_rows)
+        self.tasks, self._is_interleaved = ceil_div(rows, task_rows), is_interleaved
         params = AppendParams(
             matrix.packed,
             address_of(matrix.targets),
@@ -197,9 +201,25 @@ class Append:
         self._flags.value = 0
         return self._pack_params(table, first, address_of(source))
 
-    def run(self, matrix: HostMatrix, first: int, source: np.ndarray, threads: int) -> bool:
-        pool.run(self.entry, self.begin(0, first, source), self.tasks, threads)
+    def run(
+        self, matrix: HostMatrix, first: int, source: np.ndarray, threads: int, table: Address = 0
+    ) -> bool:
+        pool.run(self.entry, self.begin(table, first, source), self.tasks, threads)
         return self.settle(matrix)
+
+    def run_turned(
+        self,
+        matrix: HostMatrix,
+        source: np.ndarray,
+        frequencies: bytes,
+        position: int,
+        threads: int,
+    ) -> bool:
+        """Into an empty stack, for rows that belong at `position` in another."""
+        if not frequencies:
+            return self.run(matrix, 0, source, threads)
+        table = rotation_table(frequencies, position, source.shape[-2], self._is_interleaved)
+        return self.run(matrix, 0, source, threads, address_of(table))
 
     def settle(self, matrix: HostMatrix) -> bool:
         """After the tasks: whether the format held every row."""

@@ -7,7 +7,6 @@ import numpy as np
 
 from tilequant_kernels.codec.encode.recipes import Recipe
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cpu.intrinsics.elementary import LOG2_E
 from tilequant_kernels.cpu.intrinsics.njit import Task
 from tilequant_kernels.cpu.runtime import pool, thread_count
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, pack_params
@@ -19,6 +18,7 @@ from tilequant_kernels.jit.params import flatten, late_packer
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.planning.attention import AttentionProblem, NewRows
+from tilequant_kernels.planning.functions import LOG2_E
 
 from . import append, planning
 from .loops import attend, merge_spans

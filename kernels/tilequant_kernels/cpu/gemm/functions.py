@@ -4,19 +4,14 @@ Each is compiled once, apart from the loop nests, which call it through its entr
 function never compiles a format's kernels again.
 """
 
-import math
-
 from numba.types import float32
 
-from tilequant_kernels.cpu.intrinsics.elementary import LOG2_E, exp2, normal_cdf
+from tilequant_kernels.cpu.intrinsics.elementary import exp2, normal_cdf
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
 from tilequant_kernels.cpu.intrinsics.primitives import Tile, Vec
 from tilequant_kernels.cpu.intrinsics.vec import above, fma, load, store
 from tilequant_kernels.jit.params import Address
-
-# GELU's usual approximation is `x * sigmoid(x * (_LINEAR + _CUBIC * x * x))`.
-_LINEAR = math.sqrt(8 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
+from tilequant_kernels.planning.functions import GELU_CUBIC, GELU_LINEAR, LOG2_E
 
 
 @inline
@@ -27,7 +22,7 @@ def _times_sigmoid(x: Tile, of: Tile) -> Tile:
 _FUNCTIONS = {
     "relu": inline(lambda x: above(0.0, x, 0.0, x)),
     "gelu": inline(lambda x: x * normal_cdf(x)),
-    "gelu_tanh": inline(lambda x: _times_sigmoid(x, x * fma(x * x, _CUBIC, _LINEAR))),
+    "gelu_tanh": inline(lambda x: _times_sigmoid(x, x * fma(x * x, GELU_CUBIC, GELU_LINEAR))),
     "silu": inline(lambda x: _times_sigmoid(x, x)),
 }
 

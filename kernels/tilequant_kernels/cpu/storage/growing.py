@@ -27,6 +27,9 @@ class GrowingStack:
         self._viewed = 0  # no view has more rows than this
         self._latest: LeadingRows | None = None  # kept for the sake of its prepared calls
 
+    known_length = property(lambda self: self.length)  # these differ on a GPU
+    capacity = property(lambda self: self.pitch)
+
     def view(self) -> HostMatrix:
         if self._latest is None or self._latest.height != self.length:
             self._latest, self._viewed = LeadingRows(self), max(self._viewed, self.length)

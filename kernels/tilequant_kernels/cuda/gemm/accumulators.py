@@ -12,8 +12,8 @@ from numba import cuda
 
 from tilequant_kernels.cuda.intrinsics.instructions import (
     Floats,
+    float_loader,
     half2_of,
-    inverse,
     load_four,
     load_shared_four,
     load_two,
@@ -23,18 +23,28 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
     store_two_if,
     store_word_if,
 )
-from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
-from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP
+from tilequant_kernels.cuda.intrinsics.portable import (
+    BASIC_OPS,
+    device,
+    exchange_float,
+    fma,
+    reciprocal,
+    registers,
+)
+from tilequant_kernels.cuda.intrinsics.ptx import contents
+from tilequant_kernels.cuda.storage.layout import TILE_M, WARP, PackedWeights
 from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
 
 from .addressing import Addressing
 from .configs import Variant
-from .epilogue import finish, load_addend
+from .epilogue import finish, load_addend, step_applier
+from .pairing import HALF_WARP, UNPAIRED, Pairing, holds_gate, pairing
 from .params import GemmParams, MBlock
 
 NO_SUMS = (np.float32(0),) * 4
+NO_INPUTS = NO_SUMS * 2
 
 
 @device
@@ -56,21 +66,36 @@ def four_of(sums: Any, m_tile: int) -> Floats:
 
 
 @device
-def prescales_of(params: GemmParams, output: int) -> Floats:
+def prescales_of(weights: PackedWeights, output: int) -> Floats:
     """Of the weight rows `output` and `output + 1`."""
-    factors = load_four(params.weights.factors + 8 * output)
+    factors = load_four(weights.factors + 8 * output)
     return factors[1], factors[3]
 
 
 class Writer(NamedTuple):
     """Device functions.
 
-    prepare(params, m_block, token, output)      loads what a lane's two outputs need, its `place`
-    write(params, m_block, place, m_tile, sums)  finishes and stores one MMA's four sums
+    prepare(params, m_block, token, output)  loads what a lane's two outputs need, its `place`
+    fetch(params, m_block, place, m_tile)    loads one MMA's gates and residual, its `inputs`
+    write(params, m_block, place, m_tile, sums, inputs)  finishes and stores one MMA's four sums
+
+    No load can pass a store, so a caller with many MMAs should fetch for several, then write.
     """
 
     prepare: Callable[..., Any]
+    fetch: Callable[..., Floats]
     write: Callable[..., None]
+
+
+class _Place(NamedTuple):
+    """A lane's first token and column. `target` and `room` serve only dense products."""
+
+    token: int
+    column: int
+    target: Address
+    room: int
+    scales: Floats
+    addends: Floats
 
 
 def _pair_storers(dtype: str) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -94,80 +119,155 @@ def _pair_storers(dtype: str) -> tuple[Callable[..., None], Callable[..., None]]
     return device(lambda at, pair, wanted: store_word_if(at, pack(pair), wanted)), either_half
 
 
+def _input_fetcher(variant: Variant, target_of: Callable[..., int]) -> Callable[..., Floats]:
+    """Make `Writer.fetch`. It gives each token's two gates, and then each token's two residuals."""
+    steps = variant.steps
+
+    def loader(dtype: str | None) -> Callable[..., Floats]:
+        if dtype is None:
+            return device(lambda params, array, pitch, row, column: NO_SUMS[:2])
+        load, size = float_loader(dtype), np.dtype(dtype).itemsize
+
+        @device
+        def load_pair(
+            params: GemmParams, array: Address, pitch: int, row: int, column: int
+        ) -> Floats:
+            source, (has_left, has_right) = (
+                array + size * (row * pitch + column),
+                _exist(params, row, column),
+            )
+            return load(source, has_left), load(source + size, has_right)
+
+        return load_pair
+
+    load_gates = loader(variant.dtype if steps.gate == "loaded" else None)
+    load_residual, tokens = loader(steps.residual), 2 // steps.matrices
+
+    @device
+    def fetch(params: GemmParams, m_block: MBlock, place: _Place, m_tile: int) -> Floats:
+        fused, column, inputs = params.fused, place.column, registers(NO_INPUTS)
+        for token in unroll(tokens):
+            row, at = target_of(params, m_block, place.token + TILE_M * m_tile + token), 2 * token
+            inputs[at], inputs[at + 1] = load_gates(
+                params, fused.gates, fused.gates_pitch, row, column
+            )
+            inputs[at + 4], inputs[at + 5] = load_residual(
+                params, fused.residual, fused.residual_pitch, row, column
+            )
+        return contents(inputs, NO_INPUTS)
+
+    has_inputs = steps.gate == "loaded" or steps.residual
+    return fetch if has_inputs else device(lambda params, m_block, place, m_tile: NO_INPUTS)
+
+
+@device
+def _exist(params: GemmParams, row: int, column: int) -> tuple[bool, bool]:
+    """Whether the result has this column, and the next. A matrix may start at an odd output."""
+    # Predicates, not branches: NVVM would copy the rest of the unrolled loop into each branch.
+    has_left = (column >= 0) & (column < params.n)
+    has_right = (column >= -1) & (column < params.n - 1)
+    return (row >= 0) & has_left, (row >= 0) & has_right
+
+
+def _pair_finisher(variant: Variant, post_scale: float) -> Callable[..., Floats]:
+    """Make `finished(place, token, sums, inputs)`: one token's two values of the result."""
+    factor, apply_steps = np.float32(post_scale), step_applier(variant.steps)
+    transposed, is_paired = variant.transposed, variant.steps.is_paired
+
+    @device
+    def before_steps(place: _Place, token: int, sums: Floats) -> Floats:
+        first, second = (sums[1], sums[3]) if token else (sums[0], sums[2])
+        if not transposed:
+            first, second = first * factor, second * factor
+        (upper, lower), addends = place.scales, place.addends
+        return finish(first, upper, addends[0]), finish(second, lower, addends[1])
+
+    @device
+    def finished(place: _Place, token: int, sums: Floats, inputs: Floats) -> Floats:
+        values = before_steps(place, token, sums)
+        gates, residual = (inputs[2:4], inputs[6:]) if token else (inputs[:2], inputs[4:6])
+        if is_paired:  # the gate's lanes keep the first token, and the weights' lanes the second
+            later, is_gate = before_steps(place, 1, sums), holds_gate()
+            sent = later if is_gate else values
+            got = exchange_float(sent[0], HALF_WARP), exchange_float(sent[1], HALF_WARP)
+            gates, values = (values, got) if is_gate else (got, later)
+        first = apply_steps(values[0], gates[0], residual[0])
+        return first, apply_steps(values[1], gates[1], residual[1])
+
+    return finished
+
+
 def accumulator_writer(
     variant: Variant, addresses: Addressing, post_scale: float, is_prescaled: bool
 ) -> Writer:
     """The true sums are these times `post_scale`, and over their prescales if `is_prescaled`."""
-    target_of, transposed = addresses.target, variant.transposed
-    (store_both, store_either), size = (
-        _pair_storers(variant.dtype),
-        np.dtype(variant.dtype).itemsize,
-    )
-    from_bits, zero, factor = BASIC_OPS.from_bits, np.float32(0), np.float32(post_scale)
+    target_of, transposed, is_dense = addresses.target, variant.transposed, variant.mode == "dense"
+    store_both, store_either = _pair_storers(variant.dtype)
+    size, finished = np.dtype(variant.dtype).itemsize, _pair_finisher(variant, post_scale)
+    from_bits, factor = BASIC_OPS.from_bits, np.float32(post_scale)
+    weights_of, is_paired = pairing(variant).weights, variant.steps.is_paired
+    tokens = 2 // variant.steps.matrices
 
     @device
-    def column_terms(params: GemmParams, m_block: MBlock, output: int) -> tuple[Floats, Floats]:
-        """The scales and the addends of two neighbouring outputs."""
+    def scales_of(params: GemmParams, m_block: MBlock, output: int) -> Floats:
+        if transposed:
+            scale = reciprocal(from_bits(params.prescale)) * factor
+            return scale, scale
+        factors = load_four(weights_of(params).factors + 8 * output)
+        upper, upper_prescale, lower, lower_prescale = factors
+        if is_prescaled:
+            upper, lower = upper * reciprocal(upper_prescale), lower * reciprocal(lower_prescale)
+        return (upper, lower) if m_block.matrix >= 0 else NO_SUMS[:2]
+
+    @device
+    def prepare(params: GemmParams, m_block: MBlock, token: int, output: int) -> _Place:
         column = output - m_block.n_start
         addends = load_addend(params, m_block, column), load_addend(params, m_block, column + 1)
-        if transposed:
-            scale = inverse(from_bits(params.prescale)) * factor
-            return (scale, scale), addends
-        upper, upper_prescale, lower, lower_prescale = load_four(
-            params.weights.factors + 8 * output
-        )
-        if is_prescaled:
-            upper, lower = upper * inverse(upper_prescale), lower * inverse(lower_prescale)
-        return (upper, lower) if m_block.matrix >= 0 else (zero, zero), addends
-
-    @device
-    def finished_pair(sums: Floats, token: int, terms: tuple[Floats, Floats]) -> Floats:
-        (upper, lower), addends = terms
-        first, second = (sums[1], sums[3]) if token else (sums[0], sums[2])
-        if not transposed:
-            first, second = first * factor, second * factor
-        return finish(first, upper, addends[0]), finish(second, lower, addends[1])
-
-    @device
-    def prepare_dense(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
+        if is_paired:
+            token, addends = (token, NO_SUMS[:2]) if holds_gate() else (token + 1, addends)
         target = params.out + size * ((m_block.position + token) * params.out_pitch + output)
-        return (
-            target,
-            i32(m_block.rows - token if output < params.n else 0),
-            column_terms(params, m_block, output),
-        )
+        room = i32(m_block.rows - token if output < params.n else 0)
+        return _Place(token, column, target, room, scales_of(params, m_block, output), addends)
 
     @device
-    def write_dense(
-        params: GemmParams, m_block: MBlock, place: tuple, m_tile: int, sums: Floats
+    def write(
+        params: GemmParams,
+        m_block: MBlock,
+        place: _Place,
+        m_tile: int,
+        sums: Floats,
+        inputs: Floats,
     ) -> None:
-        first, room, terms = place
-        for token in unroll(2):
-            target = first + (TILE_M * m_tile + token) * (size * params.out_pitch)
-            store_both(target, finished_pair(sums, token, terms), room > TILE_M * m_tile + token)
+        for token in unroll(tokens):
+            pair, further = finished(place, token, sums, inputs), TILE_M * m_tile + token
+            if is_dense:
+                target = place.target + further * (size * params.out_pitch)
+                store_both(target, pair, place.room > further)
+            else:
+                row = target_of(params, m_block, place.token + further)
+                has_left, has_right = _exist(params, row, place.column)
+                target = params.out + size * (row * params.out_pitch + place.column)
+                store_either(target, pair, has_left, has_right)
+
+    return Writer(prepare, _input_fetcher(variant, target_of), write)
+
+
+def tiles_writer(writer: Writer, m_tiles: int) -> Callable[..., None]:
+    """Make `write_all(params, m_block, place, sums)`, for a flat array of `m_tiles` MMAs' sums."""
+    (_, fetch, write), batch = writer, max(size for size in range(1, 9) if m_tiles % size == 0)
+    no_batch = (NO_INPUTS,) * batch
 
     @device
-    def prepare_scattered(params: GemmParams, m_block: MBlock, token: int, output: int) -> tuple:
-        return token, output - m_block.n_start, column_terms(params, m_block, output)
+    def write_all(params: GemmParams, m_block: MBlock, place: Any, sums: Any) -> None:
+        inputs = registers(no_batch)
+        for turn in unroll(m_tiles // batch):
+            for at in unroll(batch):
+                inputs[at] = fetch(params, m_block, place, turn * batch + at)
+            for at in unroll(batch):
+                m_tile = turn * batch + at
+                write(params, m_block, place, m_tile, four_of(sums, m_tile), inputs[at])
 
-    @device
-    def write_scattered(
-        params: GemmParams, m_block: MBlock, place: tuple, m_tile: int, sums: Floats
-    ) -> None:
-        """For rows that lie anywhere, and a matrix that may start at an odd output."""
-        first, column, terms = place
-        # Predicates, not branches: NVVM would copy the rest of the unrolled loop into each branch.
-        has_left = (column >= 0) & (column < params.n)
-        has_right = (column >= -1) & (column < params.n - 1)
-        for token in unroll(2):
-            row = target_of(params, m_block, first + TILE_M * m_tile + token)
-            target = params.out + size * (row * params.out_pitch + column)
-            pair = finished_pair(sums, token, terms)
-            store_either(target, pair, (row >= 0) & has_left, (row >= 0) & has_right)
-
-    if variant.mode == "dense":
-        return Writer(prepare_dense, write_dense)
-    return Writer(prepare_scattered, write_scattered)
+    return write_all
 
 
 def x_scale_applier(m_tiles: int) -> Callable[..., None]:
@@ -191,13 +291,15 @@ def x_scale_applier(m_tiles: int) -> Callable[..., None]:
     return scale
 
 
-def warp_reducer(writer: Writer, n_tiles: int, m_tiles: int) -> Callable[..., None]:
+def warp_reducer(
+    writer: Writer, n_tiles: int, m_tiles: int, lanes: Pairing = UNPAIRED
+) -> Callable[..., None]:
     """Make `reduce_and_write`, for warps that have split K between them.
 
     Their sums meet in shared memory, which must be free. They are added in a fixed order, so that
     results repeat.
     """
-    prepare, write = writer
+    (prepare, fetch, write), output_of = writer, lanes.output
     warp_bytes = 16 * WARP * n_tiles * m_tiles
 
     @device
@@ -215,12 +317,13 @@ def warp_reducer(writer: Writer, n_tiles: int, m_tiles: int) -> Callable[..., No
             store_shared_four(shared + warp * warp_bytes + 16 * (mine * WARP + lane), totals[mine])
         cuda.syncthreads()
         while part < n_tiles * m_tiles:
-            output = (first_n_tile + part // m_tiles) * TILE_N + 2 * (lane >> 2)
+            output = output_of(first_n_tile, part // m_tiles, lane)
             place, sums = prepare(params, m_block, 2 * (lane & 3), output), NO_SUMS
+            inputs = fetch(params, m_block, place, part % m_tiles)
             for other in range(warps):
                 theirs = shared + other * warp_bytes + 16 * (part * WARP + lane)
                 sums = added(sums, load_shared_four(theirs))
-            write(params, m_block, place, part % m_tiles, sums)
+            write(params, m_block, place, part % m_tiles, sums, inputs)
             part = i32(part + warps)
 
     return reduce_and_write

@@ -6,10 +6,12 @@ blocks should fit on one multiprocessor (SM).
 
 from typing import Literal, NamedTuple
 
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, WARP, TileLayout
-from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_M, TILE_N, WARP, TileLayout
+from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.problem import Problem
 
 XType = Literal["int8", "fp8"]  # what `x` may be quantized to
 # How thread blocks find their rows. See `addressing.py`, and `sm80/warp_sort.py`.
@@ -42,6 +44,36 @@ def x_pitch(dtype: str) -> int:
     return x_terms(dtype) * TERM_BYTES + CELL_PADDING
 
 
+class Steps(NamedTuple):
+    """The fused steps that a kernel runs. `fusing.py` chooses them.
+
+    gate      "paired" sums it beside the weights. "loaded" reads an earlier kernel's result.
+    residual  its dtype
+    norm      the dtype of its weight. Only the small-M kernel has one, for a single row of `x`.
+    """
+
+    function: str | None = None
+    gate: Literal["paired", "loaded"] | None = None
+    residual: str | None = None
+    norm: str | None = None
+
+    @property
+    def are_any(self) -> bool:
+        return any(self)
+
+    @property
+    def is_paired(self) -> bool:
+        return self.gate == "paired"
+
+    @property
+    def matrices(self) -> int:
+        """That the mainloop reads."""
+        return 1 + self.is_paired
+
+
+NO_STEPS = Steps()
+
+
 class Variant(NamedTuple):
     """What a kernel is compiled for, beside its scheme and its config.
 
@@ -53,6 +85,7 @@ class Variant(NamedTuple):
     mode: Mode = "dense"
     transposed: bool = False
     shared_codebook: bool = False
+    steps: Steps = NO_STEPS
 
     @property
     def table_bytes(self) -> int:
@@ -96,6 +129,14 @@ class SmallMConfig(NamedTuple):
     def warp_bytes(self, dtype: str) -> int:
         """The shared memory of one warp: its stages of `x`, and later its sums."""
         return self.block_m * max(4 * self.block_n, self.stages * x_pitch(dtype))
+
+    def shared_bytes(self, problem: Problem, warps: int, norm: str | None) -> int:
+        """With a norm, it holds one whole row in place of stages: see `sm80/normalize_row.py`."""
+        if not norm:
+            return warps * self.warp_bytes(problem.dtype)
+        k_blocks, pitch = ceil_div(problem.k, BLOCK_K), x_pitch(problem.dtype)
+        row_bytes = (k_blocks + TILE_M) * pitch + k_blocks * BLOCK_K * as_dtype(norm).itemsize
+        return max(row_bytes, warps * 4 * self.block_m * self.block_n)
 
 
 class LargeMConfig(NamedTuple):

@@ -20,6 +20,7 @@ from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.storage.views import Operands, View, dense_strides
 
 from .launch import DeviceLaunch, KernelOperands
+from .params import FusedParams
 from .plan import CudaPlan
 
 
@@ -48,6 +49,10 @@ class _Rows(NamedTuple):
         copy = View(0, view.shape, strides, dtype)
         return _Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
 
+    @property
+    def used_pitch(self) -> int:
+        return self.copy_pitch if self.pitch is None else self.pitch
+
 
 class CopyingLaunch:
     """Its `run` is a `DeviceLaunch` for any arrays that are laid out as `operands` are."""
@@ -57,6 +62,7 @@ class CopyingLaunch:
         plan: CudaPlan,
         operands: Operands,
         order: DeviceOrder | None,
+        fused: FusedParams,
         prepare: Callable[[KernelOperands], DeviceLaunch],
     ) -> None:
         problem, dtype = plan.problem, np.dtype(plan.problem.dtype)
@@ -79,32 +85,55 @@ class CopyingLaunch:
         if operands.bias and self._bias_picks:
             self._bias = View.dense(0, operands.bias.shape, operands.bias.dtype)
 
+        self._inputs = [
+            view and _Rows.of(view, problem.n, view.dtype, 1, bool(self._bias_picks))
+            for view in (operands.gates, operands.residual)
+        ]
+        gates_pitch, residual_pitch = (rows.used_pitch if rows else 0 for rows in self._inputs)
+        fused = fused._replace(gates_pitch=gates_pitch, residual_pitch=residual_pitch)
+
         def launch_for(out_pitch: int) -> DeviceLaunch:
-            x_pitch = self._x.copy_pitch if self._x.pitch is None else self._x.pitch
             x_rows = operands.x.size // max(1, self._x_width)
-            return prepare(KernelOperands(x_rows, x_pitch, out_pitch, self._bias, operands.table))
+            return prepare(
+                KernelOperands(
+                    x_rows, self._x.used_pitch, out_pitch, self._bias, operands.table, fused
+                )
+            )
 
         self._into_out = None if self._out.pitch is None else launch_for(self._out.pitch)
         if operands.may_alias or not self._into_out:
             self._into_copy = launch_for(self._out.copy_pitch)
-        self._in_place = None if self._x.pitch is None else self._into_out
-        views = operands.x, operands.bias or operands.addend, operands.out
+        is_copied = any(rows and rows.pitch is None for rows in (self._x, *self._inputs))
+        self._in_place = None if is_copied else self._into_out
+        # Each value of a residual is read by the thread that then writes that of the result.
+        self._residual_may_be_out = bool(
+            operands.residual and operands.residual[1:4] == operands.out[1:4]
+        )
+        views = operands.x, operands.bias or operands.addend, operands.norm, operands.residual
+        self._out_reach = operands.out.reach()
         self._reaches = [view and view.reach() for view in views]
 
-    def run(self, x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+    def run(
+        self, x: Address, bias: Address, out: Address, table: Any, space: Workspace, *fused: Address
+    ) -> None:
         if not self._context.is_current():
             with self._context:
-                return self.run(x, bias, out, table, space)
-        is_aliased = self._operands.may_alias and self._overlaps(x, bias, out)
+                return self.run(x, bias, out, table, space, *fused)
+        is_aliased = self._operands.may_alias and self._overlaps(out, x, bias, *fused[::2])
         if self._in_place and not is_aliased:
-            return self._in_place(x, bias, out, table, space)
+            return self._in_place(x, bias, out, table, space, *fused)
 
         given, stream = self._operands, space.stream
         with Scratch(space) as scratch:
-            if self._x.pitch is None:
-                x = self._copy_x(x, scratch, stream)
+            x = self._usable(self._x, x, self._x_picks, scratch, stream)
+            if fused:
+                inputs = zip(self._inputs, fused[1:], strict=True)
+                fused = (
+                    fused[0],
+                    *(self._usable(*one, self._bias_picks, scratch, stream) for one in inputs),
+                )
             if self._into_out and not is_aliased:
-                return self._into_out(x, bias, out, table, space)
+                return self._into_out(x, bias, out, table, space, *fused)
             addend = given.addend and given.addend.at(bias)
             if addend and is_aliased:  # the last copy reads it while writing `out`
                 address = scratch.take(addend.size * addend.dtype.itemsize)
@@ -116,21 +145,27 @@ class CopyingLaunch:
                 copy(self._gpu, given.bias.at(bias), permuted, stream, picks=self._bias_picks)
                 bias = permuted.address
             result = self._out.copy.at(scratch.take(self._out.copy_bytes))
-            self._into_copy(x, 0 if addend else bias, result.address, table, space)
+            self._into_copy(x, 0 if addend else bias, result.address, table, space, *fused)
             copy(self._gpu, result, given.out.at(out), stream, addend, self._out_picks)
 
-    def _copy_x(self, x: Address, scratch: Scratch, stream: int) -> Address:
-        rows = self._x
+    def _usable(
+        self, rows: _Rows | None, address: Address, picks: Address, scratch: Scratch, stream: int
+    ) -> Address:
+        """The address of an input, or of its copy if it needs one."""
+        if rows is None or rows.pitch is not None:
+            return address
         target = rows.copy.at(scratch.take(rows.copy_bytes))
-        if rows.copy_pitch > self._x_width:  # the kernels read the padding
+        if rows is self._x and rows.copy_pitch > self._x_width:  # the kernels read the padding
             runtime.clear(target.address, rows.copy_bytes, stream)
-        copy(self._gpu, rows.given.at(x), target, stream, picks=self._x_picks)
+        copy(self._gpu, rows.given.at(address), target, stream, picks=picks)
         return target.address
 
-    def _overlaps(self, x: Address, bias: Address, out: Address) -> bool:
-        x_reach, bias_reach, out_reach = self._reaches
-        assert x_reach and out_reach
-        start, stop = out + out_reach[0], out + out_reach[1]
-        if x + x_reach[0] < stop and start < x + x_reach[1]:
-            return True
-        return bool(bias_reach and bias + bias_reach[0] < stop and start < bias + bias_reach[1])
+    def _overlaps(self, out: Address, *inputs: Address) -> bool:
+        """`inputs` are `x` and the bias, and perhaps the norm's weight and the residual."""
+        start, stop = out + self._out_reach[0], out + self._out_reach[1]
+        if self._residual_may_be_out and inputs[-1] == out:
+            inputs = inputs[:-1]
+        for address, reach in zip(inputs, self._reaches, strict=False):
+            if reach and address + reach[0] < stop and start < address + reach[1]:
+                return True
+        return False

@@ -24,13 +24,14 @@ from tilequant_kernels.planning.plan import tile_size
 from tilequant_kernels.storage.views import View
 
 from .configs import FLOAT32_TERMS, LargeMConfig, SmallMConfig, WgmmaConfig
-from .params import GemmParams, StreamK
+from .params import FusedParams, GemmParams, StreamK
 from .plan import CudaPlan
 from .simt import simt_kernel
 
 # `launch(x, bias, out, table, workspace)`. An absent bias is 0. The table of a grouped product is
-# an address too, or an int64 array in host memory.
-DeviceLaunch = Callable[[Address, Address, Address, Any, Workspace], None]
+# an address too, or an int64 array in host memory. A plan with steps also takes `_FUSED`.
+DeviceLaunch = Callable[..., None]
+_FUSED = "fused.norm", "fused.gates", "fused.residual"
 
 
 class KernelOperands(NamedTuple):
@@ -41,6 +42,7 @@ class KernelOperands(NamedTuple):
     out_pitch: int
     bias: View | None
     table: View | None
+    fused: FusedParams
 
 
 def kernel_of(plan: CudaPlan) -> tuple[Maker, tuple]:
@@ -94,6 +96,7 @@ def gemm_params(
         stream_k=_stream_k(plan),
         weights=matrix.packed,
         row_info=row_info,
+        fused=operands.fused,
     )
 
 
@@ -103,7 +106,7 @@ def prepare_gemm(
     also_late: tuple[str, ...] = (),
     x_extents: tuple[int, int, int] | None = None,
 ) -> Callable[..., None]:
-    """Make `gemm(space, x, bias, out, *also_late)`.
+    """Make `gemm(space, x, bias, out, *fused, *also_late)`.
 
     `x_extents` gives the TMA the rows, columns and pitch of `x`, if they are not the problem's.
     """
@@ -111,7 +114,14 @@ def prepare_gemm(
     extents = x_extents or (params.m, params.k, params.x_pitch)
     tma = TmaSource(*extents, tile_size(plan, "block", M)) if plan.kernel == "wgmma" else None
     launcher = runtime.launcher(plan.device, make, *options)
-    late = "x", "bias", "out", *also_late, *["stream_k.partials"] * bool(plan.shares)
+    late = (
+        "x",
+        "bias",
+        "out",
+        *_FUSED * plan.steps.are_any,
+        *also_late,
+        *["stream_k.partials"] * bool(plan.shares),
+    )
     gemm = launcher.prepare(params, late, plan.launch_shape, tma)
     if not plan.shares:
         return lambda space, *addresses: gemm(space.stream, *addresses)
@@ -129,7 +139,7 @@ def dense_launch(
     matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands, row_info: Any = 0
 ) -> DeviceLaunch:
     gemm = prepare_gemm(plan, gemm_params(matrix, plan, operands, row_info))
-    return lambda x, bias, out, table, space: gemm(space, x, bias, out)
+    return lambda x, bias, out, table, space, *fused: gemm(space, x, bias, out, *fused)
 
 
 def conv_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperands) -> DeviceLaunch:
@@ -152,11 +162,13 @@ def quantizing_launch(
     as_halves = m, pitch // 2, pitch // 2  # tensor maps are of 16-bit elements, whatever they hold
     gemm = prepare_gemm(plan, gemm_params(matrix, plan, operands), ("row_info",), as_halves)
 
-    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+    def launch(
+        x: Address, bias: Address, out: Address, table: Any, space: Workspace, *fused: Address
+    ) -> None:
         with Scratch(space) as scratch:
             quantized = scratch.take(scales_at + scale_bytes)
             quantize(space.stream, x, quantized, quantized + scales_at)
-            gemm(space, quantized, bias, out, quantized + scales_at)
+            gemm(space, quantized, bias, out, *fused, quantized + scales_at)
 
     return launch
 
@@ -174,10 +186,12 @@ def splitting_launch(
     pitch = k_blocks * FLOAT32_TERMS * BLOCK_K
     multiply = prepare(operands._replace(x_pitch=pitch))
 
-    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+    def launch(
+        x: Address, bias: Address, out: Address, table: Any, space: Workspace, *fused: Address
+    ) -> None:
         with Scratch(space) as scratch:
             terms = scratch.take(2 * rows * pitch)
             split(space.stream, x, terms)
-            multiply(terms, bias, out, table, space)
+            multiply(terms, bias, out, table, space, *fused)
 
     return launch

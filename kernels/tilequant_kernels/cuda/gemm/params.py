@@ -26,6 +26,21 @@ class StreamK(NamedTuple):
     salt: int = 0
 
 
+class FusedParams(NamedTuple):
+    """What the `Steps` read. Pitches are in elements, and `eps_bits` are a float64's."""
+
+    norm: Address = 0
+    gates: Address = 0
+    residual: Address = 0
+    gates_pitch: int = 0
+    residual_pitch: int = 0
+    eps_bits: int = 0
+    gate: PackedWeights = NO_WEIGHTS
+
+
+NOTHING_FUSED = FusedParams()
+
+
 class GemmParams(NamedTuple):
     """`out = x @ weights + bias`. Pitches and strides are in elements, and `bias` may be null.
 
@@ -57,6 +72,7 @@ class GemmParams(NamedTuple):
     stream_k: StreamK
     weights: PackedWeights
     row_info: Any
+    fused: FusedParams
 
 
 class GroupTables(NamedTuple):
@@ -101,7 +117,8 @@ M_BLOCK_BYTES = 8 * len(MBlock._fields)
 
 
 def example_with(row_info: Any) -> GemmParams:
-    return GemmParams._make([*[0] * (len(GemmParams._fields) - 3), StreamK(), NO_WEIGHTS, row_info])
+    structs = StreamK(), NO_WEIGHTS, row_info, NOTHING_FUSED
+    return GemmParams._make([*[0] * (len(GemmParams._fields) - len(structs)), *structs])
 
 
 class IndexTable(NamedTuple):
@@ -114,13 +131,17 @@ class IndexTable(NamedTuple):
 
 
 class WarpRoutes(NamedTuple):
-    """Routes of shape (M, `slots`) that the GEMM reads itself. `slot_stride` is in bytes."""
+    """Routes of shape (M, `slots`) that the GEMM reads itself. `slot_stride` is in bytes.
+
+    `pitch` counts the stored rows from one expert to the next.
+    """
 
     table: IndexTable
     slot_stride: int
     slots: int
     routes_per_x_row: int
     experts: int
+    pitch: int
 
 
 @device

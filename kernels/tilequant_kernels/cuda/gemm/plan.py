@@ -8,7 +8,18 @@ from tilequant_kernels.layout.axes import K, N
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.planning.plan import Grid, Plan, tile_count
 
-from .configs import Config, ConvConfig, Mode, Shares, SmallMConfig, Variant, WgmmaConfig
+from .configs import (
+    NO_STEPS,
+    Config,
+    ConvConfig,
+    Mode,
+    Shares,
+    SmallMConfig,
+    Steps,
+    Variant,
+    WgmmaConfig,
+    XType,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +30,8 @@ class CudaPlan(Plan):
     mode             how thread blocks find their rows
     out_tile         for a convolution: the extents of the output pixels in an M block
     shared_bytes     of a thread block, if its warps are chosen at launch
-    shared_codebook  as in `Variant`
+    shared_codebook  as in `Variant`, like `steps`
+    x_type           what the caller lets `x` be rounded to
     """
 
     config: Config
@@ -27,11 +39,14 @@ class CudaPlan(Plan):
     out_tile: tuple[int, ...] = ()
     shared_bytes: int = 0
     shared_codebook: bool = False
+    steps: Steps = NO_STEPS
+    x_type: XType | None = None
 
     @property
     def variant(self) -> Variant:
         dtype = "any" if self.kernel == "plain" else self.problem.dtype  # it is told at launch
-        return Variant(self.field, dtype, self.mode, self.problem.transposed, self.shared_codebook)
+        transposed = self.problem.transposed
+        return Variant(self.field, dtype, self.mode, transposed, self.shared_codebook, self.steps)
 
     @property
     def grid(self) -> Grid:

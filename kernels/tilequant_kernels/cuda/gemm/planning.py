@@ -7,6 +7,7 @@ and writes that out as a `CudaPlan`.
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
@@ -33,11 +34,13 @@ from .configs import (
     CELL_PADDING,
     CODEBOOK_BYTES,
     MAX_SPLIT_K,
+    NO_STEPS,
     ConvConfig,
     LargeMConfig,
     Mode,
     SimtConfig,
     SmallMConfig,
+    Steps,
     Tiling,
     WgmmaConfig,
     XType,
@@ -53,6 +56,7 @@ SMALL_M = 16  # the most rows of `x` that the small-M kernel takes at once
 # as cuBLAS's does. Longer sums run on the plain kernel. The gradient over a vocabulary still fits.
 # Float32 totals take one rounding for each K block, and 256 such err by under 8e-6.
 LONGEST_K = {"float16": 1 << 18, "bfloat16": 1 << 19, "float32": 256 * BLOCK_K}
+NORMALIZED_K = 16384  # the longest row that the small-M kernel keeps whole, to apply a norm
 _ORDINARY = RangeFlags()
 
 # The configurations that won somewhere in benchmarks/sweep_tiles.py.
@@ -88,15 +92,36 @@ def plan_product(
     problem: Problem,
     flags: RangeFlags = _ORDINARY,
     x_type: XType | None = None,
+    steps: Steps = NO_STEPS,
 ) -> CudaPlan:
-    """`x_type` is what `x` may be quantized to."""
-    options = tensor_core_tilings(device, scheme, problem, flags, x_type)
-    best = min(options, key=lambda one: microseconds(device, scheme, problem, one), default=None)
-    return planned(device, scheme, field, problem, best or _simt_tiling(problem))
+    """`x_type` is what `x` may be quantized to. The plan drops any `steps` that it cannot run."""
+    is_one_row = problem.m == 1 and not (problem.grouping or problem.transposed)
+    if not is_one_row or problem.dtype == "float32" or problem.k > NORMALIZED_K:
+        steps = steps._replace(norm=None)
+    if steps.is_paired and problem.transposed:
+        steps = steps._replace(gate=None)
+    summed = problem._replace(n=problem.n * steps.matrices)
+    options = tensor_core_tilings(device, scheme, summed, flags, x_type, steps)
+    best = min(options, key=lambda one: microseconds(device, scheme, summed, one), default=None)
+    if best is None:
+        best = _simt_tiling(problem)
+        steps = steps._replace(norm=None, gate=None if steps.is_paired else steps.gate)
+    return replace(planned(device, scheme, field, problem, best, steps), x_type=x_type)
+
+
+def with_steps(plan: CudaPlan, flags: RangeFlags, steps: Steps) -> CudaPlan:
+    return plan_product(
+        plan.device, plan.scheme, plan.field, plan.problem, flags, plan.x_type, steps
+    )
 
 
 def tensor_core_tilings(
-    device: Device, scheme: Scheme, problem: Problem, flags: RangeFlags, x_type: XType | None
+    device: Device,
+    scheme: Scheme,
+    problem: Problem,
+    flags: RangeFlags,
+    x_type: XType | None,
+    steps: Steps = NO_STEPS,
 ) -> Iterator[Tiling]:
     if device.capability < 80 or not 0 < problem.k <= LONGEST_K.get(problem.dtype, 0):
         return
@@ -107,17 +132,17 @@ def tensor_core_tilings(
     if problem.dtype == "float32":
         # An infinite weight would meet terms of `x` that are zero, and give NaN.
         if sums_whole_rows and is_ordinary and not problem.convolution:
-            yield from mma_sync_tilings(device, scheme, problem)
+            yield from mma_sync_tilings(device, scheme, problem, steps)
     elif problem.convolution:
         yield from conv_tilings(device, problem, problem.convolution)
     elif sums_whole_rows and (busiest_rows(problem) <= SMALL_M or not has_wgmma):
-        yield from mma_sync_tilings(device, scheme, problem)
+        yield from mma_sync_tilings(device, scheme, problem, steps)
     # For any other sum, wgmma also reads the weights just outside its range. It multiplies them
     # by zeros, which cancels them only if they are finite.
-    elif has_wgmma and (sums_whole_rows or not flags.non_finite):
+    elif has_wgmma and (sums_whole_rows or not (flags.non_finite or flags.has_spare_rows)):
         yield from wgmma_tilings(device, scheme, problem, x_type if is_ordinary else None)
         if sums_whole_rows and not problem.grouping:  # small weights can be read again from L2
-            yield from small_m_tilings(device, scheme, problem)
+            yield from small_m_tilings(device, scheme, problem, steps)
 
 
 def _simt_tiling(problem: Problem) -> Tiling:
@@ -146,16 +171,21 @@ def _small_m_configs(scheme: Scheme, problem: Problem) -> Iterator[SmallMConfig]
         yield SmallMConfig(block_m, n_tiles, most_warps, 1 + has_spare_registers, scales_weights)
 
 
-def small_m_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
+def small_m_tilings(
+    device: Device, scheme: Scheme, problem: Problem, steps: Steps = NO_STEPS
+) -> Iterator[Tiling]:
     choices = _small_m_configs(scheme, problem), _codebook_places(scheme, problem), WARPS_K
     for config, shared_codebook, warps in itertools.product(*choices):
-        nbytes = CODEBOOK_BYTES * shared_codebook + warps * config.warp_bytes(problem.dtype)
-        if warps <= config.most_warps and nbytes <= shared_room(device):
+        nbytes = CODEBOOK_BYTES * shared_codebook + config.shared_bytes(problem, warps, steps.norm)
+        fits = warps <= config.most_warps and nbytes <= shared_room(device)
+        if fits and config.n_tiles % steps.matrices == 0:
             yield Tiling(config, warps, shared_bytes=nbytes, shared_codebook=shared_codebook)
 
 
-def mma_sync_tilings(device: Device, scheme: Scheme, problem: Problem) -> Iterator[Tiling]:
-    yield from small_m_tilings(device, scheme, problem)
+def mma_sync_tilings(
+    device: Device, scheme: Scheme, problem: Problem, steps: Steps = NO_STEPS
+) -> Iterator[Tiling]:
+    yield from small_m_tilings(device, scheme, problem, steps)
     if busiest_rows(problem) <= SMALL_M:
         return
     is_float32 = problem.dtype == "float32"
@@ -219,7 +249,12 @@ def _with_stages(outline: WgmmaConfig, layout: TileLayout, room: int) -> WgmmaCo
 
 
 def planned(
-    device: Device, scheme: Scheme, field: Field, problem: Problem, tiling: Tiling
+    device: Device,
+    scheme: Scheme,
+    field: Field,
+    problem: Problem,
+    tiling: Tiling,
+    steps: Steps = NO_STEPS,
 ) -> CudaPlan:
     """The plan that runs `problem` with this tiling."""
     config, mode = tiling.config, _mode(problem, tiling)
@@ -233,12 +268,13 @@ def planned(
         m_blocks = problem.m if mode == "warp sorted" else most_m_blocks(problem, config.block_m)
     # A cluster's blocks have an equal share of K, though they take alternate K blocks of it.
     k_share = max(1, ceil_div(problem.k, cluster))
-    tile = Space((M, config.block_m), (N, config.block_n * tiling.warps_n), (K, k_share))
-    kernel, *inner = _inner_cuts(tiling)
+    outputs = config.block_n * tiling.warps_n // steps.matrices
+    tile = Space((M, config.block_m), (N, outputs), (K, k_share))
+    kernel, *inner = _inner_cuts(tiling, TILE_N // steps.matrices)
     partitioning = partitioned(problem, m_blocks, Cut("block", "spread", tile), *inner)
     return CudaPlan(
         device, scheme, field, problem, kernel, activations, partitioning,
-        config, mode, tiling.out_tile, tiling.shared_bytes, tiling.shared_codebook,
+        config, mode, tiling.out_tile, tiling.shared_bytes, tiling.shared_codebook, steps,
     )  # fmt: skip
 
 
@@ -249,19 +285,19 @@ def _mode(problem: Problem, tiling: Tiling) -> Mode:
     return "warp sorted" if fits_a_warp and isinstance(tiling.config, SmallMConfig) else "grouped"
 
 
-def _inner_cuts(tiling: Tiling) -> tuple[KernelName, *tuple[Cut, ...]]:
-    """The kernel, and how it cuts a thread block's work."""
-    config, mma = tiling.config, Cut("mma", "loop", Space((M, TILE_M), (N, TILE_N), (K, MMA_K)))
+def _inner_cuts(tiling: Tiling, mma_n: int) -> tuple[KernelName, *tuple[Cut, ...]]:
+    """The kernel, and how it cuts a thread block's work. An MMA gives `mma_n` outputs."""
+    config, mma = tiling.config, Cut("mma", "loop", Space((M, TILE_M), (N, mma_n), (K, MMA_K)))
     if isinstance(config, SimtConfig):
         return "plain", Cut("stage", "loop", Space((K, TILE_K)))
     if isinstance(config, WgmmaConfig):
         return (
             "wgmma",
             Cut("stage", "loop", Space((K, config.stage_k))),
-            Cut("warpgroup", "spread", Space((N, 4 * TILE_N))),
+            Cut("warpgroup", "spread", Space((N, 4 * mma_n))),
             Cut("mma", "loop", Space((K, 2 * MMA_K if config.x_type else MMA_K))),
         )
-    warp_n = N, config.n_tiles * TILE_N
+    warp_n = N, config.n_tiles * mma_n
     if isinstance(config, LargeMConfig):
         stage = Cut("stage", "loop", Space((K, BLOCK_K)))
         return "mma.sync", stage, Cut("warp", "spread", Space(warp_n)), mma

@@ -11,17 +11,25 @@ from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
-from tilequant_kernels.cuda.intrinsics.portable import device, fma, registers, store_float
+from tilequant_kernels.cuda.intrinsics.portable import (
+    KINDS,
+    device,
+    fma,
+    load_float,
+    registers,
+    store_float,
+)
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.dense_io import origin_finder
 from tilequant_kernels.cuda.storage.layout import TILE_K, TILE_N, WARP, fragment_order
 from tilequant_kernels.cuda.storage.readers import NO_VALUES, strand_decoder
 from tilequant_kernels.jit.unroll import unroll
+from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.layout.target import Device
 
 from .addressing import addressing
 from .configs import CARRY_K, SimtConfig, Variant
-from .epilogue import finish, load_addend
+from .epilogue import finish, load_addend, step_applier
 from .params import GemmParams
 
 THREAD_N = 4  # the outputs along N that one thread sums
@@ -47,6 +55,22 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
             row, column = origin[0] + slots[slot][0], origin[1] + slots[slot][1]
             output, summed = (column, row) if transposed else (row, column)
             stage[output, summed] = values[slot] if low <= summed < high else np.float32(0)
+
+    apply_steps, has_gates = step_applier(variant.steps), bool(variant.steps.gate)
+    has_residual = bool(variant.steps.residual)
+    residual_kind = KINDS[as_dtype(variant.steps.residual or "float32")]
+
+    @device
+    def write(params: GemmParams, value: np.float32, row: int, column: int) -> None:
+        fused, gate, residual = params.fused, one, one
+        if has_gates:
+            gate = load_float(fused.gates, row * fused.gates_pitch + column, params.kind)
+        if has_residual:
+            residual = load_float(
+                fused.residual, row * fused.residual_pitch + column, residual_kind
+            )
+        value = apply_steps(value, gate, residual)
+        store_float(value, params.out, row * params.out_pitch + column, params.kind)
 
     def kernel(params: GemmParams) -> None:
         thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, params.n_blocks)
@@ -94,6 +118,6 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
             row, column = target_of(params, m_block, token), first + offset - m_block.n_start
             if row >= 0 and 0 <= column < params.n:
                 total = finish(x_stage[token, offset], one, load_addend(params, m_block, column))
-                store_float(total, params.out, row * params.out_pitch + column, params.kind)
+                write(params, total, row, column)
 
     return Kernel(kernel, example, threads)

@@ -18,14 +18,22 @@ from .ptx import device, on_each_half, ptx, registers
 
 __all__ = [
     "BASIC_OPS",
+    "atomic_add",
+    "atomic_and",
     "atomic_max",
+    "atomic_or",
     "device",
+    "double_from_bits",
     "exchange",
+    "exchange_float",
+    "exp2",
     "fma",
     "load",
     "ops_for",
     "pdl_waiter",
+    "reciprocal",
     "registers",
+    "sine_and_cosine",
     "store",
     "store_four",
     "to_half",
@@ -59,16 +67,35 @@ def pdl_waiter(gpu: Device) -> Callable[[], None]:
     return ptx("griddepcontrol.launch_dependents; griddepcontrol.wait;" * (gpu.capability >= 90))
 
 
-@intrinsic
-def store(typing_context: Any, value: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[0], builder.inttoptr(values[1], values[0].type.as_pointer(_GLOBAL)))
+def _storer(space: int) -> Callable[..., None]:
+    @intrinsic
+    def store(typing_context: Any, value: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            builder.store(values[0], builder.inttoptr(values[1], values[0].type.as_pointer(space)))
 
-    return types.void(value, types.int64), emit
+        return types.void(value, types.int64), emit
+
+    return store
 
 
+store, store_shared = _storer(_GLOBAL), _storer(_SHARED)
+atomic_add = ptx("atom.global.add.u32 $0, [$1], $2;", "r", "lr")  # gives the old value
+atomic_and = ptx("red.global.and.b32 [$0], $1;", "", "lr")
+atomic_or = ptx("red.global.or.b32 [$0], $1;", "", "lr")
 atomic_max = ptx("red.global.max.u32 [$0], $1;", "", "lr")
-exchange = ptx("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "r", "rr")  # with lane `mine ^ mask`
+_EXCHANGE = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"  # with lane `mine ^ mask`
+exchange, exchange_float = ptx(_EXCHANGE, "r", "rr"), ptx(_EXCHANGE, "f", "fr")
+double_from_bits = ptx("mov.b64 $0, $1;", "d", "l", pure=True)
+# These are within two units in the last place, and flush subnormals to zero.
+exp2 = ptx("ex2.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+reciprocal = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a power of two
+# Within 5e-7, for angles from -pi to pi.
+sine_and_cosine = ptx(
+    "{.reg .f32 t; mov.b32 t, $2; sin.approx.f32 $0, t; cos.approx.f32 $1, t;}",
+    "ff",
+    "f",
+    pure=True,
+)
 store_four = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)

@@ -14,6 +14,11 @@ from .ptx import device, on_each_half, ptx, vector
 
 Floats = tuple[np.float32, ...]
 
+
+def _if(guard: int, text: str) -> str:
+    return f"{{.reg .pred p; setp.ne.u32 p, ${guard}, 0; {text.replace('@', '@p ')}}}"
+
+
 # Bits.
 and_xor = ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", "r", "rrr", pure=True)  # (a & b) ^ c
 bit_select = ptx("lop3.b32 $0, $1, $2, $3, 0xE4;", "r", "rrr", pure=True)  # a where c, else b
@@ -69,13 +74,18 @@ floats_to_e4m3 = ptx(
 )
 larger_halves = ptx("max.u16x2 $0, $1, $2;", "r", "rr", pure=True)  # sm_90
 warp_maximum = ptx("redux.sync.max.u32 $0, $1, -1;", "r", "r")
+any_lane = ptx(_if(1, "vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;"), "r", "r")
+exchange_double = ptx(
+    "{.reg .b32 a, b; mov.b64 {a, b}, $1; shfl.sync.bfly.b32 a, a, $2, 31, -1;"
+    "shfl.sync.bfly.b32 b, b, $2, 31, -1; mov.b64 $0, {a, b};}",
+    "d",
+    "dr",
+)
+# Of 8 by 8 halves, in which lane `4g + t` has row `g`, columns `2t` and `2t + 1`.
+transposed = ptx("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r", "r")
 
 # Memory.
 STREAMED = "global.nc.L1::no_allocate"  # each weight is read once, so leave L1 to `x`
-
-
-def _if(guard: int, text: str) -> str:
-    return f"{{.reg .pred p; setp.ne.u32 p, ${guard}, 0; {text.replace('@', '@p ')}}}"
 
 
 def words_loader(space: str, words: int, lanes: int) -> Instruction:
@@ -95,12 +105,19 @@ def words_loader(space: str, words: int, lanes: int) -> Instruction:
     )
 
 
+def float_loader(dtype: str) -> Instruction:
+    """Make `load(address, is_wanted)`, which gives a float32. An unwanted one is undefined."""
+    name = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}[dtype]
+    bits = name[-2:]
+    widen = {"f32": "mov.b32", "f64": "cvt.rn.f32.f64"}.get(name, f"cvt.f32.{name}")
+    return ptx(_if(2, f".reg .b{bits} t; @ld.global.b{bits} t, [$1]; {widen} $0, t;"), "f", "lr")
+
+
 load_four = ptx(f"ld.global.nc.v4.f32 {vector(0, 4)}, [$4];", "ffff", "l", pure=True)
 _ZEROS = "".join(f"mov.b32 ${word}, 0;" for word in range(4))
 load_words_or_zeros = ptx(_if(5, f"{_ZEROS} @ld.global.v4.b32 {vector(0, 4)}, [$4];"), "rrrr", "lr")
 store_words_if = ptx(_if(5, f"@st.global.v4.b32 [$0], {vector(1, 4)};"), "", "lrrrrr")
 load_two = ptx(f"ld.global.v2.f32 {vector(0, 2)}, [$2];", "ff", "l")
-inverse = ptx("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)  # exact for a power of two
 copy_sixteen_bytes = ptx(
     "{.reg .v4 .b32 t; ld.global.v4.b32 t, [$1]; st.global.v4.b32 [$0], t;}", "", "ll"
 )
@@ -115,6 +132,8 @@ prefetch_if = ptx(_if(1, "@prefetch.global.L2 [$0];"), "", "lr")
 prefetch_to_l1_if = ptx(_if(1, "@prefetch.global.L1 [$0];"), "", "lr")
 load_shared_four = ptx(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", "ffff", "r")
 store_shared_four = ptx(f"st.shared.v4.f32 [$0], {vector(1, 4)};", "", "rffff")
+load_shared_words = ptx(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", "rrrr", "r")
+store_shared_words = ptx(f"st.shared.v4.b32 [$0], {vector(1, 4)};", "", "rrrrr")
 _shared_offset = ptx(
     "{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True
 )

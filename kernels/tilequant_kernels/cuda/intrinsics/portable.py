@@ -16,14 +16,22 @@ from .isa import SIMULATED
 if SIMULATED or TYPE_CHECKING:
     from .simulated_ops import (
         BASIC_OPS,
+        atomic_add,
+        atomic_and,
         atomic_max,
+        atomic_or,
         device,
+        double_from_bits,
         exchange,
+        exchange_float,
+        exp2,
         fma,
         load,
         ops_for,
         pdl_waiter,
+        reciprocal,
         registers,
+        sine_and_cosine,
         store,
         store_four,
         to_half,
@@ -31,14 +39,22 @@ if SIMULATED or TYPE_CHECKING:
 else:
     from .device_ops import (
         BASIC_OPS,
+        atomic_add,
+        atomic_and,
         atomic_max,
+        atomic_or,
         device,
+        double_from_bits,
         exchange,
+        exchange_float,
+        exp2,
         fma,
         load,
         ops_for,
         pdl_waiter,
+        reciprocal,
         registers,
+        sine_and_cosine,
         store,
         store_four,
         to_half,
@@ -46,14 +62,22 @@ else:
 
 __all__ = [
     "BASIC_OPS",
+    "atomic_add",
+    "atomic_and",
     "atomic_max",
+    "atomic_or",
     "device",
+    "double_from_bits",
     "exchange",
+    "exchange_float",
+    "exp2",
     "fma",
     "load",
     "ops_for",
     "pdl_waiter",
+    "reciprocal",
     "registers",
+    "sine_and_cosine",
     "store",
     "store_four",
 ]
@@ -61,6 +85,7 @@ __all__ = [
 # A float's type is a run-time argument, so that one compiled kernel serves them all.
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
 KINDS = {np.dtype(dtype): kind for kind, dtype in enumerate(("f4", "f2", BF16.dtype.name, "f8"))}
+SIZES = tuple(dtype.itemsize for dtype in KINDS)
 
 _from_half, _from_bits, _to_bits = BASIC_OPS.from_half, BASIC_OPS.from_bits, BASIC_OPS.to_bits
 

@@ -15,7 +15,13 @@ from tilequant_kernels.jit import llvmlite_compat, numba_compat
 
 device = cuda.jit(device=True, forceinline=True)
 
-_KINDS = {"h": types.uint16, "r": types.uint32, "l": types.int64, "f": types.float32}
+_KINDS = {
+    "h": types.uint16,
+    "r": types.uint32,
+    "l": types.int64,
+    "f": types.float32,
+    "d": types.float64,
+}
 
 
 def _leaves(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 Every access is checked against the live allocations, which a real GPU would not do.
 """
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -51,14 +52,35 @@ def store_four(address: Address, words: tuple) -> None:
     bytes_at(address, 16).view(np.uint32)[:] = words
 
 
-def exchange(value: int, mask: int) -> int:
+def exchange(value: Any, mask: int) -> Any:
     """Simulated threads have no warps, so each gets its own value back."""
     return value
 
 
-def atomic_max(address: Address, value: int) -> None:
-    with _atomic:
-        store(np.uint32(max(load(np.uint32, address), int(value) & 0xFFFFFFFF)), address)
+exchange_float = exchange
+
+
+def _atomically(combine: Callable[[int, int], int]) -> Callable[[Address, int], int]:
+    def update(address: Address, value: int) -> int:
+        with _atomic:
+            old = load(np.uint32, address)
+            store(np.uint32(combine(old, int(value) & 0xFFFFFFFF)), address)
+        return old
+
+    return update
+
+
+atomic_add, atomic_max = _atomically(operator.add), _atomically(max)
+atomic_and, atomic_or = _atomically(operator.and_), _atomically(operator.or_)
+exp2, reciprocal = np.exp2, np.reciprocal
+
+
+def sine_and_cosine(angle: np.float32) -> tuple[np.float32, np.float32]:
+    return np.sin(angle), np.cos(angle)
+
+
+def double_from_bits(bits: int) -> np.float64:
+    return np.int64(bits).view(np.float64)
 
 
 def fma(a: np.float32, b: np.float32, c: np.float32) -> np.float32:

@@ -13,19 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from tilequant_kernels.codec.block_scales import Reader
-from tilequant_kernels.codec.decoders.ops import Lanes, Ops
-from tilequant_kernels.codec.encode.recipes import Recipe, has_tensor_scale
-from tilequant_kernels.codec.encode.request import Encoding, Report
+from tilequant_kernels.codec.encode.recipes import Recipe
+from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
 from tilequant_kernels.codec.encode.rounding import (
     EXPONENT,
     MAGNITUDE,
-    bisecting_rounder,
-    nearest,
-    owner_rounder,
 )
-from tilequant_kernels.codec.encode.rules import BlockAccess, Rules
-from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
+from tilequant_kernels.codec.encode.scale_access import Block
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
@@ -35,10 +29,8 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     atomic_max,
     device,
     exchange,
-    fma,
     load,
     load_float,
-    ops_for,
     registers,
 )
 from tilequant_kernels.cuda.runtime.current import runtime
@@ -70,10 +62,10 @@ from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.storage.views import View
 
-_SIGN, _WORD = 1 << 31, (1 << 32) - 1
+from .block_coder import SIGN, WORD, bits_of_key, block_coder, from_key, sort_key, to_key
+
 # Only a peak above 2**100 can overflow. Not reporting the others spares the atomics.
 _NOTABLE = (127 + 100) << 23
-_FAR = np.float32(2.0**60)
 _to_bits = BASIC_OPS.to_bits
 
 
@@ -89,18 +81,6 @@ class EncodeParams(NamedTuple):
 
 
 NO_ENCODE_PARAMS = EncodeParams(NO_DENSE, 0)
-
-
-def _to_key(bits: Lanes) -> Lanes:
-    """A float's bits as an unsigned integer that sorts as the float does, with NaN at the ends."""
-    return (bits ^ (bits >> 31 | _SIGN)) & _WORD
-
-
-def _from_key(key: Lanes) -> Lanes:
-    return (key ^ ((key >> 31) - 1 | _SIGN)) & _WORD
-
-
-to_key, from_key = device(_to_key), device(_from_key)
 
 
 @device
@@ -120,12 +100,16 @@ def _slot_of(group_size: int, part: int, row: int, index: int) -> int:
 
 
 @device
-def _keys_of(values: Any, group_size: int, part: int, row: int) -> tuple[int, int]:
-    """The least and greatest of a group. Past the matrix it has zeros, which change no scale."""
-    low, high = u32(_WORD), u32(0)
+def _keys_of(values: Any, group_size: int, part: int, row: int, length: int) -> tuple[int, int]:
+    """The least and greatest of the runs that hold a group's first `length` values.
+
+    A short run is padded with zeros, as on the CPU. More of them could change an offset.
+    """
+    low, high = u32(WORD), u32(0)
     for index in unroll(group_size // QUAD):
         key = u32(to_key(i64(_to_bits(values[_slot_of(group_size, part, row, index)]))))
-        low, high = min(low, key), max(high, key)
+        if index < RUN // QUAD or index * QUAD // RUN * RUN < length:
+            low, high = min(low, key), max(high, key)
     for turn in unroll(2):
         low, high = min(low, exchange(low, 1 << turn)), max(high, exchange(high, 1 << turn))
     return i64(low), i64(high)
@@ -150,72 +134,21 @@ def measure_blocks(gpu: Device, length: int, kind: int) -> Kernel:
         load_values(values, params.x, k_block, n_tile, lane)
         for at in unroll(2 * BLOCK_K // group_size):
             (part, row), top = divmod(at, 2), origin_of(lane, 0, n_tile)[0]
-            low, high = _keys_of(values, group_size, part, row)
-            keys = _keys_at(params, length, top + row, k_block * BLOCK_K + part * group_size)
+            column = k_block * BLOCK_K + part * group_size
+            low, high = _keys_of(values, group_size, part, row, params.x.columns - column)
+            keys = _keys_at(params, length, top + row, column)
             if keys and (SIMULATED or lane % QUAD == 0):
-                atomic_max(keys, low ^ _WORD)
+                atomic_max(keys, low ^ WORD)
                 atomic_max(keys + 4, high)
 
     return Kernel(kernel, NO_ENCODE_PARAMS, WARP * WARPS, occupancy=4)
 
 
-class _ScalesInRegisters(ScaleAccess):
-    """Keeps scale codes in registers. A block's `number` is (those registers, its first index)."""
-
-    def __init__(self, scheme: Scheme, ops: Ops) -> None:
-        self.scheme, self.ops = scheme, ops
-
-    def get(self, position: int) -> Reader:
-        return device(lambda block: i64(block.number[0][block.number[1] + position]))
-
-    def put(self, position: int) -> Callable[[Block, int], None]:
-        mask = (1 << self.scheme.scale_tensors[position].field.bits) - 1
-
-        @device
-        def put(block: Any, code: int) -> None:
-            block.number[0][block.number[1] + position] = code & mask
-
-        return put
-
-
-@device
-def _divisor_of(step: np.float32) -> tuple[np.float32, ...]:
-    """What `_divided` needs. Extreme steps are rescaled, so that the reciprocal stays normal.
-
-    Division by zero is made to give +0.
-    """
-    zero, one = np.float32(0), np.float32(1)
-    if step == 0:
-        return zero, zero, one, one
-    gain = _FAR if step < one / _FAR else one / _FAR if step > _FAR else one
-    return gain, np.float32(-0.0), step * gain, one / (step * gain)
-
-
-@device
-def _divided(value: np.float32, divisor: tuple[np.float32, ...]) -> np.float32:
-    """`value / step`, correctly rounded: a product by the reciprocal, then one Newton step."""
-    gain, zero, step, reciprocal = divisor
-    value = fma(value, gain, zero)
-    quotient = value * reciprocal
-    return fma(-fma(quotient, step, -value), reciprocal, quotient)
-
-
-def _block_coder(
-    access: ScaleAccess, recipe: Recipe, kind: int, sums_halves: bool
+def _group_coder(
+    gpu: Device, scheme: Scheme, recipe: Recipe, kind: int, sums_halves: bool
 ) -> Callable[..., bool]:
-    """Make `held = code_block(block, low, high, values, codes, place)`, for one row's group.
-
-    `held` says whether the format can hold the block.
-    """
-    scheme, ops, line, is_owners = access.scheme, access.ops, access.line(), recipe.ties != "even"
-    from_bits = ops.from_bits
-    nothing = np.float32(0)
-    group_size = gcd(scheme.scale_tensors[0].block or 0, BLOCK_K)
-    nearest_code = (
-        bisecting_rounder(scheme.levels, ops) if scheme.codebook else nearest(scheme, ops).code
-    )
-    owner_code = owner_rounder(scheme, recipe.ties if is_owners else "up", ops)
-    is_two_level, put_last = has_tensor_scale(scheme), access.put(len(scheme.scale_tensors) - 1)
+    """Make `held = code_group(block, low, high, values, codes, place)`, for one row's group."""
+    nothing, group_size = np.float32(0), gcd(scheme.scale_tensors[0].block or 0, BLOCK_K)
 
     @device
     def value_at(block: Block, offset: int) -> np.float32:
@@ -223,27 +156,19 @@ def _block_coder(
         is_inside = block.row < x.rows and column < x.columns
         return load_float(x.address, block.row * x.columns + column, kind) if is_inside else nothing
 
-    rule = Rules(scheme, recipe, BlockAccess(value_at, access.put), ops).make(sums_halves)
+    choose, code = block_coder(gpu, scheme, recipe, value_at, sums_halves)
 
     @device
-    def code_block(
+    def code_group(
         block: Block, low: int, high: int, values: Any, codes: Any, place: tuple
     ) -> bool:
-        tensor_scale = from_bits(block.params.tensor_scale_bits)
-        if is_two_level:
-            put_last(block, block.params.tensor_scale_bits)
-        held, factor, origin = rule(block, from_bits(low), from_bits(high), tensor_scale)
-        step, zero, offset = line(block)
-        divisor = _divisor_of(step)
+        held, terms = choose(block, low, high)
         for index in unroll(group_size // QUAD):
             slot = _slot_of(group_size, place[0], place[1], index)
-            if is_owners:
-                codes[slot] = owner_code(values[slot], factor, origin)
-            else:
-                codes[slot] = nearest_code(_divided(values[slot] - offset, divisor), zero)
-        return bool(held)
+            codes[slot] = code(values[slot], terms)
+        return held
 
-    return code_block
+    return code_group
 
 
 def encode_blocks(
@@ -251,13 +176,13 @@ def encode_blocks(
 ) -> Kernel:
     length = scheme.scale_tensors[0].block or WHOLE_ROW
     load_values, group_size = values_loader(gpu, kind), gcd(length, BLOCK_K)
-    code_block = _block_coder(_ScalesInRegisters(scheme, ops_for(gpu)), recipe, kind, sums_halves)
+    code_group = _group_coder(gpu, scheme, recipe, kind, sums_halves)
 
     @device
     def held_code(scale_codes: Any, at: int, row: int, column: int) -> int:
         return scale_codes[(column // group_size * 2 + row) * MAX_SCALE_TENSORS + at]
 
-    origin_of = origin_finder(gpu)
+    origin_of, has_offsets = origin_finder(gpu), bool(scheme.with_role("offset"))
     store_strand = strand_storer(TileLayout.of(scheme))
     store_scales = scales_storer(gpu, scheme, held_code)
     no_values, no_codes = 2 * NO_VALUES, (u32(0),) * 2 * STRAND
@@ -267,12 +192,13 @@ def encode_blocks(
     def range_of(
         params: EncodeParams, values: Any, block: Block, place: tuple[int, int]
     ) -> tuple[int, int]:
-        low = high = _SIGN  # the key of zero
+        low = high = SIGN  # the key of zero
         keys = _keys_at(params, length, block.row, block.column)
         if not is_measured:
-            low, high = _keys_of(values, group_size, place[0], place[1])
+            left = params.x.columns - block.column if has_offsets else group_size
+            low, high = _keys_of(values, group_size, place[0], place[1], left)
         elif keys:
-            low, high = i64(load(np.uint32, keys)) ^ _WORD, i64(load(np.uint32, keys + 4))
+            low, high = i64(load(np.uint32, keys)) ^ WORD, i64(load(np.uint32, keys + 4))
         return from_key(low), from_key(high)
 
     def kernel(params: EncodeParams) -> None:
@@ -298,7 +224,7 @@ def encode_blocks(
             low, high = range_of(params, values, block, (part, row))
             peak = max(u32(low & MAGNITUDE), u32(high & MAGNITUDE))
             is_finite = peak < EXPONENT  # if not, the call will be refused
-            held = code_block(block, low * is_finite, high * is_finite, values, codes, (part, row))
+            held = code_group(block, low * is_finite, high * is_finite, values, codes, (part, row))
             greatest, refused = max(greatest, peak), max(refused, u32(0 if held else peak))
         if greatest > _NOTABLE or refused:
             atomic_max(params.report, greatest)
@@ -335,7 +261,7 @@ def block_ranges(gpu: Device, x: View, length: int | None) -> np.ndarray:
     with runtime.using(gpu.name), runtime.borrow(keys.nbytes) as address:
         _measure(gpu, x, length, address, keys.nbytes)
         runtime.download(address, keys)
-    return _from_key(keys ^ np.array([_WORD, 0])).astype(np.uint32).view(np.float32)
+    return bits_of_key(keys ^ np.array([WORD, 0])).astype(np.uint32).view(np.float32)
 
 
 def encode_band(
@@ -348,7 +274,7 @@ def encode_band(
     with runtime.using(gpu.name), runtime.borrow(8 + key_bytes) as scratch:
         runtime.clear(scratch, 8)
         if ranges is not None:
-            keys = _to_key(ranges.view(np.int32).astype(np.int64)) ^ np.array([_WORD, 0])
+            keys = sort_key(ranges.view(np.int32).astype(np.int64)) ^ np.array([WORD, 0])
             runtime.upload(keys.astype(np.uint32), scratch + 8)
         elif is_measured:
             _measure(gpu, x, first.block, scratch + 8, key_bytes)

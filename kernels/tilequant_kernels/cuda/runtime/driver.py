@@ -68,3 +68,13 @@ def beside_captures() -> Iterator[None]:
         yield
     finally:
         cu.cuThreadExchangeStreamCaptureMode(previous)
+
+
+def upload_at_once(contents: bytes, address: Any) -> None:
+    """On a stream of its own, since the caller's may be capturing a graph."""
+    stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        checked(cu.cuMemcpyHtoDAsync(address, contents, len(contents), stream))
+        checked(cu.cuStreamSynchronize(stream))
+    finally:
+        cu.cuStreamDestroy(stream)

@@ -13,7 +13,7 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.target import Device
 
 from . import pinned
-from .driver import Context, beside_captures, checked, context_of, current_ordinal
+from .driver import Context, beside_captures, checked, context_of, current_ordinal, upload_at_once
 from .kernel import Launch, Maker
 from .launch import Launcher
 from .numba_cuda_compat import new_device_array
@@ -24,7 +24,8 @@ class _Memory:
         self.address = int(checked(cu.cuMemAlloc(max(nbytes, 1))))
         context = context_of(f"cuda:{current_ordinal()}")
         weakref.finalize(self, _free, context, self.address, os.getpid()).atexit = False
-        checked(cu.cuMemsetD8(self.address + unset, 0, nbytes - unset))
+        if unset < nbytes:
+            checked(cu.cuMemsetD8(self.address + unset, 0, nbytes - unset))
 
 
 def _free(context: Context, address: Address, process: int) -> None:
@@ -56,6 +57,15 @@ class Driver:
         finally:
             cu.cuMemFreeAsync(address, stream)
 
+    def constant(self, array: np.ndarray) -> _Memory:
+        with beside_captures():
+            memory = _Memory(array.nbytes, unset=array.nbytes)
+            upload_at_once(array.tobytes(), memory.address)
+        return memory
+
+    def copy(self, source: Address, target: Address, nbytes: int) -> None:
+        checked(cu.cuMemcpyDtoD(target, source, nbytes))
+
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
 
@@ -72,6 +82,12 @@ class Driver:
     def synchronize(self, stream: int = 0) -> None:
         checked(cu.cuStreamSynchronize(stream))
 
+    def synchronize_all(self) -> None:
+        checked(cu.cuCtxSynchronize())
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(stream and checked(cu.cuStreamIsCapturing(stream)))
+
     def wait_for(self, earlier: int, later: int) -> None:
         # A graph cannot depend on work outside it. Its caller must have ordered that already.
         if len({checked(cu.cuStreamIsCapturing(stream)) for stream in (earlier, later)}) > 1:
@@ -84,6 +100,11 @@ class Driver:
             cu.cuEventDestroy(event)
 
     def new_array(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype,
+        stream: int = 0,
+        memory: tuple[Any, Address] | None = None,
     ) -> Any:
-        return new_device_array(current_ordinal(), shape, strides, dtype, stream)
+        return new_device_array(current_ordinal(), shape, strides, dtype, stream, memory)

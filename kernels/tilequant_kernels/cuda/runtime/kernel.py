@@ -88,6 +88,10 @@ class Runtime(Protocol):
     def borrow(self, nbytes: int, stream: int = 0) -> AbstractContextManager[Address]:
         """Scratch memory, taken and returned in the stream's order."""
 
+    def constant(self, array: np.ndarray) -> Allocation:
+        """A copy that is complete at once, even while a graph is being captured."""
+
+    def copy(self, source: Address, target: Address, nbytes: int) -> None: ...
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None: ...
     def upload(self, array: np.ndarray, address: Address, stream: int = 0) -> None: ...
     def upload_rows(self, matrix: np.ndarray, address: Address, threads: int) -> None:
@@ -95,10 +99,20 @@ class Runtime(Protocol):
 
     def download(self, address: Address, array: np.ndarray) -> None: ...
     def synchronize(self, stream: int = 0) -> None: ...
+    def synchronize_all(self) -> None: ...
+    def is_capturing(self, stream: int) -> bool: ...
     def wait_for(self, earlier: int, later: int) -> None:
         """Make the stream `later` wait for the work so far on `earlier`, but not the host."""
 
     def new_array(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype,
+        stream: int = 0,
+        memory: tuple[Any, Address] | None = None,
     ) -> Any:
-        """An array for the user, with `__cuda_array_interface__` and `copy_to_host`."""
+        """An array for the user, with `__cuda_array_interface__` and `copy_to_host`.
+
+        `memory` is the owner and the address of memory for it, if it is not to have its own.
+        """

@@ -17,7 +17,7 @@ from tilequant_kernels.jit.params import Address, flatten, slots_of
 from tilequant_kernels.layout.target import Device
 
 from . import build
-from .driver import Context, beside_captures, checked, context_of
+from .driver import Context, beside_captures, checked, context_of, upload_at_once
 from .kernel import Kernel, LaunchShape, Maker, TmaSource
 
 # Programmatic dependent launch (PDL) lets a product start on its weights while the kernel before
@@ -87,7 +87,8 @@ class Launcher:
         with context, beside_captures():
             module = checked(cu.cuModuleLoadData(code))
             for symbol in {found[0] for found in linked.SYMBOL.finditer(code.decode("latin-1"))}:
-                _fill(module, symbol, arrays[symbol])
+                status, address, _ = cu.cuModuleGetGlobal(module, symbol.encode())
+                upload_at_once(arrays[symbol], checked((status, address)))
             self._function = checked(cu.cuModuleGetFunction(module, build.ENTRY.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes))
@@ -146,17 +147,6 @@ class Launcher:
             buffer.configs.clear()
         buffer.configs[key] = config
         return config
-
-
-def _fill(module: Any, symbol: str, contents: bytes) -> None:
-    """On a stream of its own, since the caller's may be capturing a graph."""
-    status, address, _ = cu.cuModuleGetGlobal(module, symbol.encode())
-    stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-    try:
-        checked(cu.cuMemcpyHtoDAsync(checked((status, address)), contents, len(contents), stream))
-        checked(cu.cuStreamSynchronize(stream))
-    finally:
-        cu.cuStreamDestroy(stream)
 
 
 def _attribute(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Every private name and workaround for numba-cuda, which now gets critical fixes only."""
 
 from collections.abc import Callable
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -42,9 +43,23 @@ def to_ptx(kernel: Callable, params: tuple, architecture: tuple, bounds: tuple[i
 
 
 def new_device_array(
-    ordinal: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int
+    ordinal: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype,
+    stream: int,
+    memory: tuple[Any, int] | None,
 ) -> Any:
     """`cuda.device_array` refuses bfloat16, but the class behind it does not."""
     with cuda.gpus[ordinal]:
-        owner = cuda.external_stream(stream) if stream else 0
-        return _DeviceArray(shape, strides, dtype, stream=owner)
+        order, data = cuda.external_stream(stream) if stream else 0, None
+        if memory:
+            (owner, address), nbytes = memory, prod(shape) * dtype.itemsize
+            interface = {
+                "shape": (nbytes,),
+                "typestr": "|u1",
+                "data": (address, False),
+                "version": 2,
+            }
+            data = cuda.from_cuda_array_interface(interface, owner, sync=False).gpu_data
+        return _DeviceArray(shape, strides, dtype, stream=order, gpu_data=data)

@@ -19,9 +19,11 @@ from .kernel import Kernel, Launch, LaunchShape, Maker, TmaSource
 class SimulatedArray:
     """Stands for a Numba device array, whose simulated form has no address."""
 
-    def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, memory: Any
+    ) -> None:
         self.shape, self.strides, self.dtype = shape, strides, dtype
-        self._memory = Memory(prod(shape) * dtype.itemsize, fill=0xFF)
+        self._memory = memory[0] if memory else Memory(prod(shape) * dtype.itemsize, fill=0xFF)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -79,6 +81,13 @@ class Simulator:
         memory = Memory(nbytes, fill=0xFF)  # NaN, so that reading it unwritten shows
         yield memory.address
 
+    def constant(self, array: np.ndarray) -> Memory:
+        self.upload(array, (memory := Memory(array.nbytes)).address)
+        return memory
+
+    def copy(self, source: Address, target: Address, nbytes: int) -> None:
+        self.upload(bytes_at(source, nbytes), target)
+
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         bytes_at(address, nbytes)[:] = 0
 
@@ -94,10 +103,21 @@ class Simulator:
     def synchronize(self, stream: int = 0) -> None:
         """Simulated kernels end before their launch returns."""
 
+    def synchronize_all(self) -> None:
+        """Likewise."""
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
     def wait_for(self, earlier: int, later: int) -> None:
         """So no stream has anything to wait for."""
 
     def new_array(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, stream: int = 0
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: np.dtype,
+        stream: int = 0,
+        memory: tuple[Any, Address] | None = None,
     ) -> SimulatedArray:
-        return SimulatedArray(shape, strides, dtype)
+        return SimulatedArray(shape, strides, dtype, memory)

@@ -31,12 +31,18 @@ class Workspace:
     ) -> None:
         self.stream, self.allocate, self.like = stream, allocate, like
 
+    def keep(self, nbytes: int) -> tuple[Any, Address]:
+        """An owner and an address, for memory that outlasts the call."""
+        if self.allocate is not None:
+            return self.allocate(self.like, nbytes)
+        return (memory := current_runtime().allocate(nbytes, unset=nbytes)), memory.address
+
 
 class Scratch:
     """What is taken inside `with Scratch(space) as scratch:` is given back at its end."""
 
     def __init__(self, space: Workspace) -> None:
-        self._space = space
+        self._space, self.stream = space, space.stream
         self._owners: list[Any] = []
 
     def __enter__(self) -> "Scratch":

@@ -11,7 +11,7 @@ from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.intrinsics.portable import KINDS
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import Allocation
-from tilequant_kernels.jit.params import per_scale_tensor
+from tilequant_kernels.jit.params import Address, per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.conv_windows import Convolution, Im2col, im2col_at, im2col_tables
@@ -43,18 +43,26 @@ def _end_to_end(sizes: list[int]) -> list[int]:
     return np.cumsum([0, *(round_up(size, _ALIGNMENT) for size in sizes)]).tolist()
 
 
+def is_extreme(largest_weight: np.floating) -> bool:
+    return not 2.0**-64 < largest_weight < 2.0**64
+
+
 class DeviceMatrix(Storage):
     """Holds the tiles that `layout.py` describes, in one allocation."""
 
-    def __init__(self, scheme: Scheme, rows: int, columns: int, gpu: Device) -> None:
+    gap = 0  # the spare rows after each matrix of a stack
+
+    def __init__(
+        self, scheme: Scheme, rows: int, columns: int, gpu: Device, zeroed: bool = False
+    ) -> None:
         super().__init__(scheme, rows, columns)
         self.gpu, self.device, self.fact = gpu, gpu.name, tile_fact(scheme, rows, columns)
         n_tiles, k_tiles = ceil_div(rows, TILE_N), ceil_div(columns, TILE_K)
         sizes = [buffer.nbytes for buffer in self.fact.buffers.values()]
-        *offsets, nbytes = _end_to_end([*sizes, _RANGE_SCAN_BYTES])
+        *offsets, self._nbytes = _end_to_end([*sizes, _RANGE_SCAN_BYTES])
         written = k_tiles * n_tiles * TileLayout.of(scheme).code_bytes  # so it needs no zeros
         with runtime.using(self.device):
-            self._memory = runtime.allocate(nbytes, unset=written)
+            self._memory = runtime.allocate(self._nbytes, unset=0 if zeroed else written)
         *buffers, self._range_scan = (self._memory.address + offset for offset in offsets)
         self.packed = PackedWeights(rows, columns, n_tiles, k_tiles, *buffers)
         self._tables: dict[tuple, Allocation] = {}
@@ -74,13 +82,18 @@ class DeviceMatrix(Storage):
                 count, pitch, codes, per_scale_tensor(scale_tensors), per_scale_tensor(widths)
             )
 
-    def write(self, first_row: int, band: Band) -> None:
-        self.fact.require_band(first_row, band)
+    @contextlib.contextmanager
+    def uploaded(self, band: Band) -> Iterator[DeviceBand]:
         with self._staging(len(band.codes), self.columns) as staged:
             arrays = (band.codes, *band.scale_tensors)
             addresses = (staged.codes, *staged.scale_tensors)
             for array, address in zip(arrays, addresses, strict=False):
                 runtime.upload(np.ascontiguousarray(array), address)
+            yield staged
+
+    def write(self, first_row: int, band: Band) -> None:
+        self.fact.require_band(first_row, band)
+        with self.uploaded(band) as staged:
             self._write_staged(first_row, staged)
 
     def repack(self, first_row: int, arrays: Sequence[RawArray], threads: int) -> None:
@@ -100,14 +113,21 @@ class DeviceMatrix(Storage):
             finish_rows = runtime.launcher(self.gpu, row_factors_kernel, self.scheme)
             finish_rows(RangeScan(self.packed, self._range_scan), ceil_div(self.rows, WARP))
             runtime.download(self._range_scan, range_scan)  # it waits for the writes
-        is_extreme = not 2.0**-64 < range_scan.view(np.float32)[1] < 2.0**64  # the largest weight
+        extreme = is_extreme(range_scan.view(np.float32)[1])
         self.range_flags = RangeFlags(
-            int(range_scan[0]) == NAN_CODES, non_finite=bool(range_scan[0]), extreme=is_extreme
+            int(range_scan[0]) == NAN_CODES, non_finite=bool(range_scan[0]), extreme=extreme
         )
         self.prescale = prescale_bits(int(range_scan[1]))
 
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
         return DeviceMatrix(scheme, rows, columns, self.gpu)
+
+    def cloned(self) -> "DeviceMatrix":
+        twin = DeviceMatrix(self.scheme, self.rows, self.columns, self.gpu)
+        with runtime.using(self.device):
+            runtime.copy(self._memory.address, twin._memory.address, self._nbytes)
+            runtime.synchronize()
+        return twin
 
     def read(self, rows: np.ndarray) -> Band:
         self.fact.require_rows(rows)
@@ -133,19 +153,31 @@ class DeviceMatrix(Storage):
         with runtime.using(self.device):
             out = runtime.new_array(view.shape, view.strides, dtype)
             address = out.__cuda_array_interface__["data"][0]
-            params = pack.DequantizeParams(self.packed, Dense(address, self.rows, self.columns))
-            blocks = ceil_div(self.packed.n_tiles * self.packed.k_tiles, WARPS)
-            runtime.launcher(self.gpu, pack.read_values, self.scheme, KINDS[dtype])(params, blocks)
+            decode = runtime.launcher(self.gpu, pack.read_values, self.scheme, KINDS[dtype])
+            for run in self._runs():
+                params = pack.DequantizeParams(run, Dense(address, run.rows, self.columns))
+                decode(params, ceil_div(ceil_div(run.rows, TILE_N) * run.k_tiles, WARPS))
+                address += run.rows * self.columns * dtype.itemsize
             runtime.synchronize()  # whichever stream reads it next, it is complete
         return out
+
+    def _runs(self) -> Iterator[PackedWeights]:
+        """Its rows, in pieces that have no gaps."""
+        yield self.packed
 
     def pick(self, rows: View, out: View, stream: int = 0) -> None:
         params = pack.PickParams(
             self.packed, rows.size, rows.address, out.address, KINDS[out.dtype]
         )
-        blocks = ceil_div(rows.size * self.packed.k_tiles * QUAD, WARP)
+        blocks = ceil_div(rows.size * QUAD, WARP) * self.packed.k_tiles
         with runtime.using(self.device):
             runtime.launcher(self.gpu, pack.pick_rows, self.scheme)(params, blocks, stream)
+
+    def constant(self, array: np.ndarray) -> Address:
+        """A copy that lasts as long as the weights, since a captured graph may read it."""
+        if (key := (array.tobytes(),)) not in self._tables:
+            self._tables.setdefault(key, runtime.constant(array))
+        return self._tables[key].address
 
     def im2col(self, conv: Convolution, out_tile: tuple[int, ...]) -> Im2col:
         """Its tables last as long as the weights, since a captured graph may read them."""

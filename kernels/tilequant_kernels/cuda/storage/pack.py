@@ -15,6 +15,7 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     device,
     load,
     load_unsigned,
+    pdl_waiter,
     registers,
     store,
     store_float,
@@ -33,6 +34,7 @@ from .layout import (
     BLOCK_K,
     NO_WEIGHTS,
     QUAD,
+    ROW_PAIRS,
     TILE_K,
     TILE_N,
     WARP,
@@ -79,9 +81,8 @@ class PackParams(NamedTuple):
     range_scan: Address
 
 
-NO_PACK_PARAMS = PackParams(
-    NO_WEIGHTS, DeviceBand(0, 0, 0, per_scale_tensor([]), per_scale_tensor([])), 0, 0
-)
+NO_BAND = DeviceBand(0, 0, 0, per_scale_tensor([]), per_scale_tensor([]))
+NO_PACK_PARAMS = PackParams(NO_WEIGHTS, NO_BAND, 0, 0)
 
 
 def _scale_tables(scheme: Scheme) -> tuple[tuple[int, ...], tuple[int, ...], tuple, tuple]:
@@ -189,7 +190,7 @@ def read_values(gpu: Device, scheme: Scheme, kind: int) -> Kernel:
     def kernel(params: DequantizeParams) -> None:
         warp, lane = divmod(cuda.threadIdx.x, WARP)
         n_tile, k_tile = divmod(u32(cuda.blockIdx.x * WARPS + warp), u32(params.weights.k_tiles))
-        if n_tile < params.weights.n_tiles:
+        if n_tile * TILE_N < params.out.rows:
             values = registers(NO_VALUES)
             decode(params.weights, i64(k_tile), i64(n_tile), lane, values)
             store_values(values, params.out, k_tile, n_tile, lane)
@@ -208,23 +209,26 @@ class PickParams(NamedTuple):
 
 
 def pick_rows(gpu: Device, scheme: Scheme) -> Kernel:
-    """A quad for each K tile of each row. A row that the matrix lacks gives NaN."""
+    """A warp takes one K tile of eight rows, a quad for each. A row that is missing gives NaN."""
     decode = strand_decoder(gpu, scheme, scheme.field)
-    lane_origins, slot_offsets, _ = fragment_order(gpu)
+    (lane_origins, _, slots), pdl_wait = fragment_order(gpu), pdl_waiter(gpu)
 
     def kernel(params: PickParams) -> None:
-        weights, thread = params.weights, cuda.blockIdx.x * WARP + cuda.threadIdx.x
-        index, k_tile = divmod(thread // QUAD, weights.k_tiles)
-        if index >= params.height:
-            return
-        wanted = load(np.int64, params.rows + 8 * index)
+        weights, thread = params.weights, i64(cuda.threadIdx.x)
+        eighth, k_tile = divmod(i64(cuda.blockIdx.x), weights.k_tiles)
+        index = eighth * ROW_PAIRS + thread // QUAD
+        pdl_wait()
+        # Spare lanes decode too, since a codebook's look-ups need the whole warp.
+        wanted = load(np.int64, params.rows + 8 * min(index, params.height - 1))
         row = wanted if 0 <= wanted < weights.rows else 0
         lane, values = row % TILE_N // 2 * QUAD + thread % QUAD, registers(NO_VALUES)
         decode(weights, k_tile, row // TILE_N, lane, values)
-        for slot in range(STRAND):
-            column = k_tile * TILE_K + int(lane_origins[lane, 1] + slot_offsets[slot, 1])
-            if slot_offsets[slot, 0] == row % 2 and column < weights.columns:
-                value = values[slot] if 0 <= wanted < weights.rows else np.float32(np.nan)
+        left = k_tile * TILE_K + int(lane_origins[lane, 1])
+        for at in unroll(STRAND // 2):
+            upper = at // 2 * 4 + at % 2  # a slot of the even row. The odd row's is two later.
+            value, column = values[upper + 2] if row % 2 else values[upper], left + slots[upper][1]
+            if index < params.height and column < weights.columns:
+                value = value if 0 <= wanted < weights.rows else np.float32(np.nan)
                 store_float(value, params.out, index * weights.columns + column, params.kind)
 
-    return Kernel(kernel, PickParams(NO_WEIGHTS, 0, 0, 0, 0), WARP)
+    return Kernel(kernel, PickParams(NO_WEIGHTS, 0, 0, 0, 0), WARP, uses_pdl=gpu.capability >= 90)

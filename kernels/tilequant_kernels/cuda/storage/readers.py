@@ -121,6 +121,19 @@ def code_reader(layout: TileLayout) -> Callable[[Words, int], int]:
     return code
 
 
+def word_locator(words: int, lanes: int) -> Callable[[int, int], int]:
+    """Make `offset(index, lane)`: `word_places`, for an index that is not a constant."""
+    whole = words // 4 * 4
+
+    @device
+    def offset(index: int, lane: int) -> int:
+        is_last = index == words - 1 and words % 2 == 1
+        first, width = (index & -4, 4) if index < whole else (index, 1) if is_last else (whole, 2)
+        return 4 * (lanes * first + lane * width + index - first)
+
+    return offset
+
+
 def _word_loader(count: int, lanes: int) -> Callable[..., None]:
     places = word_places(count, lanes)
 

@@ -22,7 +22,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import Strand, vector_reader
 from tilequant_kernels.cuda.gemm.configs import CODEBOOK_BYTES, Variant, x_terms
 from tilequant_kernels.cuda.intrinsics import instructions as op
-from tilequant_kernels.cuda.intrinsics.ptx import device, ptx, vector
+from tilequant_kernels.cuda.intrinsics.ptx import device, ptx
 from tilequant_kernels.cuda.storage.readers import word_of
 from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.linked import link
@@ -31,7 +31,6 @@ ENTRIES, ENTRY_BYTES = 256, 128
 PAIRED_BITS = 4
 
 _load_word = ptx("ld.shared.b32 $0, [$1];", "r", "r", as_tuple=True)
-_load_words = ptx(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", "rrrr", "r")
 
 
 def entries(scheme: Scheme, dtype: str) -> np.ndarray:
@@ -70,7 +69,7 @@ def term_decoder(scheme: Scheme, dtype: str) -> Callable[[Words, int], tuple[Fra
     bits, has_terms = scheme.field.bits, x_terms(dtype) > 1
     is_paired = bits <= PAIRED_BITS
     read_vector = vector_reader(Strand(bits, PAIRED_BITS if is_paired else 8), word_of, device)
-    load, copy_bytes = (_load_words, 16) if has_terms else (_load_word, 4)
+    load, copy_bytes = (op.load_shared_words, 16) if has_terms else (_load_word, 4)
 
     @device
     def entry(four_bytes: int, byte: int) -> tuple:

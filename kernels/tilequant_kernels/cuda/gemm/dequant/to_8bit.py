@@ -15,11 +15,10 @@ from tilequant_kernels.cuda.gemm.configs import Variant, XType
 from tilequant_kernels.cuda.intrinsics.instructions import (
     and_xor,
     half2_of,
-    inverse,
     permute_bytes,
     to_e4m3,
 )
-from tilequant_kernels.cuda.intrinsics.portable import device, ops_for
+from tilequant_kernels.cuda.intrinsics.portable import device, ops_for, reciprocal
 from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_K, prescale_bits
 from tilequant_kernels.cuda.storage.readers import bound_finder, packed_scale_readers
 from tilequant_kernels.layout.fields import Field, Quant
@@ -110,7 +109,7 @@ def _values_as_fp8(gpu: Device, scheme: Scheme, field: Field) -> ByteWeights:
     def prepare(packed_scales: Words) -> tuple:
         upper = from_bits(prescale_of(bound_of(packed_scales, 0))) * within_range
         lower = from_bits(prescale_of(bound_of(packed_scales, 1))) * within_range
-        return (inverse(upper), inverse(lower)), (upper, lower)
+        return (reciprocal(upper), reciprocal(lower)), (upper, lower)
 
     @device
     def rows(strand: Words, packed_scales: Words, step: int, prescales: tuple) -> tuple[int, int]:

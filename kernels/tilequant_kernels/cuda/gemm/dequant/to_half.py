@@ -33,7 +33,11 @@ from tilequant_kernels.cuda.storage.layout import (
     WARP,
     TileLayout,
 )
-from tilequant_kernels.cuda.storage.readers import packed_scale_readers, scale_code_reader
+from tilequant_kernels.cuda.storage.readers import (
+    packed_scale_readers,
+    scale_code_reader,
+    word_locator,
+)
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.axes import N
@@ -123,15 +127,12 @@ def _quarter_reader(layout: TileLayout) -> Callable[..., None]:
 
 def _shared_scales_reader(words: int) -> Callable[[Cursor, int], int]:
     """Make `word((address, pair), index)`, for packed scales in shared memory."""
-    whole = words // 4 * 4
+    offset_of = word_locator(words, ROW_PAIRS)
 
     @device
     def word(packed_scales: Cursor, index: int) -> int:
         address, pair = packed_scales
-        is_last = index == words - 1 and words % 2 == 1
-        first, width = (index & -4, 4) if index < whole else (index, 1) if is_last else (whole, 2)
-        offset = 4 * (ROW_PAIRS * first + pair * width + index - first)
-        return i64(load_shared(np.uint32, address + offset))
+        return i64(load_shared(np.uint32, address + offset_of(index, pair)))
 
     return word
 

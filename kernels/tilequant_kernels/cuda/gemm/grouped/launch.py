@@ -57,13 +57,16 @@ def warp_sorted_launch(
         slots=view.shape[1],
         routes_per_x_row=1 if grouping.x_strides[1] else view.shape[1],
         experts=plan.problem.matrices,
+        pitch=plan.problem.n + matrix.gap,
     )
     params = gemm_params(matrix, plan, operands, routes)
     gemm = prepare_gemm(plan, params, ("row_info.table.address",))
 
-    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+    def launch(
+        x: Address, bias: Address, out: Address, table: Any, space: Workspace, *fused: Address
+    ) -> None:
         with Scratch(space) as scratch:
-            gemm(space, x, bias, out, _on_device(table, scratch))
+            gemm(space, x, bias, out, *fused, _on_device(table, scratch))
 
     return launch
 
@@ -78,7 +81,7 @@ def grouped_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperand
 
     threads = 64 if m <= 128 and plan.problem.matrices <= 62 else 1024
     sort = runtime.launcher(plan.device, sort_rows.sort_rows_kernel, block_m, threads).prepare(
-        _sort_params(plan, operands.table), ("table.address", "tables"), LaunchShape(1)
+        _sort_params(plan, operands.table, matrix.gap), ("table.address", "tables"), LaunchShape(1)
     )
     params = gemm_params(matrix, plan, operands, _NO_TABLES)
     if plan.kernel == "wgmma":
@@ -86,15 +89,17 @@ def grouped_launch(matrix: DeviceMatrix, plan: CudaPlan, operands: KernelOperand
     else:
         gemm = prepare_gemm(plan, params, ("row_info",))
 
-        def multiply(space: Workspace, _: Scratch, *addresses: Address) -> None:
-            gemm(space, *addresses)
+        def multiply(space: Workspace, _: Scratch, tables: list, *arrays: Address) -> None:
+            gemm(space, *arrays, *tables)
 
-    def launch(x: Address, bias: Address, out: Address, table: Any, space: Workspace) -> None:
+    def launch(
+        x: Address, bias: Address, out: Address, table: Any, space: Workspace, *fused: Address
+    ) -> None:
         with Scratch(space) as scratch:
             start = scratch.take(nbytes)
             tables = [start + offset for offset in offsets]
             sort(space.stream, _on_device(table, scratch), *tables)
-            multiply(space, scratch, x, bias, out, *tables)
+            multiply(space, scratch, tables, x, bias, out, *fused)
 
     return launch
 
@@ -114,21 +119,16 @@ def _gathering_gemm(plan: CudaPlan, params: GemmParams) -> Any:
     gemm = prepare_gemm(plan, params, ("row_info",), (rows, pitch, pitch))
 
     def multiply(
-        space: Workspace,
-        scratch: Scratch,
-        x: Address,
-        bias: Address,
-        out: Address,
-        *tables: Address,
+        space: Workspace, scratch: Scratch, tables: list, x: Address, *rest: Address
     ) -> None:
         gathered = scratch.take(2 * rows * pitch)
         gather(space.stream, x, gathered, *tables)
-        gemm(space, gathered, bias, out, *tables)
+        gemm(space, gathered, *rest, *tables)
 
     return multiply
 
 
-def _sort_params(plan: CudaPlan, table: View | None) -> sort_rows.SortParams:
+def _sort_params(plan: CudaPlan, table: View | None, gap: int) -> sort_rows.SortParams:
     problem, grouping = plan.problem, plan.problem.grouping
     assert grouping is not None
 
@@ -144,6 +144,7 @@ def _sort_params(plan: CudaPlan, table: View | None) -> sort_rows.SortParams:
         n=problem.n,
         k=problem.k,
         matrices=problem.matrices,
+        gap=gap,
         is_transposed=int(problem.transposed),
         rank=len(grouping.shape),
         shape=innermost_first(grouping.shape),

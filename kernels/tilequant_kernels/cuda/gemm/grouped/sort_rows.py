@@ -29,7 +29,10 @@ RANK = 14  # the most batch axes, and the rows
 
 
 class SortParams(NamedTuple):
-    """Shapes and strides go innermost first. For routes, `w_strides` are the table's, in bytes."""
+    """Shapes and strides go innermost first. For routes, `w_strides` are the table's, in bytes.
+
+    `gap` counts the spare rows after each matrix.
+    """
 
     table: IndexTable
     tables: GroupTables
@@ -38,6 +41,7 @@ class SortParams(NamedTuple):
     n: int
     k: int
     matrices: int
+    gap: int
     is_transposed: int
     rank: int
     shape: tuple[int, ...]
@@ -87,9 +91,10 @@ def _m_block_of(params: SortParams, matrix: int, position: int, rows: int) -> MB
         tma_row = position - matrix * params.shape[0]
         return MBlock(position, rows, matrix, 0, low, high, 0, tma_row, -BLOCK_K * matrix)
     if params.is_transposed:
-        low = matrix * params.k
+        low = matrix * (params.k + params.gap)
         return MBlock(position, rows, matrix, 0, low, low + params.k, low, position, low & -BLOCK_K)
-    return MBlock(position, rows, matrix, matrix * params.n, 0, params.k, 0, position, 0)
+    n_start = matrix * (params.n + params.gap)
+    return MBlock(position, rows, matrix, n_start, 0, params.k, 0, position, 0)
 
 
 def sort_rows_kernel(gpu: Device, block_m: int, threads: int) -> Kernel:
@@ -149,6 +154,6 @@ def sort_rows_kernel(gpu: Device, block_m: int, threads: int) -> Kernel:
             store(np.int64(m_blocks), tables.total)
 
     example = SortParams._make(
-        [IndexTable(), GroupTables(0, 0, 0, 0), *[0] * 7, *[(0,) * RANK] * 3]
+        [IndexTable(), GroupTables(0, 0, 0, 0), *[0] * 8, *[(0,) * RANK] * 3]
     )
     return Kernel(kernel, example, threads, uses_pdl=gpu.capability >= 90)

@@ -135,7 +135,7 @@ def conv_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: ConvConfi
         fetch_weights(queue, 0, weights, warp, first_n_tile, lane)
         for n_tile in unroll(n_tiles):
             prescales[n_tile] = prescales_of(
-                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
+                weights, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
             )
         tables = fill_tables(params, out_tile, shared, per_tap, cell_bytes)
         token, into_step = matrix_row(lane)

@@ -11,10 +11,16 @@ from typing import Any
 from numba import cuda
 
 from tilequant_kernels.codec.scheme import Scheme
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, accumulator_writer, prescales_of
+from tilequant_kernels.cuda.gemm.accumulators import (
+    NO_INPUTS,
+    NO_SUMS,
+    accumulator_writer,
+    prescales_of,
+)
 from tilequant_kernels.cuda.gemm.addressing import addressing, rasterize
 from tilequant_kernels.cuda.gemm.configs import TERM_BYTES, LargeMConfig, Variant, x_pitch, x_terms
 from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
+from tilequant_kernels.cuda.gemm.pairing import pairing
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
@@ -61,13 +67,14 @@ def _x_fetcher(config: LargeMConfig, dtype: str) -> Callable[..., None]:
     return fetch
 
 
-def _weight_prefetcher(layout: TileLayout, n_tiles: int) -> Callable[..., None]:
+def _weight_prefetcher(layout: TileLayout, n_tiles: int, is_paired: bool) -> Callable[..., None]:
     """One K tile ahead is too near to hide global memory, so each lane also prefetches to L2."""
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
+    lines = 8 if is_paired else 16  # of 128 bytes, in each K tile of a lane's own matrix
 
     @device
     def prefetch(weights: PackedWeights, k_block: int, first: int, lane: int) -> None:
-        k_tile, at = i32(2 * k_block + (lane >> 4)), i32(128 * (lane & 15))
+        k_tile, at = i32(2 * k_block + (lane // lines & 1)), i32(128 * (lane % lines))
         codes = weights.codes + i64(u32(k_tile * weights.n_tiles + first)) * code_bytes
         scales = weights.scales + i64(u32(k_block * weights.n_tiles + first)) * scale_bytes
         op.prefetch_if(codes + at, (k_tile < weights.k_tiles) & (at < n_tiles * code_bytes))
@@ -84,15 +91,17 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
     line_of, multiply, no_totals, post_scale, is_prescaled = multiplier(
         gpu, scheme, variant, n_tiles, m_tiles
     )
-    prepare, write = accumulator_writer(variant, addresses, post_scale, is_prescaled)
+    lanes, stored_tiles = pairing(variant), n_tiles // variant.steps.matrices
+    weights_of, _, output_of = lanes
+    prepare, fetch, write = accumulator_writer(variant, addresses, post_scale, is_prescaled)
     # Not `.nc` loads: to save registers, ptxas would delay those until just before their use.
     fetcher = functools.partial(
-        weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate"
+        weight_fetcher, TileLayout.of(scheme), n_tiles, "global.L1::no_allocate", lanes=lanes
     )
     (fetch_first, no_entry), (fetch_second, _) = fetcher((0,)), fetcher((1,))
     fetch_x, wait_for_x = _x_fetcher(config, variant.dtype), op.copies_waiter(0)
-    prefetch = _weight_prefetcher(TileLayout.of(scheme), n_tiles)
-    table_bytes = variant.table_bytes
+    prefetch = _weight_prefetcher(TileLayout.of(scheme), stored_tiles, variant.steps.is_paired)
+    table_bytes, no_inputs = variant.table_bytes, (NO_INPUTS,) * m_tiles
     no_queue, no_prescales = (no_entry,) * (2 * n_tiles), (NO_SUMS[:2],) * n_tiles
     _, m_blocks, m_block_at, source_of, _, _ = addresses
 
@@ -100,14 +109,12 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
     def mainloop(params: GemmParams, m_block: MBlock, first_n_tile: int, totals: Any) -> None:
         lane, k_blocks = cuda.threadIdx.x & 31, i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
         shared = op.shared_start() + table_bytes
-        queue = registers(no_queue)
+        weights, queue = weights_of(params), registers(no_queue)
         prescales = registers(no_prescales)
         for n_tile in unroll(n_tiles):
-            prescales[n_tile] = prescales_of(
-                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
-            )
+            prescales[n_tile] = prescales_of(weights, output_of(first_n_tile, n_tile, lane))
         copy_table(cuda.threadIdx.x, cuda.blockDim.x)  # it arrives with the first stage
-        fetch_first(queue, 1, params.weights, 0, first_n_tile, lane)
+        fetch_first(queue, 1, weights, 0, first_n_tile, lane)
         sources, token = shared + 2 * stage_bytes, i64(cuda.threadIdx.x)
         # Pad a short M block by cycling through its rows. Repeating one would serialise at L2.
         if token < block_m:
@@ -118,7 +125,7 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
         for k_block in range(k_blocks):
             for n_tile in unroll(n_tiles):
                 queue[n_tile] = queue[n_tiles + n_tile]
-            fetch_second(queue, 0, params.weights, i32(k_block), first_n_tile, lane)
+            fetch_second(queue, 0, weights, i32(k_block), first_n_tile, lane)
             wait_for_x()
             cuda.syncthreads()
             line = _opaque(shared + (k_block & 1) * stage_bytes + line_of(lane))
@@ -128,9 +135,9 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
                         shared + (k_block + 1 & 1) * stage_bytes, sources, params.k, k_block + 1
                     )
                 if part == PARTS - 1:
-                    prefetch(params.weights, i32(k_block + 2), first_n_tile, lane)
+                    prefetch(weights, i32(k_block + 2), first_n_tile, lane)
                 if part == PARTS // 2:
-                    fetch_first(queue, 1, params.weights, i32(k_block + 1), first_n_tile, lane)
+                    fetch_first(queue, 1, weights, i32(k_block + 1), first_n_tile, lane)
                     cuda.syncwarp()
                 multiply(totals, queue, prescales, line, part)
         wait_for_x()
@@ -142,14 +149,16 @@ def large_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: LargeM
             return
         number, block = rasterize(u32(cuda.blockIdx.x), count, n_blocks)
         m_block, totals = m_block_at(params, number), registers(no_totals)
-        first_n_tile = m_block.n_start // TILE_N + (i64(block) * warps + warp) * n_tiles
+        first_n_tile = m_block.n_start // TILE_N + (i64(block) * warps + warp) * stored_tiles
         mainloop(params, m_block, first_n_tile, totals)
         for n_tile in unroll(n_tiles):
-            place = prepare(
-                params, m_block, 2 * (lane & 3), (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
-            )
+            place = prepare(params, m_block, 2 * (lane & 3), output_of(first_n_tile, n_tile, lane))
+            inputs = registers(no_inputs)
             for m_tile in unroll(m_tiles):
-                write(params, m_block, place, m_tile, totals[n_tile * m_tiles + m_tile])
+                inputs[m_tile] = fetch(params, m_block, place, m_tile)
+            for m_tile in unroll(m_tiles):
+                sums = totals[n_tile * m_tiles + m_tile]
+                write(params, m_block, place, m_tile, sums, inputs[m_tile])
 
     # No dependent launch: blocks that started early would crowd onto the first SMs to fall idle.
     nbytes = table_bytes + config.shared_bytes(variant.dtype)

@@ -30,6 +30,7 @@ from tilequant_kernels.cuda.gemm.configs import (
     x_terms,
 )
 from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
+from tilequant_kernels.cuda.gemm.pairing import pairing
 from tilequant_kernels.cuda.gemm.params import GemmParams
 from tilequant_kernels.cuda.intrinsics.instructions import (
     commit_copies,
@@ -46,6 +47,7 @@ from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 
+from .normalize_row import row_normalizer
 from .small_m_mainloop import small_m_mainloop
 from .warp_sort import warp_sorted
 from .weight_loads import weight_fetcher
@@ -84,16 +86,24 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
     m_tiles, stage_bytes = block_m // TILE_M, block_m * x_pitch(variant.dtype)
     example, m_blocks, m_block_at, source_of, _, _ = addresses
     writer = accumulator_writer(variant, addresses, post_scale, is_prescaled)
-    fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles)
+    lanes, stored_tiles = pairing(variant), n_tiles // variant.steps.matrices
+    weights_of, _, output_of = lanes
+    normalize, keeps_x, pitch = (
+        row_normalizer(variant),
+        bool(variant.steps.norm),
+        x_pitch(variant.dtype),
+    )
+    fetch_weights, no_entry = weight_fetcher(TileLayout.of(scheme), n_tiles, lanes=lanes)
     fetch_x, no_queue = _x_fetcher(block_m, variant.dtype), (no_entry,) * (stages * n_tiles)
     wait_for_table, wait_for_x, drain_x = map(copies_waiter, (stages, stages - 1, 0))
     copy_table, table_bytes = table_copier(scheme, variant), variant.table_bytes
-    reduce_and_write, pdl_wait = warp_reducer(writer, n_tiles, m_tiles), pdl_waiter(gpu)
+    reduce_and_write, pdl_wait = warp_reducer(writer, n_tiles, m_tiles, lanes), pdl_waiter(gpu)
+    x_stages = 0 if keeps_x else stages
     no_prescales = (NO_SUMS[:2],) * n_tiles
     is_grouped, no_sources = variant.mode != "dense", (0,) * (block_m // 2)
 
     def kernel(params: GemmParams) -> None:
-        weights, lane = params.weights, cuda.threadIdx.x & 31
+        weights, lane = weights_of(params), cuda.threadIdx.x & 31
         warp, warps = i32(warp_uniform(cuda.threadIdx.x >> 5)), i32(params.split_k)
         number, block = u32(0), u32(cuda.blockIdx.x)
         if block >= params.n_blocks:  # a division would delay the first load
@@ -105,7 +115,7 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         m_block = m_block_at(params, number)
         if is_grouped and not m_block.rows:
             return
-        first_n_tile = m_block.n_start // TILE_N + i64(block) * n_tiles
+        first_n_tile = m_block.n_start // TILE_N + i64(block) * stored_tiles
         shared = shared_start() + table_bytes
         first_stage = shared + warp * stages * stage_bytes
         k_blocks = i32((m_block.k_stop + BLOCK_K - 1) // BLOCK_K)
@@ -116,11 +126,10 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         copy_table(cuda.threadIdx.x, cuda.blockDim.x)
         prescales = registers(no_prescales)
         for n_tile in unroll(n_tiles):
-            prescales[n_tile] = prescales_of(
-                params, (first_n_tile + n_tile) * TILE_N + 2 * (lane >> 2)
-            )
+            prescales[n_tile] = prescales_of(weights, output_of(first_n_tile, n_tile, lane))
         # The epilogue reads these rows' factors. Fetch them now, so that it need not wait.
-        prefetch_to_l1_if(weights.factors + 8 * TILE_N * (first_n_tile + lane), lane < n_tiles)
+        factors = weights.factors + 8 * TILE_N * (first_n_tile + (lane & 15))
+        prefetch_to_l1_if(factors, lane & 15 < stored_tiles)
         rows_left = i32(m_block.rows - (lane >> 4))
         for pair in unroll(block_m // 2):
             token = (lane >> 4) + 2 * pair
@@ -128,10 +137,11 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
             sources[pair] = params.x + 2 * row * params.x_pitch + 16 * (lane & 15)
         if not is_grouped:  # only now: the previous kernel may be writing `x`, but never weights
             pdl_wait()
-        for slot in unroll(stages):
+        normalize(params, shared, k_blocks, warp, warps)
+        for slot in unroll(x_stages):
             target = first_stage + slot * stage_bytes
             fetch_x(target, params, sources, rows_left, warp + slot * warps, lane)
-        if table_bytes:
+        if table_bytes and not keeps_x:
             wait_for_table()
             cuda.syncthreads()
 
@@ -139,12 +149,16 @@ def small_m_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SmallM
         while k_block < k_blocks:
             for slot in unroll(stages):
                 stage = first_stage + slot * stage_bytes
-                wait_for_x()
+                if keeps_x:
+                    stage = shared + k_block * pitch
+                else:
+                    wait_for_x()
                 multiply(totals, queue, slot, stage, lane, prescales)
                 later = i32(k_block + stages * warps)
                 fetch_weights(queue, slot, weights, later, first_n_tile, lane)
-                cuda.syncwarp()
-                fetch_x(stage, params, sources, rows_left, later, lane)
+                if not keeps_x:
+                    cuda.syncwarp()
+                    fetch_x(stage, params, sources, rows_left, later, lane)
                 k_block = i32(k_block + warps)
                 if k_block >= k_blocks:
                     break

@@ -48,7 +48,7 @@ def warp_sorted(block_m: int) -> Addressing:
         leads = _count_bits(alike ^ later) % block_m == 0
         rows, exists = min(i64(_count_bits(later)), block_m) * leads, matrix >= 0
         return MBlock(
-            i64(later), rows, matrix, matrix * params.n * exists, 0, params.k * exists, 0, 0, 0
+            i64(later), rows, matrix, matrix * routes.pitch * exists, 0, params.k * exists, 0, 0, 0
         )
 
     @device
@@ -59,6 +59,6 @@ def warp_sorted(block_m: int) -> Addressing:
     def target(params: GemmParams, m_block: MBlock, token: int) -> int:
         return _route_of(m_block, token) if token < m_block.rows else -1
 
-    example = example_with(WarpRoutes(IndexTable(), 0, 0, 0, 0))
+    example = example_with(WarpRoutes(IndexTable(), 0, 0, 0, 0, 0))
     count = device(lambda params: u32(params.m))
     return Addressing(example, count, m_block, source, target)

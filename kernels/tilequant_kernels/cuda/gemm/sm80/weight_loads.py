@@ -7,6 +7,7 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.codec.strands import STRAND
 from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.gemm.dequant.to_half import ScaledWeights, scaled_weights
+from tilequant_kernels.cuda.gemm.pairing import UNPAIRED, Pairing
 from tilequant_kernels.cuda.intrinsics.instructions import (
     STREAMED,
     half2_of,
@@ -30,7 +31,11 @@ PARTS = BLOCK_K // STRAND  # a part is 32 columns, which never straddle two taps
 
 
 def weight_fetcher(
-    layout: TileLayout, n_tiles: int, space: str = STREAMED, k_tiles: tuple[int, ...] = (0, 1)
+    layout: TileLayout,
+    n_tiles: int,
+    space: str = STREAMED,
+    k_tiles: tuple[int, ...] = (0, 1),
+    lanes: Pairing = UNPAIRED,
 ) -> tuple[Callable[..., None], tuple]:
     """Make `fetch(queue, slot, weights, k_block, n_tile, lane)`, and a blank entry for the queue.
 
@@ -42,6 +47,7 @@ def weight_fetcher(
     load_scales = words_loader(space, layout.scale_words, ROW_PAIRS)
     has_first, has_second = 0 in k_tiles, 1 in k_tiles
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
+    strand_of = lanes.strand
 
     @device
     def fetch(
@@ -55,13 +61,14 @@ def weight_fetcher(
         second = codes + i64(u32(weights.n_tiles if tiles_left > 1 else 0)) * code_bytes
         for n_tile in unroll(n_tiles):
             near, far, packed_scales = queue[slot * n_tiles + n_tile]
+            further, as_lane = strand_of(n_tile, lane)
             if has_first:
-                near = load_strand(codes + n_tile * code_bytes, lane, tiles_left > 0)
+                near = load_strand(codes + further * code_bytes, as_lane, tiles_left > 0)
             if has_second:
-                far = load_strand(second + n_tile * code_bytes, lane, tiles_left > 0)
+                far = load_strand(second + further * code_bytes, as_lane, tiles_left > 0)
             if has_first:
                 packed_scales = load_scales(
-                    scales + n_tile * scale_bytes, lane >> 2, tiles_left > 0
+                    scales + further * scale_bytes, as_lane >> 2, tiles_left > 0
                 )
             queue[slot * n_tiles + n_tile] = near, far, packed_scales
 

@@ -11,6 +11,7 @@ from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, Floats, prescales_
 from tilequant_kernels.cuda.gemm.configs import StageLayout, Variant, WgmmaConfig
 from tilequant_kernels.cuda.gemm.dequant.to_8bit import ByteWeights, byte_weights
 from tilequant_kernels.cuda.gemm.dequant.to_half import scaled_weights, transposed_weights
+from tilequant_kernels.cuda.gemm.pairing import holds_gate, pairing
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.instructions import Half2
 from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, fma, registers
@@ -55,7 +56,7 @@ def consumer(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig)
     stage = StageLayout.of(layout, config)
     if config.x_type:
         narrow = byte_weights(gpu, scheme, variant.field, config.x_type)
-        consume = _byte_consumer(stage, _strand_loader(layout, stage), narrow, config)
+        consume = _byte_consumer(stage, _strand_loader(layout, stage, variant), narrow, config)
         return Consumer(
             device(lambda params, output: 0), consume, narrow.post_scale, is_prescaled=False
         )
@@ -65,7 +66,7 @@ def consumer(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig)
         else (scaled_weights, _direct_source)
     )
     fragment, post_scale, is_prescaled = weights_of(gpu, scheme, variant)
-    source = source_of(layout, stage, fragment)
+    source = source_of(layout, stage, variant, fragment)
     return Consumer(
         source.prescales, _half_consumer(stage, source, half2, config), post_scale, is_prescaled
     )
@@ -84,19 +85,26 @@ class _FragmentSource(NamedTuple):
     fragment: Callable[..., Fragment]
 
 
-def _strand_loader(layout: TileLayout, stage: StageLayout) -> Callable[..., tuple]:
+def _strand_loader(
+    layout: TileLayout, stage: StageLayout, variant: Variant
+) -> Callable[..., tuple]:
     """Each warp has 16 weight rows, and reads their strands and packed scales into registers."""
     load_strand = op.words_loader("shared", layout.strand.words, WARP)
     load_scales = op.words_loader("shared", layout.scale_words, ROW_PAIRS)
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
     _, codes_at, k_tile_bytes, scales_at, *_ = stage
     last_k_tile = scales_at - codes_at - k_tile_bytes
+    strand_of, is_paired = pairing(variant).strand, variant.steps.is_paired
+    gate_tiles = k_tile_bytes // code_bytes // 2
 
     @device
     def load(stage: int, warp: int, lane: int) -> tuple:
-        codes = stage + codes_at + warp * code_bytes
+        n_tile, lane = strand_of(warp, lane)
+        if is_paired and not holds_gate():
+            n_tile += gate_tiles
+        codes = stage + codes_at + n_tile * code_bytes
         first = load_strand(codes, lane, True)
-        packed_scales = load_scales(stage + scales_at + warp * scale_bytes, lane >> 2, True)
+        packed_scales = load_scales(stage + scales_at + n_tile * scale_bytes, lane >> 2, True)
         return (
             first,
             load_strand(codes + last_k_tile, lane, True) if last_k_tile else first,
@@ -107,7 +115,7 @@ def _strand_loader(layout: TileLayout, stage: StageLayout) -> Callable[..., tupl
 
 
 def _direct_source(
-    layout: TileLayout, stage: StageLayout, fragment_of: Callable
+    layout: TileLayout, stage: StageLayout, variant: Variant, fragment_of: Callable
 ) -> _FragmentSource:
     @device
     def fragment(loaded: tuple, step: int, prescales: Floats) -> Fragment:
@@ -115,11 +123,13 @@ def _direct_source(
         strand = registers(first if step < TILE_K // MMA_K else second)
         return fragment_of(strand, registers(packed_scales), step, prescales)
 
-    return _FragmentSource(prescales_of, _strand_loader(layout, stage), fragment)
+    weights_of = pairing(variant).weights
+    prescales = device(lambda params, output: prescales_of(weights_of(params), output))
+    return _FragmentSource(prescales, _strand_loader(layout, stage, variant), fragment)
 
 
 def _transposed_source(
-    layout: TileLayout, stage: StageLayout, fragment_of: Callable
+    layout: TileLayout, stage: StageLayout, variant: Variant, fragment_of: Callable
 ) -> _FragmentSource:
     """Each warp has 16 stored columns, and each step sums over one tile's 16 stored rows."""
     code_bytes = layout.code_bytes

@@ -19,20 +19,23 @@ from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cuda.gemm.accumulators import (
     NO_SUMS,
     Floats,
+    Writer,
     accumulator_writer,
     added,
     four_of,
+    tiles_writer,
     x_scale_applier,
 )
 from tilequant_kernels.cuda.gemm.addressing import addressing
 from tilequant_kernels.cuda.gemm.configs import MAX_SPLIT_K, StageLayout, Variant, WgmmaConfig
 from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
 from tilequant_kernels.cuda.gemm.epilogue import reads_memory
+from tilequant_kernels.cuda.gemm.pairing import pairing
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import TILE_M, TILE_N, WARP, TileLayout
+from tilequant_kernels.cuda.storage.layout import TILE_M, WARP, TileLayout
 from tilequant_kernels.jit.casts import i32, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
@@ -43,7 +46,7 @@ from .scheduler import is_pending, tile_scheduler
 from .stream_k import partial_sum_exchange, tile_k_blocks
 
 
-def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callable[..., None]:
+def _split_k_reducer(writer: Writer, config: WgmmaConfig) -> Callable[..., None]:
     """Make `reduce_and_write(params, m_block, place, sums, mailbox)` for one lane.
 
     With split-K, M tile `i` is owned by block `i % split_k` of the cluster. Every block sends each
@@ -52,7 +55,8 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
     arrivals.
     """
     m_tiles, slot_bytes = config.block_m // TILE_M, 16 * config.consumers
-    stream_k = config.stream_k
+    (_, fetch, write), stream_k = writer, config.stream_k
+    write_all = tiles_writer(writer, m_tiles)
 
     @device
     def exchange(sums: Any, rank: int, split_k: int, slots: int, barrier: int) -> None:
@@ -73,17 +77,17 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
     ) -> None:
         split_k = i32(params.split_k)
         if stream_k or split_k == 1:
-            for m_tile in unroll(m_tiles):
-                write(params, m_block, place, m_tile, four_of(sums, m_tile))
+            write_all(params, m_block, place, sums)
             return
         (slot, barrier), mine = mailbox, i32(cuda.blockIdx.y)
         exchange(sums, mine, split_k, slot, barrier)
         while mine < m_tiles:
             total: Floats = NO_SUMS
+            inputs = fetch(params, m_block, place, mine)
             for sender in unroll(MAX_SPLIT_K):
                 if sender < split_k:
                     total = added(total, op.load_shared_four(slot + sender * slot_bytes))
-            write(params, m_block, place, mine, total)
+            write(params, m_block, place, mine, total, inputs)
             mine, slot = i32(mine + split_k), u32(slot + split_k * slot_bytes)
 
     return reduce_and_write
@@ -92,14 +96,16 @@ def _split_k_reducer(write: Callable[..., None], config: WgmmaConfig) -> Callabl
 def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaConfig) -> Kernel:
     layout, addresses = TileLayout.of(scheme), addressing(variant.mode, config.block_m)
     prescales_for, consume, post_scale, is_prescaled = consumer(gpu, scheme, variant, config)
-    prepare, write = accumulator_writer(variant, addresses, post_scale, is_prescaled)
+    writer = accumulator_writer(variant, addresses, post_scale, is_prescaled)
+    prepare, output_of = writer.prepare, pairing(variant).output
     (send, receive), stream_k = partial_sum_exchange(config), config.stream_k
     copy_table, table_bytes = table_copier(scheme, variant), variant.table_bytes
     wait_for_table = op.copies_waiter(0)
-    reduce_and_write = _split_k_reducer(write, config)
+    reduce_and_write = _split_k_reducer(writer, config)
     apply_x_scales = x_scale_applier(config.block_m // TILE_M)
-    produce = producer(layout, addresses, config, variant.transposed)
-    (begin, take), is_8bit = tile_scheduler(addresses, config), bool(config.x_type)
+    produce = producer(layout, addresses, config, variant)
+    begin, take = tile_scheduler(addresses, config, config.block_n // variant.steps.matrices)
+    is_8bit = bool(config.x_type)
     few, many = (40, 232) if config.warpgroups == 2 else (32, 160)  # all that an SM has
     give_registers, take_registers = op.register_setter("dec", few), op.register_setter("inc", many)
     stage, borrows = StageLayout.of(layout, config), config.borrows_registers
@@ -146,7 +152,7 @@ def wgmma_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: WgmmaCon
         # ptxas must know that the bounds of every loop around a wgmma are uniform.
         while op.warp_uniform(is_pending(backlog)):
             (m_block, first_output, first, limit), backlog = take(params, backlog)
-            output = first_output + warp * TILE_N + 2 * (lane >> 2)
+            output = first_output + output_of(0, warp, lane)
             split_k, prescales = u32(params.split_k), prescales_for(params, output)
             k_blocks = op.warp_uniform(u32(limit - first + split_k - 1) // split_k)
             if reads_memory(params):  # which the previous kernel may be writing

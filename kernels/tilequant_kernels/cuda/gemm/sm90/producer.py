@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilequant_kernels.cuda.gemm.addressing import Addressing
-from tilequant_kernels.cuda.gemm.configs import FACTOR_BYTES, StageLayout, WgmmaConfig
+from tilequant_kernels.cuda.gemm.configs import FACTOR_BYTES, StageLayout, Variant, WgmmaConfig
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import device
-from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, TileLayout
+from tilequant_kernels.cuda.storage.layout import BLOCK_K, TILE_K, TILE_N, PackedWeights, TileLayout
 from tilequant_kernels.jit.casts import i64, u32
 from tilequant_kernels.jit.unroll import unroll
 
@@ -49,29 +49,41 @@ def pipeline_walker(stages: int, stage_bytes: int) -> tuple[Callable[..., Any], 
 
 
 def producer(
-    layout: TileLayout, addresses: Addressing, config: WgmmaConfig, transposed: bool
+    layout: TileLayout, addresses: Addressing, config: WgmmaConfig, variant: Variant
 ) -> Callable[..., None]:
-    """Make `produce(params, state)`. A stage holds whole weight tiles, even if it is transposed."""
+    """Make `produce(params, state)`. A stage holds whole weight tiles, even if it is transposed.
+
+    A paired gate's tiles take the first half of each place for them.
+    """
+    transposed, is_paired, matrices = (
+        variant.transposed,
+        variant.steps.is_paired,
+        variant.steps.matrices,
+    )
     stage_layout = StageLayout.of(layout, config)
     x_bytes, codes_at, k_tile_bytes, scales_at, factors_at, used, stage_bytes = stage_layout
     stage_of, full, empty, advanced = pipeline_walker(config.stages, stage_bytes)
-    begin, take = tile_scheduler(addresses, config)
+    begin, take = tile_scheduler(addresses, config, config.block_n // matrices)
     has_factors = config.has_factors
     boxes = config.boxes
     code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
     k_tiles, stage_k, parts = config.k_tiles, config.stage_k, BLOCK_K // config.stage_k
+    codes_size, scales_size = k_tile_bytes // matrices, (factors_at - scales_at) // matrices
 
     @device
-    def copy_weights(params: GemmParams, stage: int, barrier: int, part: int, n_tile: int) -> None:
-        weights, k_block = params.weights, part // parts
+    def copy_weights(
+        weights: PackedWeights, stage: int, barrier: int, part: int, n_tile: int, side: int
+    ) -> None:
+        k_block = part // parts
         for half in unroll(k_tiles):
             # A last K block of one tile reads it twice. The duplicate is multiplied by zeros.
             k_tile = min(k_tiles * part + half, weights.k_tiles - 1)
             codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
-            op.tma_copy_bytes(stage + codes_at + half * k_tile_bytes, codes, k_tile_bytes, barrier)
+            target = stage + codes_at + half * k_tile_bytes + side * codes_size
+            op.tma_copy_bytes(target, codes, codes_size, barrier)
         if scale_bytes:
             scales = weights.scales + (k_block * weights.n_tiles + n_tile) * scale_bytes
-            op.tma_copy_bytes(stage + scales_at, scales, factors_at - scales_at, barrier)
+            op.tma_copy_bytes(stage + scales_at + side * scales_size, scales, scales_size, barrier)
         if has_factors:
             op.tma_copy_bytes(
                 stage + factors_at, weights.factors + 8 * TILE_N * n_tile, FACTOR_BYTES, barrier
@@ -85,7 +97,9 @@ def producer(
         op.barrier_wait(empty(state), state.phase ^ 1)
         op.barrier_expect(barrier, used)
         left, top = (output, step * stage_k) if transposed else (step * stage_k, output)
-        copy_weights(params, stage, barrier, left // stage_k, top // TILE_N)
+        if is_paired:
+            copy_weights(params.fused.gate, stage, barrier, left // stage_k, top // TILE_N, 0)
+        copy_weights(params.weights, stage, barrier, left // stage_k, top // TILE_N, matrices - 1)
         op.wait_for_previous_kernel()  # only now: it may be writing `x`, but never weights
         for box in unroll(boxes):
             column = (step * boxes + box) * TILE_K - m_block.tma_shift  # in 16-bit elements

@@ -41,15 +41,15 @@ def is_pending(backlog: Backlog) -> bool:
 
 
 def tile_scheduler(
-    addresses: Addressing, config: WgmmaConfig
+    addresses: Addressing, config: WgmmaConfig, outputs: int
 ) -> tuple[Callable[..., Backlog], Callable[..., Any]]:
     """Make `backlog = begin(params)` and `work, backlog = take(params, backlog)`.
 
+    A work tile has `outputs` columns of the result.
     A cluster's blocks lie along the grid's y, and take alternate K blocks. Contiguous shares would
     need a division, which would delay the first copy.
     """
-    m_blocks, m_block_at, outputs = addresses.m_blocks, addresses.m_block, config.block_n
-    stream_k = config.stream_k
+    m_blocks, m_block_at, stream_k = addresses.m_blocks, addresses.m_block, config.stream_k
 
     @device
     def begin(params: GemmParams) -> Backlog:

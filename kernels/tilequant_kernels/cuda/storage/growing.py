@@ -1,0 +1,164 @@
+"""The storage of a `Buffer` on a GPU: a stack of matrices, each with room for more rows.
+
+It never moves, and its length is kept on the device, so that a graph can append to it.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tilequant_kernels.codec.scheme import Scheme
+from tilequant_kernels.cuda.runtime.current import runtime
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.storage.base import BAND_ROWS, Band, RangeFlags
+from tilequant_kernels.storage.conv_weights import StorageHandle
+
+from .layout import TILE_N, PackedWeights, TileLayout, tile_fact
+from .matrix import DeviceMatrix, is_extreme
+
+
+class State(NamedTuple):
+    """What kernels keep of a stack, as uint32 in device memory.
+
+    arrivals    the thread blocks of a running append that have read the length
+    overflowed  whether an append found no room, and so added nothing
+    refused     zero, or the capacity less the position of the first row that is not held
+    bound_bits  of a float32 bound on every weight that was ever written
+    """
+
+    length: int = 0
+    arrivals: int = 0
+    overflowed: int = 0
+    refused: int = 0
+    bound_bits: int = 0
+
+
+LENGTH, ARRIVALS, OVERFLOWED, REFUSED, BOUND = range(0, 4 * len(State._fields), 4)
+
+
+class Stack(NamedTuple):
+    """A stack as kernels see it. Matrix `i` starts at row `i * pitch`.
+
+    A tensor has no `state`, and all its `capacity` rows are in use.
+    """
+
+    weights: PackedWeights
+    pitch: int
+    capacity: int
+    state: Address = 0
+
+
+class DeviceStack:
+    """`known_length` is the host's count. Once a graph can append, only the device's is true."""
+
+    def __init__(
+        self, scheme: Scheme, matrices: int, capacity: int, columns: int, gpu: Device
+    ) -> None:
+        self.matrices, self.capacity, self.pitch = matrices, capacity, round_up(capacity, BAND_ROWS)
+        self.known_length, self.is_captured = 0, False
+        self.whole = DeviceMatrix(scheme, matrices * self.pitch, columns, gpu, zeroed=True)
+        self._context = runtime.using(gpu.name)
+        with self._context:
+            self._state = runtime.allocate(4 * len(State._fields))
+            runtime.synchronize()
+        self.params = Stack(self.whole.packed, self.pitch, capacity, self._state.address)
+        self._views: weakref.WeakKeyDictionary[StorageHandle, int] = weakref.WeakKeyDictionary()
+        self._latest: StorageHandle | None = None  # kept for the sake of its prepared calls
+
+    @property
+    def length(self) -> int:
+        return self.settled().length if self.is_captured else self.known_length
+
+    def note_append(self, positions: int, is_capturing: bool) -> None:
+        if is_capturing:
+            self.is_captured = True
+        else:
+            self.known_length += positions
+
+    def settled(self) -> State:
+        """It waits for every stream, since a graph may be replayed on any."""
+        words = np.zeros(len(State._fields), np.uint32)
+        with self._context:
+            runtime.synchronize_all()
+            runtime.download(self._state.address, words)
+        state = State(*words.tolist())
+        self.known_length = state.length
+        if state.overflowed:
+            self._write(state := state._replace(overflowed=0))
+            warnings.warn(
+                f"A graph appended to a Buffer that had no room beyond its {self.capacity} rows. "
+                "Those rows were dropped, and attention gave NaN.",
+                stacklevel=2,
+            )
+        return state
+
+    def _write(self, state: State) -> None:
+        with self._context:
+            runtime.upload(np.array(state, np.uint32), self._state.address)
+            runtime.synchronize()
+        self.known_length = state.length
+
+    def first_refused(self, state: State) -> int | None:
+        return self.capacity - state.refused if state.refused else None
+
+    def spoilt(self, op: str, row: int) -> ValueError:
+        return ValueError(
+            f"{op}: row {row} of the buffer was appended with a value that is not finite, or is "
+            f"too large for its format. Use truncate({row})."
+        )
+
+    def truncate(self, length: int) -> None:
+        """A view that has rows beyond `length` takes a copy, since appends will overwrite them."""
+        state, self._latest = self.settled(), None
+        if outgrown := [view for view, height in self._views.items() if height > length]:
+            copy = self.whole.cloned()
+            for view in outgrown:
+                flags = view.storage.range_flags
+                view.storage = LeadingRows(copy, self.matrices, self._views.pop(view), flags)
+        is_kept = self.capacity - state.refused < length
+        self._write(state._replace(length=length, refused=state.refused * is_kept))
+
+    def view(self) -> StorageHandle:
+        state = self.settled()
+        if (row := self.first_refused(state)) is not None:
+            raise self.spoilt("tensor", row)
+        if self._latest is None or self._views[self._latest] != state.length:
+            extreme = is_extreme(np.uint32(state.bound_bits).view(np.float32))
+            flags = RangeFlags(extreme=extreme, has_spare_rows=True)
+            self._latest = StorageHandle(
+                LeadingRows(self.whole, self.matrices, state.length, flags)
+            )
+            self._views[self._latest] = state.length
+        return self._latest
+
+
+class LeadingRows(DeviceMatrix):
+    """The first `height` rows of each matrix of a stack, in its own memory."""
+
+    def __init__(self, whole: DeviceMatrix, matrices: int, height: int, flags: RangeFlags) -> None:
+        vars(self).update(vars(whole), prepared_calls={}, range_flags=flags)
+        self._whole, self._matrices, self.height = whole, matrices, height
+        self.rows = matrices * height
+        self.gap = whole.rows // matrices - height if matrices > 1 else 0
+        self.fact = tile_fact(self.scheme, self.rows, self.columns)
+        self.packed = whole.packed._replace(rows=self.rows)
+
+    def read(self, rows: np.ndarray) -> Band:
+        self.fact.require_rows(rows)
+        return self._whole.read(rows + rows // max(self.height, 1) * self.gap)
+
+    def _runs(self) -> Iterator[PackedWeights]:
+        layout, packed = TileLayout.of(self.scheme), self.packed
+        for matrix in range(self._matrices):
+            first = matrix * (self.height + self.gap)
+            yield packed._replace(
+                rows=self.height,
+                codes=packed.codes + first // TILE_N * layout.code_bytes,
+                scales=packed.scales + first // TILE_N * layout.scale_bytes,
+                factors=packed.factors + 8 * first,
+            )
