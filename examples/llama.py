@@ -138,7 +138,10 @@ class Llama:
             self.reset(keep=self.length)
             raise
         self.length += len(tokens)
-        return logits if self.xp is np else logits.cpu().numpy()
+        if self.graph:  # pinned memory, which torch keeps for such copies, is the quickest way back
+            logits = logits.to("cpu", non_blocking=True).numpy()
+            self.xp.cuda.synchronize(self.device)
+        return logits
 
     def _logits(self, tokens: Any) -> Any:
         xp, ids = self.xp, self.xp.asarray(tokens, dtype=self.xp.int64, device=self.device)

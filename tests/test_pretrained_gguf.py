@@ -157,3 +157,10 @@ def test_a_fault_is_named(tmp_path, message):
     tensors = {name: one for name, one in (tensors | FAULTS[message]).items() if one is not None}
     with pytest.raises(ValueError, match=message):
         from_pretrained(packed_file(tmp_path / "m.gguf", tensors, metadata))
+
+
+def test_two_scalings_of_positions_are_refused(tmp_path):
+    tensors, metadata = llama()
+    tensors["rope_freqs.weight"], metadata["llama.rope.scaling.type"] = llama3_factors(5e5), "yarn"
+    with pytest.raises(ValueError, match="only one of them"):
+        from_pretrained(packed_file(tmp_path / "m.gguf", tensors, metadata))

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 
 from tilequant_kernels.jit import native_threads
 from tilequant_kernels.jit.compiler_thread import imported
+from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.planning.attention import LARGEST_GPU_CAPACITY, LONGEST_BUFFER_ROW
+from tilequant_kernels.storage.base import BAND_ROWS
 
 from . import hardware
 from .facts import fact_for
@@ -31,7 +33,7 @@ class BufferBase:
         if self._device == "cpu":
             growing = imported("tilequant_kernels.cpu.storage.growing")
             self._stack = growing.GrowingStack(fact.format.scheme, *sizes)
-        elif fact.shape[-2] <= LARGEST_GPU_CAPACITY:
+        elif max(sizes[0], 1) * round_up(sizes[1], BAND_ROWS) <= LARGEST_GPU_CAPACITY:
             growing = imported("tilequant_kernels.cuda.storage.growing")
             self._stack = growing.DeviceStack(fact.format.scheme, *sizes, present)
         else:

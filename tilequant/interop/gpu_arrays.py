@@ -56,7 +56,8 @@ class Library:
 
     def stream(self, x: Any) -> int | None:
         """The stream that work on `x` is ordered on. None means that none is pending."""
-        return x.__cuda_array_interface__.get("stream")
+        interface = x.__cuda_array_interface__
+        return interface.get("stream") or interface.get("captured_stream")
 
     def workspace(self, x: Any) -> Workspace:
         return Workspace(self.stream(x) or 0, self.scratch, x)

@@ -141,7 +141,7 @@ def through_cpu(
             launch = kernels.Append(
                 stack, buffer._format.recipe, heads.host_rows(view), is_interleaved
             )
-            array, first = HeadLayout.of(view).array_of(rows), buffer._stack.known_length
+            array, first = HeadLayout.of(view).array_of(rows), len(buffer)
             if not launch.run_turned(stack.whole, array, turns, first, thread_count.count):
                 raise heads.not_held(op, buffer, rows.what, rows.data)
         stack.length = positions

@@ -85,6 +85,12 @@ def run(
 
 
 def _require_lengths(k: Cache, v: Cache, queries: int, settings: Settings, appends: bool) -> None:
+    if (
+        appends
+        and (length := k._stack.ample_length(queries)) is not None
+        and length == v._stack.ample_length(queries)
+    ):
+        return
     length, value_count = length_of(k), length_of(v)
     total = length + queries * appends
     if length != value_count or total < queries:
@@ -103,12 +109,13 @@ def _through_device(
 ) -> Any:
     """For `q` in host memory. It must wait for the result, so it refuses rows as the CPU does."""
     described(q.float_view(OP), (k, v), rotary, new, may_swap=False)
+    length = length_of(k)
     queries, *rows = (appending.beside(OP, one, k.device) for one in (q, *new))
     with current_runtime().using(k.device):
         current_runtime().synchronize_all()  # earlier appends may be on any stream
     result = run(queries, k, v, settings, rotary, rows)
     if new:
-        appending.require_held(OP, (k, v), new, k._stack.known_length - q.shape[-2])
+        appending.require_held(OP, (k, v), new, length)
     return host_arrays.in_kind(q.given, result.copy_to_host())
 
 
@@ -134,7 +141,7 @@ def _prepare(
     frequencies = rotary and rotary.view(OP)
     if frequencies and frequencies.device == "cpu":
         frequencies = View.dense(0, frequencies.shape, np.dtype(np.float64))
-    rotation, append, attend = kernels.rotation_of(frequencies, settings.interleaved), None, None
+    rotation, append, attend = kernels.Rotary.of(frequencies, settings.interleaved), None, None
     if new and not any(map(appending.is_searched, caches)):
         targets = zip(caches, new, strict=True)
         append = kernels.Append(

@@ -54,6 +54,11 @@ def _scale_positions(config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
     if _ROPE_FACTORS not in checkpoint and scaling.get("type", "none") == "none":
         return
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    if _ROPE_FACTORS in checkpoint and scaling.get("type", "none") != "none":
+        raise ValueError(
+            f"{checkpoint.path}: it has both {prefix}type and {_ROPE_FACTORS}, and transformers "
+            "can follow only one of them."
+        )
     if scaling.get("type") in ("linear", "yarn"):
         rope |= {"rope_type": scaling["type"], "factor": float(scaling.get("factor", 1))}
         if scaling["type"] == "yarn":

@@ -17,7 +17,7 @@ from tilequant.files.entries import listed
 from tilequant.torch import placing, state
 from tilequant.torch.packed import PackedTensor
 
-from . import experts, fusion, gguf_models
+from . import experts, fusion, gguf_models, graphs
 from .config import METHOD, Config, Formats
 from .loading import Loader, NotLoaded
 from .sources import AS_IN_THE_MODEL, source_in
@@ -135,6 +135,7 @@ def _finish(model: nn.Module, quantizer: Quantizer) -> None:
             module.hf_quantizer = quantizer
         experts.route(module)
         fusion.fuse(module)
+    graphs.replay_steps(model)
 
 
 def adopt(model: nn.Module, format: Formats, activations: str | None) -> None:

@@ -26,6 +26,7 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     load,
     load_unsigned,
     pdl_waiter,
+    prefetch_if,
     registers,
     store,
 )
@@ -48,10 +49,11 @@ from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.attention import LARGEST_BITS, ONE_BITS
 
-from .rows import Heads, Rotation, row_at, turn_of, value_reader
+from .rows import Heads, Rotation, row_at, row_reader
 
 LANES = 1 if SIMULATED else WARP  # that share a row. Simulated threads have no warps.
 ROWS = 4  # of a thread block
+KEPT = 4  # values in each lane's registers
 _LANE_BITS = LANES.bit_length() - 1
 _ZERO, _to_bits, _from_bits = np.float32(0), BASIC_OPS.to_bits, BASIC_OPS.from_bits
 
@@ -159,22 +161,26 @@ def _row_finisher(put_factors: Callable[..., np.float32]) -> Callable[..., None]
     return finish
 
 
-def _row_encoder(gpu: Device, scheme: Scheme, recipe: Recipe, kind: int) -> Callable[..., None]:
+def _row_encoder(
+    gpu: Device, scheme: Scheme, recipe: Recipe, kind: int, rotary_kind: int | None
+) -> Callable[..., None]:
     """Make `encode(floats, index of the new row, the stack's old length)`.
 
-    A team of lanes takes each block, two columns at a time. It reads them twice: for their range,
-    and for their codes. All lanes loop alike, since a codebook's look-ups are shuffles. A block
-    that the format cannot hold is stored as zeros, so that no code is ever infinite or NaN.
+    A team of lanes takes each block, two columns at a time. Values are needed for their range, and
+    again for their codes, so a lane keeps its first few. All lanes loop alike, since a codebook's
+    look-ups are shuffles. A block that the format cannot hold is stored as zeros, so that no code
+    is ever infinite or NaN.
     """
-    read, longest = value_reader(kind), scheme.scale_tensors[0].block or WHOLE_ROW
-    rounds = min(_LANE_BITS, (longest // 4).bit_length() - 1)
-    team, no_scale_codes = 1 << rounds, (u32(0),) * MAX_SCALE_TENSORS
+    read, longest = row_reader(kind, rotary_kind).value, scheme.scale_tensors[0].block or WHOLE_ROW
+    rounds = min(_LANE_BITS, (longest // KEPT).bit_length() - 1)
+    team, no_scale_codes, no_values = 1 << rounds, (u32(0),) * MAX_SCALE_TENSORS, (_ZERO,) * KEPT
+    has_more = longest > KEPT * team
 
     @device
     def value_at(block: Block, offset: int) -> np.float32:
         row, column = block.params, block.column + offset
-        value = read(row.address, row.stride, turn_of(row.rotation, row.size, column), row.position)
-        return value if column < row.size and offset < longest else _ZERO
+        value = read(row.address, row.stride, row.size, row.rotation, row.position, column)
+        return value if column < row.size else _ZERO
 
     sums_halves = kind == FLOAT16 and bool(scheme.with_role("spare"))
     choose, code_of = block_coder(gpu, scheme, recipe, value_at, sums_halves)
@@ -183,19 +189,35 @@ def _row_encoder(gpu: Device, scheme: Scheme, recipe: Recipe, kind: int) -> Call
     finish = _row_finisher(put_factors)
 
     @device
-    def range_of(block: Block, member: int) -> tuple[int, int]:
-        low, high = u32(WORD), u32(0)
-        last_pair = max(min(longest, _in_whole_runs(block.params.size) - block.column) - 2, 0)
-        for turn in range(0, block.length, 2 * team):
-            offset = min(turn + 2 * member, last_pair)
-            for side in unroll(2):
-                key = u32(to_key(i64(_to_bits(value_at(block, offset + side)))))
-                low, high = min(low, key), max(high, key)
-        return from_key(_greatest(low ^ WORD, rounds) ^ WORD), from_key(_greatest(high, rounds))
+    def widened(keys: tuple[int, int], value: np.float32, offset: int, length: int) -> tuple:
+        key = u32(to_key(i64(_to_bits(value))))
+        return (min(keys[0], key), max(keys[1], key)) if offset < length else keys
+
+    @device
+    def range_of(block: Block, member: int, kept: Any) -> tuple[int, int]:
+        keys = u32(WORD), u32(0)
+        length = max(min(longest, _in_whole_runs(block.params.size) - block.column), 1)
+        for at in unroll(KEPT):
+            offset = at // 2 * 2 * team + 2 * member + at % 2
+            kept[at] = value_at(block, offset)
+            keys = widened(keys, kept[at], offset, length)
+        if has_more:
+            for offset in range(KEPT * team + member, length, team):
+                keys = widened(keys, value_at(block, offset), offset, length)
+        low, high = _greatest(keys[0] ^ WORD, rounds) ^ WORD, _greatest(keys[1], rounds)
+        return from_key(low), from_key(high)
+
+    @device
+    def put_pair(
+        weights: Any, block: Block, offset: int, pair: tuple, terms: tuple, held: bool
+    ) -> None:
+        first, second = i64(code_of(pair[0], terms)) * held, i64(code_of(pair[1], terms)) * held
+        if offset < block.length and block.column + offset < block.params.size:
+            put_codes(weights, block.row, block.column + offset, first, second)
 
     @device
     def encode(floats: Floats, index: int, length: int) -> None:
-        stack, source, lane = floats.new.stack, floats.source, i64(cuda.threadIdx.x % LANES)
+        stack, source, lane = floats.new.stack, floats.source, i64(cuda.threadIdx.x & LANES - 1)
         matrix, new_position = divmod(u32(index), u32(floats.new.positions))
         batch, head = divmod(u32(matrix), u32(floats.heads))
         address = row_at(source, i64(batch), i64(head), i64(new_position))
@@ -209,20 +231,21 @@ def _row_encoder(gpu: Device, scheme: Scheme, recipe: Recipe, kind: int) -> Call
         scale_codes, bound, is_held, start = registers(no_scale_codes), _ZERO, True, 0
         while start < size:
             block = Block(given, row, start + lane // team * span, span, (scale_codes, 0))
-            low, high = range_of(block, member)
+            kept = registers(no_values)
+            low, high = range_of(block, member, kept)
             is_sound = max(low & MAGNITUDE, high & MAGNITUDE) <= LARGEST_BITS
             held, terms = choose(block, low * is_sound, high * is_sound)
             held, stop = held and is_sound, min(block.column + span, size)
             for at in unroll(MAX_SCALE_TENSORS):
                 scale_codes[at] = scale_codes[at] if held else 0
-            for turn in range(0, span, 2 * team):
-                offset = turn + 2 * member
-                first = code_of(value_at(block, offset), terms)
-                second = code_of(value_at(block, offset + 1), terms)
-                if block.column + offset < stop:
-                    put_codes(
-                        weights, row, block.column + offset, i64(first) * held, i64(second) * held
-                    )
+            for at in unroll(KEPT // 2):
+                pair = kept[2 * at], kept[2 * at + 1]
+                put_pair(weights, block, 2 * (at * team + member), pair, terms, held)
+            if has_more:
+                for turn in range(KEPT * team, span, 2 * team):
+                    offset = turn + 2 * member
+                    pair = value_at(block, offset), value_at(block, offset + 1)
+                    put_pair(weights, block, offset, pair, terms, held)
             for column in range(block.column + member * group_size, stop, team * group_size):
                 bound = max(bound, put_scales(weights, row, column, scale_codes))
             is_held, start = is_held and held, start + LANES // team * span
@@ -232,9 +255,9 @@ def _row_encoder(gpu: Device, scheme: Scheme, recipe: Recipe, kind: int) -> Call
 
 
 def append_rows(gpu: Device, *encodings: Any) -> Kernel:
-    """`encodings` are a scheme, a recipe and the floats' kind, and perhaps others for `second`."""
-    encode_first, are_alike = _row_encoder(gpu, *encodings[:3]), len(encodings) == 3
-    encode_second = encode_first if are_alike else _row_encoder(gpu, *encodings[3:])
+    """`encodings` are a scheme, a recipe and two kinds, and perhaps four more for `second`."""
+    encode_first, are_alike = _row_encoder(gpu, *encodings[:4]), len(encodings) == 4
+    encode_second = encode_first if are_alike else _row_encoder(gpu, *encodings[4:])
     pdl_wait = pdl_waiter(gpu)
 
     def kernel(params: AppendParams) -> None:
@@ -242,6 +265,11 @@ def append_rows(gpu: Device, *encodings: Any) -> Kernel:
         is_first = block < params.first.new.blocks
         floats = params.first if is_first else params.second
         index = _row_of(floats.new, block if is_first else block - params.first.new.blocks)
+        # A model's weights have pushed these out of the cache since their last use.
+        rotation, thread = floats.rotation, i64(cuda.threadIdx.x)
+        prefetch_if(floats.new.stack.state, thread == 0)
+        has_frequency = rotation.frequencies != 0 and 2 * thread < floats.new.stack.weights.columns
+        prefetch_if(rotation.frequencies + thread * rotation.stride, has_frequency)
         pdl_wait()
         length = _reserved(floats.new)
         if length < 0 or index < 0:

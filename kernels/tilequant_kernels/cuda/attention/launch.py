@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,14 +23,28 @@ from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.attention import AttentionProblem, Strides
 from tilequant_kernels.planning.functions import LOG2_E
 from tilequant_kernels.storage.base import Band, Storage, bands
-from tilequant_kernels.storage.views import View
+from tilequant_kernels.storage.views import View, dense_strides
 
 from . import append, spans
 from .planning import plan_attention
 from .rows import Heads, Rotation
 from .simt import simt_kernel
 
-NO_ROTATION = Rotation()
+
+class Rotary(NamedTuple):
+    """`kind` is the frequencies', or None if nothing turns."""
+
+    kind: int | None = None
+    params: Rotation = Rotation()
+
+    @staticmethod
+    def of(frequencies: View | None, is_interleaved: bool) -> "Rotary":
+        if frequencies is None:
+            return NO_ROTARY
+        return Rotary(KINDS[frequencies.dtype], Rotation(0, frequencies.strides[0], is_interleaved))
+
+
+NO_ROTARY = Rotary()
 
 
 class HeadReader:
@@ -37,9 +52,10 @@ class HeadReader:
 
     def __init__(self, gpu: Device, view: View) -> None:
         self._gpu, self._given, self.kind = gpu, view, KINDS[view.dtype]
-        self._copy = None if Strides.of(view) else View.dense(0, view.shape, view.dtype)
-        used = self._copy or view
-        self.heads = Heads._make((0, *(Strides.of(used) or ()), used.strides[-1]))
+        strides = Strides.of(view)
+        self._copy = None if strides else View.dense(0, view.shape, view.dtype)
+        dense = dense_strides((1, 1, *view.shape), view.dtype.itemsize)[-4:]
+        self.heads = Heads(0, *strides, view.strides[-1]) if strides else Heads(0, *dense)
 
     def address(self, given: Address, scratch: Scratch) -> Address:
         if self._copy is None:
@@ -47,12 +63,6 @@ class HeadReader:
         target = self._copy.at(scratch.take(self._copy.size * self._copy.dtype.itemsize))
         copy(self._gpu, self._given.at(given), target, scratch.stream)
         return target.address
-
-
-def rotation_of(frequencies: View | None, is_interleaved: bool) -> Rotation:
-    if frequencies is None:
-        return NO_ROTATION
-    return Rotation(0, KINDS[frequencies.dtype], frequencies.strides[0], is_interleaved)
 
 
 def _new_rows(stack: DeviceStack, positions: int) -> append.NewRows:
@@ -66,16 +76,16 @@ class Append:
     """Encodes arrays of (..., heads, positions, size) into one or two stacks, turning the first."""
 
     def __init__(
-        self, targets: Sequence[tuple[DeviceStack, Recipe, View]], rotation: Rotation = NO_ROTATION
+        self, targets: Sequence[tuple[DeviceStack, Recipe, View]], rotary: Rotary = NO_ROTARY
     ) -> None:
         gpu, sides, encodings = targets[0][0].whole.gpu, list[append.Floats](), []
         self._readers = [HeadReader(gpu, view) for _, _, view in targets]
         for (stack, recipe, view), reader in zip(targets, self._readers, strict=True):
-            heads, turned = prod(view.shape[-3:-2]), NO_ROTATION if sides else rotation
+            heads, turned = prod(view.shape[-3:-2]), NO_ROTARY if sides else rotary
             sides.append(
-                append.Floats(_new_rows(stack, view.shape[-2]), heads, reader.heads, turned)
+                append.Floats(_new_rows(stack, view.shape[-2]), heads, reader.heads, turned.params)
             )
-            encodings.append((stack.whole.scheme, recipe, reader.kind))
+            encodings.append((stack.whole.scheme, recipe, reader.kind, turned.kind))
         options = (one for encoding in dict.fromkeys(encodings) for one in encoding)
         late = "first.rotation.frequencies", "first.source.address", "second.source.address"
         self._launch = runtime.launcher(gpu, append.append_rows, *options).prepare(
@@ -117,7 +127,7 @@ class Attention:
         q: View,
         out_dtype: np.dtype,
         scale: float,
-        rotation: Rotation,
+        rotary: Rotary,
         may_round: bool,
     ) -> None:
         (keys, key_field, key_stack), (values, value_field, value_stack) = caches
@@ -130,13 +140,15 @@ class Attention:
         are_aligned = matrices == 1 or (key_stack.pitch - value_stack.pitch) % TILE_N == 0
         are_ordinary = not (keys.range_flags.non_finite or values.range_flags.non_finite)
         uses_halves = (out_dtype.itemsize == 2 or may_round) and are_aligned and are_ordinary
-        self.plan = plan_attention(gpu, problem, (self._q.kind, KINDS[out_dtype]), uses_halves)
+        self.plan = plan_attention(
+            gpu, problem, (self._q.kind, KINDS[out_dtype], rotary.kind), uses_halves
+        )
         config, row_blocks, span_count = self.plan
         params = spans.AttentionParams(
-            self._q.heads, Heads(0, *problem.out, out_dtype.itemsize), 0, rotation,
+            self._q.heads, Heads(0, *problem.out, out_dtype.itemsize), 0, rotary.params,
             key_stack, value_stack, matrices, *problem[1:7],
             int(np.float32(scale * float(LOG2_E)).view(np.int32)),
-            config.rows, row_blocks, span_count,
+            row_blocks, span_count,
         )  # fmt: skip
         # The tensor-core kernel is imported late: it has PTX, which the simulator cannot import.
         make = (
@@ -151,13 +163,12 @@ class Attention:
         self._attend = launcher.prepare(
             params, late, LaunchShape(matrices * row_blocks * span_count)
         )
-        self._states_bytes = (
-            4 * (problem.size + 2) * matrices * rows * span_count * (span_count > 1)
-        )
+        self._states_bytes = config.state_bytes * matrices * rows * span_count * (span_count > 1)
         if self._states_bytes:
-            blocks = matrices * rows * ceil_div(problem.size, spans.MERGE_THREADS)
-            merger = runtime.launcher(gpu, spans.merge_spans, config.out_kind)
-            self._merge = merger.prepare(params, late[:2], LaunchShape(blocks))
+            merger = runtime.launcher(
+                gpu, spans.merge_spans, config._replace(q_kind=0, rotary_kind=None)
+            )
+            self._merge = merger.prepare(params, late[:2], LaunchShape(matrices * rows))
 
     def run(self, q: Address, out: Address, frequencies: Address, scratch: Scratch) -> None:
         states = self._states_bytes and scratch.take(self._states_bytes)

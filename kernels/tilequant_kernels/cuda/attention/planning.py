@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_K, TILE_M, WARP
+from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_K, TILE_M, TILE_N, WARP
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.attention import AttentionProblem
@@ -23,14 +23,33 @@ class Config(NamedTuple):
 
     q_kind: int
     out_kind: int
+    rotary_kind: int | None
     steps: int
     warps: int = 0
     m_tiles: int = 0
     shares: bool = False
 
     @property
+    def width(self) -> int:
+        return self.steps * MMA_K
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.width + 16
+
+    @property
+    def round_keys(self) -> int:
+        """That a thread block takes at once."""
+        return self.warps * TILE_N or TILE_K
+
+    @property
+    def alignment(self) -> int:
+        """Of the stored row at which a round starts."""
+        return TILE_N if self.warps else 1
+
+    @property
     def k_tiles(self) -> int:
-        return ceil_div(self.steps * MMA_K, TILE_K)
+        return ceil_div(self.width, TILE_K)
 
     @property
     def rows(self) -> int:
@@ -51,9 +70,9 @@ class AttentionPlan(NamedTuple):
 
 
 def plan_attention(
-    gpu: Device, problem: AttentionProblem, kinds: tuple[int, int], uses_halves: bool
+    gpu: Device, problem: AttentionProblem, kinds: tuple[int, int, int | None], uses_halves: bool
 ) -> AttentionPlan:
-    """`kinds` are those of `q` and of the result."""
+    """`kinds` are those of `q`, of the result and of any frequencies."""
     rows, steps = problem.sharing * problem.queries, ceil_div(problem.size, MMA_K)
     if uses_halves and gpu.capability >= 80:
         is_wide = problem.size > WIDE_HEAD

@@ -14,10 +14,11 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     load_float,
     sine_and_cosine,
 )
+from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.params import Address
 
 _ROUNDER = 1.5 * 2**52  # adding it to a float64 rounds that to an integer
-_ONE, _TAU = np.float32(1), np.float32(math.tau)
+_TAU = np.float32(math.tau)
 
 
 class Heads(NamedTuple):
@@ -31,22 +32,32 @@ class Heads(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """`frequencies` is null if nothing turns. They are floats of a `kind`, `stride` bytes apart."""
+    """Its frequencies are `stride` bytes apart. A kernel is compiled for their kind, or none."""
 
     frequencies: Address = 0
-    kind: int = 0
     stride: int = 0
     is_interleaved: int = 0
 
 
-class Turn(NamedTuple):
-    """How one column turns. `sign` is that of the sine by which its partner is multiplied."""
+class Pair(NamedTuple):
+    """Two columns that turn together, by `revolutions` for each position."""
 
-    column: int
-    partner: int
-    sign: np.float32
-    revolutions: float  # for each position
-    is_turned: int
+    first: int
+    second: int
+    revolutions: float
+
+
+class RowReader(NamedTuple):
+    """Device functions. Past a row's `size` they read its end, so that loads need no branch.
+
+    pair(rotation, size, index)                    without a rotation, of neighbours
+    turned(row, its stride, size, pair, position)  the pair's two values
+    value(row, its stride, size, rotation, position, column)
+    """
+
+    pair: Callable[..., Pair]
+    turned: Callable[..., tuple[np.float32, np.float32]]
+    value: Callable[..., np.float32]
 
 
 @device
@@ -54,37 +65,44 @@ def row_at(array: Heads, batch: int, head: int, position: int) -> Address:
     return array.address + batch * array.batch + head * array.head + position * array.position
 
 
-@device
-def turn_of(rotation: Rotation, size: int, column: int) -> Turn:
-    """A column past the row's `size` reads the last, so that loads need no branch."""
-    column, half = min(column, size - 1), size >> 1
-    if not rotation.frequencies:
-        return Turn(column, column, _ONE, 0.0, 0)
-    is_second = column & 1 == 1 if rotation.is_interleaved else column >= half
-    distance = 1 if rotation.is_interleaved else half
-    partner = column - distance if is_second else column + distance
-    pair = column >> 1 if rotation.is_interleaved else min(column, partner)
-    address, kind = rotation.frequencies + pair * rotation.stride, rotation.kind
-    exact = (
-        load(np.float64, address) if kind == FLOAT64 else np.float64(load_float(address, 0, kind))
-    )
-    return Turn(column, partner, _ONE if is_second else -_ONE, exact * (1 / math.tau), 1)
-
-
-def value_reader(kind: int) -> Callable[[Address, int, Turn, int], np.float32]:
-    """Make `value(row, its stride, turn, position)`.
-
-    Angles lose their whole revolutions in float64. In float32, position 30,000 would err by 1e-3.
-    """
+def row_reader(kind: int, rotary_kind: int | None) -> RowReader:
+    turns, frequency_kind = rotary_kind is not None, rotary_kind or 0
 
     @device
-    def value(row: Address, stride: int, turn: Turn, position: int) -> np.float32:
-        own = load_float(row + turn.column * stride, 0, kind)
-        partner = load_float(row + turn.partner * stride, 0, kind)
-        revolutions = position * turn.revolutions
+    def pair(rotation: Rotation, size: int, index: int) -> Pair:
+        half, at = i32(size >> 1), i32(index)
+        if not turns:
+            return Pair(i32(2 * at), i32(2 * at + 1), 0.0)
+        address = rotation.frequencies + min(at, i32(half - 1)) * rotation.stride
+        frequency = np.float64(load_float(address, 0, frequency_kind))
+        if frequency_kind == FLOAT64:
+            frequency = load(np.float64, address)
+        are_apart = (at < half) & (rotation.is_interleaved == 0)
+        first, distance = (at, half) if are_apart else (i32(2 * at), i32(1))
+        return Pair(first, i32(first + distance), frequency * (1 / math.tau))
+
+    @device
+    def turned(row: Address, stride: int, size: int, pair: Pair, position: int) -> tuple:
+        real = load_float(row + min(pair.first, i32(size - 1)) * stride, 0, kind)
+        imaginary = load_float(row + min(pair.second, i32(size - 1)) * stride, 0, kind)
+        if not turns:
+            return real, imaginary
+        # Whole revolutions go in float64. In float32, position 30,000 would err by 1e-3.
+        revolutions = i32(position) * pair.revolutions
         fraction = np.float32(revolutions - (revolutions + _ROUNDER - _ROUNDER))
         sine, cosine = sine_and_cosine(fraction * _TAU)
-        turned = fma(own, cosine, partner * (turn.sign * sine))
-        return turned if turn.is_turned else own
+        return fma(real, cosine, -imaginary * sine), fma(imaginary, cosine, real * sine)
 
-    return value
+    @device
+    def value(
+        row: Address, stride: int, size: int, rotation: Rotation, position: int, column: int
+    ) -> np.float32:
+        at, half = i32(min(i32(column), i32(size - 1))), i32(size >> 1)
+        if not turns:
+            return load_float(row + at * stride, 0, kind)
+        index = at >> 1 if rotation.is_interleaved else at - half * (at >= half)
+        own = pair(rotation, size, index)
+        real, imaginary = turned(row, stride, size, own, position)
+        return real if at == own.first else imaginary
+
+    return RowReader(pair, turned, value)

@@ -24,17 +24,18 @@ from tilequant_kernels.layout.fields import Field
 from tilequant_kernels.layout.target import Device
 
 from .planning import PLAIN_ROWS, Config
-from .rows import turn_of, value_reader
+from .rows import row_reader
 from .spans import (
     LOWEST,
     NO_PARAMS,
     AttentionParams,
+    Place,
     Task,
-    head_row,
-    own_task,
     query_of,
+    row_offset,
     seen_by,
     state_writer,
+    task_finder,
 )
 
 KEYS, THREADS = TILE_K, 2 * TILE_K
@@ -43,14 +44,14 @@ _ZERO, _HIDDEN = np.float32(0), np.float32(-np.inf)
 
 
 def _stager(gpu: Device, scheme: Scheme, field: Field) -> Callable[..., None]:
-    """Make `fill(stage, stack, task, first key, k_tile)`. Keys past the span become zeros."""
+    """Make `fill(stage, stack, place, task, first key, k_tile)`. Later keys become zeros."""
     decode, origin_of = strand_decoder(gpu, scheme, field), origin_finder(gpu)
     slots = fragment_order(gpu).slots
 
     @device
-    def fill(stage: Any, stack: Stack, task: Task, first: int, k_tile: int) -> None:
+    def fill(stage: Any, stack: Stack, place: Place, task: Task, first: int, k_tile: int) -> None:
         warp, lane = divmod(i64(cuda.threadIdx.x), WARP)
-        top, values = task.matrix * stack.pitch + first, registers(NO_VALUES)
+        top, values = place.matrix * stack.pitch + first, registers(NO_VALUES)
         cuda.syncthreads()
         for n_tile in range(top // TILE_N + warp, (top + KEYS - 1) // TILE_N + 1, THREADS // WARP):
             decode(stack.weights, k_tile, n_tile, lane, values)
@@ -72,10 +73,11 @@ def simt_kernel(
 ) -> Kernel:
     fill_keys, fill_values = _stager(gpu, keys, key_field), _stager(gpu, values, value_field)
     read, write, k_tiles = (
-        value_reader(config.q_kind),
-        state_writer(config.out_kind),
+        row_reader(config.q_kind, config.rotary_kind).value,
+        state_writer(config, 1),
         config.k_tiles,
     )
+    own_place, task_of, _ = task_finder(config)
     # An odd pitch spreads a column over the banks of shared memory.
     q_shape, stage_shape = (PLAIN_ROWS, k_tiles * TILE_K), (KEYS, TILE_K + 1)
     zeros, lowest, from_bits = (_ZERO,) * SHARE, (LOWEST,) * SHARE, BASIC_OPS.from_bits
@@ -83,38 +85,38 @@ def simt_kernel(
     no_totals, no_sums = (np.float64(0),) * SHARE, (np.float64(0),) * (SHARE * k_tiles)
 
     @device
-    def fetch_queries(params: AttentionParams, task: Task, queries: Any) -> None:
+    def fetch_queries(params: AttentionParams, place: Place, task: Task, queries: Any) -> None:
         for cell in range(i64(cuda.threadIdx.x), PLAIN_ROWS * k_tiles * TILE_K, THREADS):
             within, column = divmod(cell, k_tiles * TILE_K)
-            row, turn = task.first_row + within, turn_of(params.rotation, params.size, column)
+            row, q = place.first_row + within, params.q
+            source = place.q + row_offset(params, q, row)
             position = task.length - params.queries + query_of(params, row)
-            value = read(
-                head_row(params, params.q, task.matrix, row), params.q.column, turn, position
-            )
+            value = read(source, q.column, params.size, params.rotation, position, column)
             queries[within, column] = value if column < params.size else _ZERO
 
     def kernel(params: AttentionParams) -> None:
         queries = cuda.shared.array(q_shape, np.float32)
         stage = cuda.shared.array(stage_shape, np.float32)
         weights = cuda.shared.array((PLAIN_ROWS, KEYS), np.float32)
-        task, (team, mine) = own_task(params), divmod(i64(cuda.threadIdx.x), KEYS)
-        if task.span >= task.spans:
+        place, (team, mine) = own_place(params), divmod(i64(cuda.threadIdx.x), KEYS)
+        task = task_of(params, place)
+        if place.span >= task.spans:
             return
-        fetch_queries(params, task, queries)
+        fetch_queries(params, place, task, queries)
         references, totals, sums = registers(lowest), registers(no_totals), registers(no_sums)
         top, scale = team * SHARE, from_bits(params.scale_bits)
 
-        for first in range(task.start, task.stop, KEYS):
+        for first in range(i64(task.first), i64(task.stop), KEYS * params.spans):
             scores, fading = registers(zeros), registers(zeros)
             for k_tile in range(k_tiles):
-                fill_keys(stage, params.keys, task, first, k_tile)
+                fill_keys(stage, params.keys, place, task, first, k_tile)
                 for column in range(TILE_K):
                     for at in unroll(SHARE):
                         q = queries[top + at, k_tile * TILE_K + column]
                         scores[at] = fma(q, stage[mine, column], scores[at])
             for at in unroll(SHARE):
-                start, stop = seen_by(params, task.length, task.first_row + top + at)
-                is_seen = start <= first + mine < min(stop, task.stop)
+                start, stop = seen_by(params, task.length, place.first_row + top + at)
+                is_seen = start <= first + mine < stop
                 weights[top + at, mine] = scores[at] = scores[at] * scale if is_seen else _HIDDEN
             cuda.syncthreads()
             for at in unroll(SHARE):
@@ -127,7 +129,7 @@ def simt_kernel(
                 weights[top + at, mine] = exp2(scores[at] - references[at])
 
             for k_tile in unroll(k_tiles):
-                fill_values(stage, params.values, task, first, k_tile)
+                fill_values(stage, params.values, place, task, first, k_tile)
                 for at in unroll(SHARE):
                     part, total = _ZERO, _ZERO
                     for key in range(KEYS):
@@ -141,9 +143,16 @@ def simt_kernel(
 
         for index in unroll(k_tiles * SHARE):
             at, column = index % SHARE, index // SHARE * TILE_K + mine
-            row, total = task.first_row + top + at, totals[at]
+            row, total = place.first_row + top + at, totals[at]
             mean = np.float32(sums[index] / total) if total else _ZERO
-            if row < params.sharing * params.queries and column < params.size:
-                write(params, task, row, column, (mean, references[at], np.float32(total)))
+            if row < params.sharing * params.queries:
+                write(
+                    params,
+                    place,
+                    task.spans,
+                    row,
+                    column,
+                    ((mean,), references[at], np.float32(total)),
+                )
 
     return Kernel(kernel, NO_PARAMS, THREADS)

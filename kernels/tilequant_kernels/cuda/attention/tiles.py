@@ -10,7 +10,7 @@ from tilequant_kernels.cuda.gemm.configs import Variant
 from tilequant_kernels.cuda.gemm.dequant.to_half import scaled_weights
 from tilequant_kernels.cuda.gemm.sm80.weight_loads import weight_fetcher
 from tilequant_kernels.cuda.intrinsics import instructions as op
-from tilequant_kernels.cuda.intrinsics.portable import device, reciprocal, registers
+from tilequant_kernels.cuda.intrinsics.portable import device, prefetch_if, reciprocal, registers
 from tilequant_kernels.cuda.storage.layout import (
     BLOCK_K,
     MMA_K,
@@ -19,6 +19,7 @@ from tilequant_kernels.cuda.storage.layout import (
     PackedWeights,
     TileLayout,
 )
+from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.layout.fields import Field
@@ -32,6 +33,7 @@ _BLOCK_STEPS, _TILE_STEPS = BLOCK_K // MMA_K, TILE_K // MMA_K
 class TileReader(NamedTuple):
     """A `tile` is two arrays of registers, made from `no_blocks` and `NO_FACTORS`.
 
+    prefetch(weights, n_tile, lane)     to L2
     fetch(tile, weights, n_tile, lane)  starts the loads
     fragment(tile, step)                16 rows by 16 columns
     factors(tile)                       of the lane's two rows
@@ -39,6 +41,7 @@ class TileReader(NamedTuple):
     A true value is its fragment times its row's factor, times `post_scale`.
     """
 
+    prefetch: Callable[..., None]
     fetch: Callable[..., None]
     fragment: Callable[..., Fragment]
     factors: Callable[..., op.Floats]
@@ -54,6 +57,19 @@ def tile_reader(gpu: Device, scheme: Scheme, field: Field, config: Config) -> Ti
     k_blocks, halves = ceil_div(config.steps, _BLOCK_STEPS), (0, 1)[: config.k_tiles]
     # Not `.nc` loads, which are only for memory that no recent kernel has written.
     fetch_block, no_block = weight_fetcher(TileLayout.of(scheme), 1, "global", halves)
+
+    layout, k_tiles = TileLayout.of(scheme), config.k_tiles
+    code_bytes, scale_bytes = layout.code_bytes, layout.scale_bytes
+
+    @device
+    def prefetch(weights: PackedWeights, n_tile: int, lane: int) -> None:
+        """Eight lanes take each K tile, with a line of 128 bytes each."""
+        k_tile, at = i32(lane >> 3), i32(128 * (lane & 7))
+        codes = weights.codes + (k_tile * weights.n_tiles + n_tile) * code_bytes
+        scales = weights.scales + ((k_tile >> 1) * weights.n_tiles + n_tile) * scale_bytes
+        prefetch_if(codes + at, (k_tile < k_tiles) & (at < code_bytes))
+        prefetch_if(scales + at, (k_tile < k_tiles) & (k_tile & 1 == 0) & (at < scale_bytes))
+        prefetch_if(weights.factors + 8 * TILE_N * n_tile, lane == 0)
 
     @device
     def fetch(tile: Any, weights: PackedWeights, n_tile: int, lane: int) -> None:
@@ -75,7 +91,7 @@ def tile_reader(gpu: Device, scheme: Scheme, field: Field, config: Config) -> Ti
             return upper * reciprocal(upper_prescale), lower * reciprocal(lower_prescale)
         return upper, lower
 
-    return TileReader(fetch, fragment, factors, (no_block,) * k_blocks, post_scale)
+    return TileReader(prefetch, fetch, fragment, factors, (no_block,) * k_blocks, post_scale)
 
 
 def transposing(fragment: Callable[..., Fragment]) -> Callable[..., Fragment]:

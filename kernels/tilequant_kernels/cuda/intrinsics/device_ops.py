@@ -29,8 +29,10 @@ __all__ = [
     "exp2",
     "fma",
     "load",
+    "load_floats",
     "ops_for",
     "pdl_waiter",
+    "prefetch_if",
     "reciprocal",
     "registers",
     "sine_and_cosine",
@@ -96,6 +98,9 @@ sine_and_cosine = ptx(
     "f",
     pure=True,
 )
+load_floats = ptx("ld.global.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "l")
+# To L2. It is only a hint, so it may come before `pdl_wait`.
+prefetch_if = ptx("{.reg .pred p; setp.ne.u32 p, $1, 0; @p prefetch.global.L2 [$0];}", "", "lr")
 store_four = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
 to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)

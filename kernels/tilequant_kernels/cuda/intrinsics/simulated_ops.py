@@ -48,6 +48,14 @@ def store(value: np.number, address: Address) -> None:
     bytes_at(address, value.nbytes).view(value.dtype)[0] = value
 
 
+def load_floats(address: Address) -> tuple:
+    return tuple(bytes_at(address, 16).view(np.float32))
+
+
+def prefetch_if(address: Address, is_wanted: bool) -> None:
+    """Simulated memory has no cache."""
+
+
 def store_four(address: Address, words: tuple) -> None:
     bytes_at(address, 16).view(np.uint32)[:] = words
 

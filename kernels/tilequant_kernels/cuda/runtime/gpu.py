@@ -1,6 +1,7 @@
 """The runtime of a real GPU: memory, copies and launches, through the driver."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Iterator
@@ -32,6 +33,11 @@ def _free(context: Context, address: Address, process: int) -> None:
     if process == os.getpid():  # a forked child has no use of the driver
         with contextlib.suppress(RuntimeError), context, beside_captures():
             cu.cuMemFree(address)  # it first waits for the kernels that may be reading
+
+
+@functools.cache
+def _side_stream(ordinal: int) -> Any:
+    return checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
 class Driver:
@@ -79,6 +85,11 @@ class Driver:
     def download(self, address: Address, array: np.ndarray) -> None:
         checked(cu.cuMemcpyDtoH(array.ctypes.data, address, array.nbytes))
 
+    def peek(self, address: Address, array: np.ndarray) -> None:
+        stream = _side_stream(current_ordinal())
+        checked(cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream))
+        checked(cu.cuStreamSynchronize(stream))
+
     def synchronize(self, stream: int = 0) -> None:
         checked(cu.cuStreamSynchronize(stream))
 
@@ -107,4 +118,6 @@ class Driver:
         stream: int = 0,
         memory: tuple[Any, Address] | None = None,
     ) -> Any:
-        return new_device_array(current_ordinal(), shape, strides, dtype, stream, memory)
+        return new_device_array(
+            current_ordinal(), shape, strides, dtype, stream, memory, self.is_capturing(stream)
+        )

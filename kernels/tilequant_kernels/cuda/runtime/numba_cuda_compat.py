@@ -42,6 +42,15 @@ def to_ptx(kernel: Callable, params: tuple, architecture: tuple, bounds: tuple[i
         return attribute(_LIBRARY, library, "get_asm_str")(cc=architecture)
 
 
+class _CapturedArray(_DeviceArray):  # type: ignore[valid-type, misc]
+    """CuPy waits for the stream that an interface names, which would spoil that stream's graph."""
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        interface = super().__cuda_array_interface__
+        return interface | {"stream": None, "captured_stream": interface["stream"]}
+
+
 def new_device_array(
     ordinal: int,
     shape: tuple[int, ...],
@@ -49,6 +58,7 @@ def new_device_array(
     dtype: np.dtype,
     stream: int,
     memory: tuple[Any, int] | None,
+    is_captured: bool,
 ) -> Any:
     """`cuda.device_array` refuses bfloat16, but the class behind it does not."""
     with cuda.gpus[ordinal]:
@@ -62,4 +72,5 @@ def new_device_array(
                 "version": 2,
             }
             data = cuda.from_cuda_array_interface(interface, owner, sync=False).gpu_data
-        return _DeviceArray(shape, strides, dtype, stream=order, gpu_data=data)
+        kind = _CapturedArray if is_captured else _DeviceArray
+        return kind(shape, strides, dtype, stream=order, gpu_data=data)

@@ -100,6 +100,8 @@ class Simulator:
     def download(self, address: Address, array: np.ndarray) -> None:
         array.reshape(-1).view(np.uint8)[:] = bytes_at(address, array.nbytes)
 
+    peek = download
+
     def synchronize(self, stream: int = 0) -> None:
         """Simulated kernels end before their launch returns."""
 

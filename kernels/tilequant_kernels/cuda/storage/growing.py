@@ -15,30 +15,35 @@ from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.attention import ONE_BITS
 from tilequant_kernels.storage.base import BAND_ROWS, Band, RangeFlags
 from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from .layout import TILE_N, PackedWeights, TileLayout, tile_fact
 from .matrix import DeviceMatrix, is_extreme
 
+# The driver queues about this many launches before it blocks. Past that, the kernels' own check
+# still gives NaN and a warning.
+_QUEUED_REPLAYS = 1024
+
 
 class State(NamedTuple):
     """What kernels keep of a stack, as uint32 in device memory.
 
-    arrivals    the thread blocks of a running append that have read the length
     overflowed  whether an append found no room, and so added nothing
+    arrivals    the thread blocks of a running append that have read the length
     refused     zero, or the capacity less the position of the first row that is not held
     bound_bits  of a float32 bound on every weight that was ever written
     """
 
     length: int = 0
-    arrivals: int = 0
     overflowed: int = 0
+    arrivals: int = 0
     refused: int = 0
     bound_bits: int = 0
 
 
-LENGTH, ARRIVALS, OVERFLOWED, REFUSED, BOUND = range(0, 4 * len(State._fields), 4)
+LENGTH, OVERFLOWED, ARRIVALS, REFUSED, BOUND = range(0, 4 * len(State._fields), 4)
 
 
 class Stack(NamedTuple):
@@ -60,7 +65,8 @@ class DeviceStack:
         self, scheme: Scheme, matrices: int, capacity: int, columns: int, gpu: Device
     ) -> None:
         self.matrices, self.capacity, self.pitch = matrices, capacity, round_up(capacity, BAND_ROWS)
-        self.known_length, self.is_captured = 0, False
+        self.known_length, self._rows_in_graphs = 0, 0
+        self._appended = 0  # rows since the host last waited, which may not have arrived yet
         self.whole = DeviceMatrix(scheme, matrices * self.pitch, columns, gpu, zeroed=True)
         self._context = runtime.using(gpu.name)
         with self._context:
@@ -72,13 +78,26 @@ class DeviceStack:
 
     @property
     def length(self) -> int:
-        return self.settled().length if self.is_captured else self.known_length
+        return self.settled().length if self._rows_in_graphs else self.known_length
+
+    def ample_length(self, positions: int) -> int | None:
+        """A recent length, if even every replay that may still be queued would leave room.
+
+        Waiting for the true one at each layer would make a prompt take half as long again.
+        """
+        if not self._rows_in_graphs:
+            return self.known_length if self.known_length + positions <= self.capacity else None
+        runtime.peek(self._state.address, words := np.zeros(2, np.uint32))
+        length, overflowed = words.tolist()
+        pending = self._appended + _QUEUED_REPLAYS * self._rows_in_graphs
+        return None if overflowed or length + pending + positions > self.capacity else length
 
     def note_append(self, positions: int, is_capturing: bool) -> None:
         if is_capturing:
-            self.is_captured = True
+            self._rows_in_graphs += positions
         else:
             self.known_length += positions
+            self._appended += positions
 
     def settled(self) -> State:
         """It waits for every stream, since a graph may be replayed on any."""
@@ -87,7 +106,7 @@ class DeviceStack:
             runtime.synchronize_all()
             runtime.download(self._state.address, words)
         state = State(*words.tolist())
-        self.known_length = state.length
+        self.known_length, self._appended = state.length, 0
         if state.overflowed:
             self._write(state := state._replace(overflowed=0))
             warnings.warn(
@@ -146,7 +165,7 @@ class LeadingRows(DeviceMatrix):
         self.rows = matrices * height
         self.gap = whole.rows // matrices - height if matrices > 1 else 0
         self.fact = tile_fact(self.scheme, self.rows, self.columns)
-        self.packed = whole.packed._replace(rows=self.rows)
+        self.packed, self.prescale = whole.packed._replace(rows=self.rows), ONE_BITS
 
     def read(self, rows: np.ndarray) -> Band:
         self.fact.require_rows(rows)

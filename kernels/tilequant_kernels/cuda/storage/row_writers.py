@@ -54,6 +54,12 @@ class RowWriters(NamedTuple):
 
 
 @device
+def _not_negative(index: int) -> int:
+    """Once the compiler knows that, a division by a power of two is one shift."""
+    return index & 0x7FFFFFFF
+
+
+@device
 def _replace_bits(address: Address, mask: int, bits: int) -> None:
     atomic_and(address, ~mask & _WORD)
     atomic_or(address, bits & mask & _WORD)
@@ -70,6 +76,7 @@ def _codes_writer(layout: TileLayout) -> Callable[..., None]:
 
     @device
     def put_codes(weights: PackedWeights, row: int, column: int, first: int, second: int) -> None:
+        row, column = _not_negative(row), _not_negative(column)
         tile = weights.codes + (column // TILE_K * weights.n_tiles + row // TILE_N) * code_bytes
         lane = row % TILE_N // 2 * QUAD + column % 8 // 2
         vector, within = divmod(column % TILE_K // 8 * 4 + row % 2 * 2, per_vector)  # of its slot
@@ -104,6 +111,7 @@ def row_writers(gpu: Device, scheme: Scheme, code_of: Callable[[Any, int, int], 
 
     @device
     def put_scales(weights: PackedWeights, row: int, column: int, source: Any) -> np.float32:
+        row, column = _not_negative(row), _not_negative(column)
         tile = weights.scales + (column // BLOCK_K * weights.n_tiles + row // TILE_N) * scale_bytes
         for entry in unroll(count):
             position, first_bit, bits, group_size = entries[entry]

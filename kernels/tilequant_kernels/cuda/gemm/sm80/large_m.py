@@ -23,7 +23,7 @@ from tilequant_kernels.cuda.gemm.dequant.shared_codebook import table_copier
 from tilequant_kernels.cuda.gemm.pairing import pairing
 from tilequant_kernels.cuda.gemm.params import GemmParams, MBlock
 from tilequant_kernels.cuda.intrinsics import instructions as op
-from tilequant_kernels.cuda.intrinsics.portable import device, registers
+from tilequant_kernels.cuda.intrinsics.portable import device, prefetch_if, registers
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.layout import (
     BLOCK_K,
@@ -77,8 +77,8 @@ def _weight_prefetcher(layout: TileLayout, n_tiles: int, is_paired: bool) -> Cal
         k_tile, at = i32(2 * k_block + (lane // lines & 1)), i32(128 * (lane % lines))
         codes = weights.codes + i64(u32(k_tile * weights.n_tiles + first)) * code_bytes
         scales = weights.scales + i64(u32(k_block * weights.n_tiles + first)) * scale_bytes
-        op.prefetch_if(codes + at, (k_tile < weights.k_tiles) & (at < n_tiles * code_bytes))
-        op.prefetch_if(scales + at, (k_tile < weights.k_tiles) & (at < n_tiles * scale_bytes))
+        prefetch_if(codes + at, (k_tile < weights.k_tiles) & (at < n_tiles * code_bytes))
+        prefetch_if(scales + at, (k_tile < weights.k_tiles) & (at < n_tiles * scale_bytes))
 
     return prefetch
 
