@@ -1,6 +1,6 @@
 """transformers' `generate` on a GPU, with Llama 3.1 8B's shapes and random weights.
 
-pytest benchmarks/test_cuda_pretrained.py -s
+Run it with `-s`, to see the times of loading.
 """
 
 import subprocess

@@ -4,17 +4,14 @@ import copy
 
 import pytest
 
-import tilequant as tq
-
 transformers = pytest.importorskip("transformers", "5.27")
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
 from test_fused_layers import LLAMA, YARN, pair, stepped  # noqa: E402
-from test_llama_cpp import saved  # noqa: E402
-from test_llama_example import model_of  # noqa: E402
+from test_pretrained_gguf import llama, packed_file  # noqa: E402
 from tilequant.transformers import from_pretrained  # noqa: E402
-from tiny_transformers import TOKENS, error_of, output_of, tiny  # noqa: E402
+from tiny_transformers import MODELS, TOKENS, error_of, output_of, tiny  # noqa: E402
 
 HALVES = 0.02  # a few layers' roundings, under sharp attention
 FUSED = [
@@ -79,7 +76,8 @@ def test_a_beam_search_with_a_static_cache():
     )
 
 
-def test_other_models_are_compiled_by_transformers(replays):
+def test_other_models_are_compiled_by_transformers(replays, monkeypatch):
+    monkeypatch.setitem(MODELS, "GemmaForCausalLM", {})
     model, twin = pair("GemmaForCausalLM", None)
     ours = generated(model.cuda(), TOKENS.cuda(), cache_implementation="static")
     assert error_of(ours, generated(twin, TOKENS)) < 1e-4
@@ -100,15 +98,10 @@ def test_opening_saving_and_opening_again(tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 @torch.no_grad()
 def test_a_gguf(tmp_path, architecture):
-    tensors, metadata = model_of(architecture)
-    tensors.pop("rope_freqs.weight", None)
-    tensors = {k: tq.quantize(w, "q4_0") if w.ndim == 2 else w for k, w in tensors.items()}
-    path = saved(
-        tmp_path / "m.gguf", (tensors, metadata | {f"{architecture}.attention.key_length": 64})
-    )
+    path = packed_file(tmp_path / "m.gguf", *llama(architecture))
     logits = from_pretrained(path, device="cuda")(TOKENS.cuda()).logits
     assert logits.dtype == torch.float16
     assert error_of(logits.cpu(), output_of(from_pretrained(path))) < HALVES

@@ -54,6 +54,8 @@ def from_pretrained(
         raise TypeError(f"{_OP}: it sets {min(taken)} itself. Give transformers' own a Config.")
     dtype = options.pop("torch_dtype", None) if dtype is None else dtype
     device = hardware.present(_OP, device).name
+    # On a GPU transformers would download kernels, and patch them into the layers that we fuse.
+    options.setdefault("use_kernels", False)
     hub = {name: options[name] for name in _FOR_THE_HUB.split() if name in options}
     name, file = _located(os.fspath(path), options.pop("gguf_file", None), hub)
 

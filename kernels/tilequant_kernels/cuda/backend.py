@@ -50,7 +50,7 @@ def device_launch(
         return lambda *arguments: None
     if matrix.gap and plan.problem.matrices == 1:
         # A convolution reads its stack of filters as one matrix, so they must follow one another.
-        copy: Any = matrix.gathered(np.arange(matrix.rows))
+        copy = matrix.gathered(np.arange(matrix.rows))
         launch = device_launch(copy, order, plan, operands, fusion, gate)
         return lambda *arguments, kept_alive=copy: launch(*arguments)
     weights = PlannedWeights(matrix, order, plan)

@@ -24,7 +24,7 @@ from tilequant_kernels.cuda.intrinsics.portable import (
 )
 from tilequant_kernels.cuda.runtime.kernel import Kernel
 from tilequant_kernels.cuda.storage.growing import LENGTH, Stack
-from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_M, TILE_N, WARP
+from tilequant_kernels.cuda.storage.layout import MMA_K, TILE_M, TILE_N
 from tilequant_kernels.jit.casts import i32, i64, u32
 from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.fields import Field
@@ -43,9 +43,9 @@ from .spans import (
     state_writer,
     task_finder,
 )
-from .tiles import NO_FACTORS, tile_reader, transposing
+from .staging import tile_stager
+from .tiles import NO_FACTORS, key_decoder, tile_loader, value_decoder
 
-FRAGMENT_BYTES = 16 * WARP
 PREFETCHED_ROUNDS = 6  # at 128 columns in q8_0, that is half of an H100's L2
 _ZERO = np.float32(0)
 # Work before this cannot be put off until after `pdl_wait`, when it would delay the result.
@@ -100,18 +100,14 @@ def mma_kernel(
     gpu: Device, keys: Scheme, key_field: Field, values: Scheme, value_field: Field, config: Config
 ) -> Kernel:
     steps, m_tiles, warps, shares = config.steps, config.m_tiles, config.warps, config.shares
-    prefetch_keys, fetch_keys, key_fragment, key_factors, no_keys, key_scale = tile_reader(
-        gpu, keys, key_field, config
-    )
-    prefetch_values, fetch_values, by_rows, value_factors, no_values, value_scale = tile_reader(
-        gpu, values, value_field, config
-    )
-    value_fragment, tile_bytes = transposing(by_rows), (2 * steps + 1) * FRAGMENT_BYTES
-    staged_key = device(lambda tile, step: op.load_shared_words(tile + step * FRAGMENT_BYTES))
-    staged_value = device(lambda tile, step: staged_key(tile, steps + step))
-    sources = (staged_key, staged_value) if shares else (key_fragment, value_fragment)
-    score, weigh = softmax_steps(config, *sources)
-    fetch_queries, finish = query_fetcher(config, key_scale), _finisher(config, value_scale)
+    prefetch_keys, fetch_keys, no_keys = tile_loader(keys, config)
+    prefetch_values, fetch_values, no_values = tile_loader(values, config)
+    decoders = key_decoder(gpu, keys, key_field), value_decoder(gpu, values, value_field)
+    key_factors, value_factors = (one.factors for one in decoders)
+    put, staged_factors, staged_decoders, tile_bytes = tile_stager(config, *decoders)
+    score, weigh = softmax_steps(config, *(staged_decoders if shares else decoders))
+    fetch_queries = query_fetcher(config, decoders[0].post_scale)
+    finish = _finisher(config, decoders[1].post_scale)
     (own_place, task_of, task_at), round_keys = task_finder(config), config.round_keys
     no_scores, pdl_wait = (NO_SUMS,) * m_tiles, pdl_waiter(gpu)
     no_queries, no_sums = ((u32(0),) * 2,) * (m_tiles * steps), no_scores * steps
@@ -183,21 +179,16 @@ def mma_kernel(
         unit: np.float32,
     ) -> np.float32:
         lane, warp, scores = cuda.threadIdx.x & 31, cuda.threadIdx.x >> 5, registers(no_scores)
-        key, stage = first + 2 * (lane >> 2), u32(op.shared_start() + 16 * lane)
-        mine = stage + warp * tile_bytes
+        key, stage = first + 2 * (lane >> 2), op.shared_start()
         cuda.syncthreads()
-        for step in unroll(steps):
-            op.store_shared_words(mine + step * FRAGMENT_BYTES, key_fragment(tiles[0], step))
-            target = mine + (steps + step) * FRAGMENT_BYTES
-            op.store_shared_words(target, value_fragment(tiles[1], step))
         factors = key_factors(tiles[0]) + seen_factors(task, tiles[1], key + TILE_N * warp)
-        op.store_shared_four(mine + 2 * steps * FRAGMENT_BYTES, factors)
+        put(stage + warp * tile_bytes, tiles[0], tiles[1], factors)
         for side in unroll(2):
             fetch(params, place, task, tiles, first + round_keys * params.spans, side)
         cuda.syncthreads()
         for other in range(i32(min(warps, (task.stop - first + TILE_N - 1) // TILE_N))):
             tile = u32(stage + other * tile_bytes)
-            factors = op.load_shared_four(tile + 2 * steps * FRAGMENT_BYTES)
+            factors = staged_factors(tile)
             score(scores, rows, tile, key + TILE_N * other, factors[:2])
             unit = weigh(scores, rows, tile, factors[2:], unit)
         return unit

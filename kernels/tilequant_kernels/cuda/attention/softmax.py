@@ -5,8 +5,8 @@ So lane `4g + t` has the scores of keys `2g` and `2g + 1`, whose factors it load
 for rows `2t` and `2t + 1` of each M tile.
 
 All operands are float16, whatever the dtype of `q`, and powers of two keep them in its range. Each
-query and each key has its own, which is undone in its scores. Each value's is folded into its
-weight, over `unit`, the largest so far.
+query has its own, which is undone in its scores. Each value's is folded into its weight, over
+`unit`, the largest so far.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilequant_kernels.codec.encode.rounding import EXPONENT
-from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS
+from tilequant_kernels.cuda.gemm.accumulators import NO_SUMS, scaled_and_added
 from tilequant_kernels.cuda.intrinsics import instructions as op
 from tilequant_kernels.cuda.intrinsics.portable import (
     BASIC_OPS,
@@ -29,6 +29,7 @@ from tilequant_kernels.jit.casts import u32
 from tilequant_kernels.jit.unroll import unroll
 
 from .planning import Config
+from .tiles import KeyDecoder, ValueDecoder
 
 # A reference may lag this far behind the highest score. So the sums are seldom rescaled, and a
 # weight is at most 2**SLACK. Times `HEADROOM` and a factor under two, it still fits in float16.
@@ -36,6 +37,7 @@ SLACK, HEADROOM = np.float32(4), np.float32(2**10)
 LEAST_UNIT = np.float32(2.0**-126)
 _ZERO, _HIDDEN = np.float32(0), np.float32(-np.inf)
 _pack, _mma = op.half2_of("float16").pack, op.half2_of("float16").mma
+_ONES = (u32(op.half2_of("float16").pair(1)),) * 4
 _from_bits, _to_bits = BASIC_OPS.from_bits, BASIC_OPS.to_bits
 
 
@@ -67,24 +69,36 @@ def across_keys(value: np.float32, is_sum: bool) -> np.float32:
 
 
 def softmax_steps(
-    config: Config, key_fragment: Callable, value_fragment: Callable
+    config: Config, keys: KeyDecoder, values: ValueDecoder
 ) -> tuple[Callable[..., None], Callable[..., np.float32]]:
-    """Make the two halves of a tile's work, given functions of `(tile, step)`.
+    """Make the two halves of a tile's work.
 
     score(scores, rows, tile, the lane's first key, its two keys' factors)
     unit = weigh(scores, rows, tile, its two values' factors, unit)
     """
-    steps, m_tiles = config.steps, config.m_tiles
-    no_weights = ((u32(0),) * 2,) * m_tiles
+    steps, m_tiles, value_fragment = config.steps, config.m_tiles, values.fragment
+    levels_of, scales_of, _, group_steps, is_affine, _ = keys
+    no_weights, no_scores = ((u32(0),) * 2,) * m_tiles, (NO_SUMS,) * m_tiles
 
     @device
     def score(scores: Any, rows: Rows, tile: Any, key: int, factors: op.Floats) -> None:
-        for m_tile in unroll(m_tiles):
-            scores[m_tile] = NO_SUMS
+        sums, query_sums = registers(no_scores), registers(no_scores)
         for step in unroll(steps):
-            fragment = key_fragment(tile, step)
+            fragment, ends_group = levels_of(tile, step), (step + 1) % group_steps == 0
             for m_tile in unroll(m_tiles):
-                scores[m_tile] = _mma(fragment, rows.queries[m_tile * steps + step], scores[m_tile])
+                queries = rows.queries[m_tile * steps + step]
+                sums[m_tile] = _mma(fragment, queries, sums[m_tile])
+                if is_affine:
+                    query_sums[m_tile] = _mma(_ONES, queries, query_sums[m_tile])
+            if not (ends_group or step == steps - 1):
+                continue
+            upper, lower, upper_shift, lower_shift = scales_of(tile, step // group_steps)
+            for m_tile in unroll(m_tiles):
+                earlier = NO_SUMS if step < group_steps else scores[m_tile]
+                total = scaled_and_added(sums[m_tile], upper, lower, earlier)
+                if is_affine:
+                    total = scaled_and_added(query_sums[m_tile], upper_shift, lower_shift, total)
+                scores[m_tile], sums[m_tile], query_sums[m_tile] = total, NO_SUMS, NO_SUMS
         for m_tile in unroll(m_tiles):
             four = registers(scores[m_tile])
             for at in unroll(4):

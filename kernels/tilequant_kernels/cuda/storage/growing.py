@@ -16,7 +16,7 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.attention import ONE_BITS
-from tilequant_kernels.storage.base import BAND_ROWS, Band, RangeFlags
+from tilequant_kernels.storage.base import BAND_ROWS, RangeFlags
 from tilequant_kernels.storage.conv_weights import StorageHandle
 
 from .layout import TILE_N, PackedWeights, TileLayout, tile_fact
@@ -161,15 +161,14 @@ class LeadingRows(DeviceMatrix):
 
     def __init__(self, whole: DeviceMatrix, matrices: int, height: int, flags: RangeFlags) -> None:
         vars(self).update(vars(whole), prepared_calls={}, range_flags=flags)
-        self._whole, self._matrices, self.height = whole, matrices, height
+        self._matrices, self.height = matrices, height
         self.rows = matrices * height
         self.gap = whole.rows // matrices - height if matrices > 1 else 0
         self.fact = tile_fact(self.scheme, self.rows, self.columns)
         self.packed, self.prescale = whole.packed._replace(rows=self.rows), ONE_BITS
 
-    def read(self, rows: np.ndarray) -> Band:
-        self.fact.require_rows(rows)
-        return self._whole.read(rows + rows // max(self.height, 1) * self.gap)
+    def _stored(self, rows: np.ndarray) -> np.ndarray:
+        return rows + rows // max(self.height, 1) * self.gap
 
     def _runs(self) -> Iterator[PackedWeights]:
         layout, packed = TileLayout.of(self.scheme), self.packed

@@ -15,7 +15,7 @@ from tilequant_kernels.jit.params import Address, per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div, round_up
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.conv_windows import Convolution, Im2col, im2col_at, im2col_tables
-from tilequant_kernels.storage.base import Band, RangeFlags, Storage
+from tilequant_kernels.storage.base import Band, RangeFlags, Storage, bands
 from tilequant_kernels.storage.repacking import RawArray
 from tilequant_kernels.storage.views import View
 
@@ -36,6 +36,7 @@ from .writers import NAN_CODES, RangeScan, row_factors_kernel
 
 _ALIGNMENT = 256
 _RANGE_SCAN_BYTES = 8
+_LARGEST_BAND = 1 << 25  # values
 
 
 def _end_to_end(sizes: list[int]) -> list[int]:
@@ -129,24 +130,42 @@ class DeviceMatrix(Storage):
             runtime.synchronize()
         return twin
 
-    def read(self, rows: np.ndarray) -> Band:
+    @contextlib.contextmanager
+    def _unpacked(self, rows: np.ndarray) -> Iterator[DeviceBand]:
         self.fact.require_rows(rows)
-        count, indices = len(rows), np.ascontiguousarray(rows, np.int64)
-        codes = np.empty((count, self.columns), np.uint8)
-        scale_tensors = [
-            np.empty((count, one.width(self.columns)), one.dtype)
-            for one in self.scheme.scale_tensors
-        ]
+        count, indices = len(rows), np.ascontiguousarray(self._stored(rows), np.int64)
         with self._staging(count, self.columns) as staged, runtime.borrow(indices.nbytes) as wanted:
             runtime.upload(indices, wanted)
             blocks = ceil_div(count * max(self.packed.k_tiles, 1) * QUAD, WARP)
             params = PackParams(self.packed, staged, wanted, 0)
             runtime.launcher(self.gpu, pack.read_band, self.scheme)(params, blocks)
+            yield staged
+
+    def _stored(self, rows: np.ndarray) -> np.ndarray:
+        """Where these rows lie, if there are gaps."""
+        return rows
+
+    def read(self, rows: np.ndarray) -> Band:
+        codes = np.empty((len(rows), self.columns), np.uint8)
+        scale_tensors = [
+            np.empty((len(rows), one.width(self.columns)), one.dtype)
+            for one in self.scheme.scale_tensors
+        ]
+        with self._unpacked(rows) as staged:
             for array, address in zip(
                 (codes, *scale_tensors), (staged.codes, *staged.scale_tensors), strict=False
             ):
                 runtime.download(address, array)
         return Band(codes, tuple(scale_tensors))
+
+    def gathered(self, rows: np.ndarray) -> "DeviceMatrix":
+        """The codes never leave the GPU."""
+        new = DeviceMatrix(self.scheme, len(rows), self.columns, self.gpu)
+        for band in bands(new.rows, new.columns, count=1, most=_LARGEST_BAND):
+            with self._unpacked(rows[band]) as staged:
+                new._write_staged(band.start, staged)
+        new.finish()
+        return new
 
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         view = View.dense(0, shape, dtype).transpose(axes)
