@@ -39,7 +39,8 @@ def test_generate(benchmark, record):
 
     def seconds(steps, **options):
         def run():
-            model.generate(prompt, max_new_tokens=steps, min_new_tokens=steps, **options).cpu()
+            text = model.generate(prompt, max_new_tokens=steps, **options).cpu()
+            assert text.shape[1] == PROMPT + steps  # no random model has said its last token
 
         return min(seconds_of(run) for _ in range(3)) / steps
 

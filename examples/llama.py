@@ -173,11 +173,11 @@ class Llama:
             layer.values.truncate(keep)
 
 
-def chat(path: Path, device: str, longest_answer: int) -> None:
+def chat(path: Path, device: str, context: int, longest_answer: int) -> None:
     """Greedily. The model keeps the conversation, and reads only what is new in each turn."""
     from transformers import AutoTokenizer, TextStreamer
 
-    model = Llama(path, device)
+    model = Llama(path, device, context)
     tokenizer = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
     ends = {model.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot")}
     messages, known = [], []
@@ -202,6 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("model", type=Path)
     parser.add_argument("--longest-answer", type=int, default=512, metavar="TOKENS")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--context", type=int, default=4096, help="a GPU's limit, in tokens")
     options = parser.parse_args()
     with contextlib.suppress(EOFError, KeyboardInterrupt):
-        chat(options.model, options.device, options.longest_answer)
+        chat(options.model, options.device, options.context, options.longest_answer)

@@ -28,7 +28,8 @@ LAYERS = {
     "tilequant_kernels.cpu": BACK_END,
     "tilequant_kernels.cuda": BACK_END,
     "tilequant_kernels.cuda.gemm": [
-        "*", "dequant", "sm80", "sm90", "costs", "planning", "launch", "copying", "grouped",
+        "*", "dequant", "sm80", "sm90", "costs", "planning", "launch", "copying", "fusing",
+        "grouped",
     ],
     "tilequant": [
         "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout", "pickling",

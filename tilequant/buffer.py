@@ -35,7 +35,8 @@ class Buffer(BufferBase):
         if isinstance(n, bool) or not hasattr(n, "__index__"):
             raise TypeError(f"truncate: needs an integer, but got {n!r}.")
         with self._lock:
-            if not 0 <= operator.index(n) <= (length := len(self)):
+            length = len(self)
+            if not 0 <= operator.index(n) <= length:
                 raise ValueError(f"truncate: can keep 0 to {length} rows, but got {n}.")
             self._stack.truncate(operator.index(n))
 

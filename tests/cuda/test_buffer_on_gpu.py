@@ -154,13 +154,38 @@ def test_a_refused_append_leaves_the_buffer_as_it_was(name, x, message):
 
 
 @portable
+def test_a_refusal_leaves_no_trace_in_the_range_of_the_rows():
+    buffer, huge = filled("mxfp4", weights(1, 32), spare=2), np.float32(1e25) * weights(2, 32)
+    huge[1, 0] = np.nan
+    with pytest.raises(ValueError, match="is nan"):
+        buffer.append(huge)
+    assert not buffer.tensor._storage.range_flags.extreme
+
+
+@gpu
+def test_an_append_follows_those_on_other_streams():
+    torch = pytest.importorskip("torch")
+    k, v = (tq.Buffer("int8", (1, 4, 32), device="cuda") for _ in range(2))
+    ones = torch.ones(1, 1, 32, device="cuda")
+    for buffer in k, v:
+        buffer.append(np.ones((1, 1, 32)))
+    tq.attention(ones, k, v, append=(ones, ones))  # which compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        tq.attention(ones, k, v, append=(ones, ones))
+    k.append(np.full((1, 1, 32), 2.0))
+    assert np.asarray(k.tensor)[0, :, 0].round().tolist() == [1, 1, 1, 2]
+
+
+@portable
 def test_empty_buffers_and_appends():
     for shape in (0, 32), (0, 4, 32), (2, 0, 32):
         buffer = tq.Buffer("q8_0", shape, device="cuda")
         assert buffer.tensor.dequantize().shape == (*shape[:-2], 0, 32)
         buffer.append(np.ones(shape))
         assert buffer.tensor.shape == shape
-    with pytest.raises(ValueError, match="must be in host memory"):
+    with pytest.raises(ValueError, match="device='cuda'"):
         tq.Buffer("q8_0", (1, 32)).append(to_device(np.ones((1, 32))))
 
 

@@ -61,6 +61,15 @@ def test_static_steps_replay_a_graph(name, changes, replays):
     assert len(replays) >= 3 * 4
 
 
+def test_each_step_of_a_lookup_keeps_its_own_scores():
+    model, twin = pair(activations=None)
+    options = {"prompt_lookup_num_tokens": 1, "max_new_tokens": 8, "return_dict_in_generate": True}
+    cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+    ours = model.cuda().generate(TOKENS[:1, :2].cuda(), cache=cache, output_scores=True, **options)
+    theirs = twin.generate(TOKENS[:1, :2], output_scores=True, **options)
+    assert error_of(torch.stack(ours.scores).cpu(), torch.stack(theirs.scores)) < 1e-4
+
+
 def test_a_beam_search_with_a_static_cache():
     model, twin = pair(activations=None)
     options = {

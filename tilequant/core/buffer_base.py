@@ -50,7 +50,10 @@ class BufferBase:
         return *self._outer, rows, self._columns
 
     def __len__(self) -> int:
-        return self._stack.length
+        if self._device == "cpu":
+            return self._stack.length
+        with self._lock:  # it may have to ask the GPU, and then notes the answer
+            return self._stack.length
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError("A Buffer is not an array. Use its .tensor.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilequant.core.buffer_base import BufferBase
-from tilequant.interop import gpu_arrays, host_arrays
+from tilequant.interop import gpu_arrays
 from tilequant.interop.operand import Operand
 from tilequant_kernels.codec.encode import recipes
 from tilequant_kernels.cpu.runtime import thread_count
@@ -26,7 +26,7 @@ def on_cpu(buffer: BufferBase, rows: Operand) -> None:
     stack = buffer._stack
     if (known := stack.whole.prepared_calls.get(rows.layout)) is None:
         if rows.library:
-            raise host_arrays.not_in_host_memory(_OP, rows.what)
+            raise not_on_the_cpu(_OP, rows.what)
         view = heads.new_rows(_OP, buffer, rows)
         known = heads.host_rows(view), HeadLayout.of(view), None
     new, layout, launch = known
@@ -52,7 +52,8 @@ def on_gpu(buffer: BufferBase, given: Operand) -> None:
     with runtime.using(buffer.device):
         is_capturing = runtime.is_capturing(space.stream)
         if not is_capturing:
-            require_room(_OP, buffer, stack.length, positions)
+            before = settled(_OP, [buffer])
+            require_room(_OP, buffer, stack.known_length, positions)
         if is_searched(buffer):
             return through_cpu(_OP, [buffer], [given], is_capturing)
         if (launch := stack.whole.prepared_calls.get(rows.layout)) is None:
@@ -62,7 +63,7 @@ def on_gpu(buffer: BufferBase, given: Operand) -> None:
             launch.run([rows.data], 0, scratch)
     stack.note_append(positions, is_capturing)
     if not is_capturing:
-        require_held(_OP, [buffer], [given], stack.known_length - positions)
+        require_held(_OP, [buffer], [given], before)
 
 
 def encoded(buffer: BufferBase, source: Storage, positions: int) -> None:
@@ -97,17 +98,29 @@ def require_room(op: str, buffer: BufferBase, length: int, positions: int) -> No
         )
 
 
+def not_on_the_cpu(op: str, what: str) -> ValueError:
+    return ValueError(
+        f"{op}: {what} is on a GPU, but the quantized rows are on the CPU. Make the Buffer with "
+        "device='cuda', move a tensor with .to('cuda'), or copy the floats over."
+    )
+
+
+def settled(op: str, buffers: Sequence[BufferBase]) -> list[Any]:
+    """Their states, once the appends that may be queued on any stream are done."""
+    states = [buffer._stack.settled() for buffer in buffers]
+    for buffer, state in zip(buffers, states, strict=True):
+        buffer._stack.require_sound(op, state)
+    return states
+
+
 def require_held(
-    op: str, buffers: Sequence[BufferBase], new: Sequence[Operand], length: int
+    op: str, buffers: Sequence[BufferBase], new: Sequence[Operand], before: list[Any]
 ) -> None:
-    """Wait for an append to buffers that had `length` rows. If one refused a row, undo it all."""
+    """Wait for an append. If any buffer refused a row, give each its state from `before`."""
     for buffer, rows in zip(buffers, new, strict=True):
-        stack = buffer._stack
-        if (row := stack.first_refused(stack.settled())) is not None:
-            for one in buffers:
-                one._stack.truncate(length)
-            if row < length:
-                raise stack.spoilt(op, row)
+        if buffer._stack.settled().refused:
+            for one, state in zip(buffers, before, strict=True):
+                one._stack.restore(state)
             raise heads.not_held(op, buffer, rows.what, in_host_memory(op, rows, buffer.device))
 
 

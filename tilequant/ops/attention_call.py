@@ -16,7 +16,7 @@ from tilequant.interop.operand import Operand
 from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
 
-from . import dispatch, heads
+from . import appending, dispatch, heads
 from .attention_checks import (
     OP,
     Cache,
@@ -104,7 +104,7 @@ def _prepare(
 ) -> _Prepared:
     for array in filter(None, (q, rotary, *new)):
         if array.library:
-            raise host_arrays.not_in_host_memory(OP, array.what)
+            raise appending.not_on_the_cpu(OP, array.what)
     call = described(view := q.float_view(OP), caches, rotary, new, may_swap=True)
     layouts = [HeadLayout.of(one.view(OP)) for one in (q, *new)]
     in_kind = host_arrays.converter_to_kind(q.given, view.shape, call.dtype)

@@ -109,13 +109,13 @@ def _through_device(
 ) -> Any:
     """For `q` in host memory. It must wait for the result, so it refuses rows as the CPU does."""
     described(q.float_view(OP), (k, v), rotary, new, may_swap=False)
-    length = length_of(k)
+    before = appending.settled(OP, (k, v) if new else ())
     queries, *rows = (appending.beside(OP, one, k.device) for one in (q, *new))
     with current_runtime().using(k.device):
         current_runtime().synchronize_all()  # earlier appends may be on any stream
     result = run(queries, k, v, settings, rotary, rows)
     if new:
-        appending.require_held(OP, (k, v), new, length)
+        appending.require_held(OP, (k, v), new, before)
     return host_arrays.in_kind(q.given, result.copy_to_host())
 
 

@@ -132,7 +132,7 @@ def _rows_shape(indices: Tensor, key: Tensor, width: int, dtype: torch.dtype) ->
 
 
 def decoded_rows(w: QuantizedTensor, indices: Tensor, dtype: torch.dtype, taps: int = 1) -> Tensor:
-    """Unlike indexing, this does not wait for a GPU. Each `taps` rows count as one."""
+    """On a GPU it does not wait, and a missing row gives NaN. Each `taps` rows count as one."""
     if indices.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"Embedding: indices must be int64 or int32, but are {indices.dtype}.")
     if str(indices.device) != w.device:

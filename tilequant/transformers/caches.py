@@ -1,9 +1,9 @@
-"""A layer of transformers' cache that keeps its keys and values in `Buffer`s."""
+"""How fused layers use transformers' caches. On the CPU their keys and values are `Buffer`s."""
 
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, StaticLayer
 
 from tilequant.buffer import Buffer
 
@@ -45,3 +45,14 @@ def buffers_in(cache: Any, number: int, shape: tuple[int, int, int]) -> list[Buf
     if type(layers[number]) is DynamicLayer and not layers[number].is_initialized:
         layers[number] = PackedLayer(*shape)
     return layers[number].buffers if type(layers[number]) is PackedLayer else None
+
+
+def updated(cache: Any, k: torch.Tensor, v: torch.Tensor, number: int) -> tuple:
+    """`cache.update` for one position, in two launches fewer if the cache is static."""
+    layer: Any = cache.layers[number] if number < len(cache.layers) else None
+    if type(layer) is not StaticLayer or not layer.is_initialized or cache.offloading:
+        return cache.update(k, v, number)
+    position = layer.cumulative_length.view(1)
+    both = layer.keys.index_copy_(2, position, k), layer.values.index_copy_(2, position, v)
+    position.add_(1)
+    return both

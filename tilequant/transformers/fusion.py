@@ -25,7 +25,7 @@ from tilequant.torch.packed import PackedTensor
 from tilequant_kernels.planning.attention import LARGEST_HEAD
 
 from . import known_layers
-from .caches import buffers_in
+from .caches import buffers_in, updated
 
 _OMP_PAUSE_SOFT = 1
 _pause_openmp: Any = sys.platform == "linux" and getattr(
@@ -130,7 +130,7 @@ class FusedForward:
             part.copy_(functional.rms_norm(part, (size,), weight.to(x.dtype), eps))
         q, k = _turned_on_gpu(both, *options["position_embeddings"]).split(counts, 1)
         if cache is not None:
-            k, v = cache.update(k, v, heads.layer_idx)
+            k, v = updated(cache, k, v, heads.layer_idx)
         # The heads that share keys stand as their positions, so the cache is not repeated.
         q, mask = q.view(batch, counts[1], -1, size), options.get("attention_mask")
         y = functional.scaled_dot_product_attention(q, k, v, mask, scale=heads.scaling)

@@ -18,7 +18,6 @@ from tilequant.interop.torch_compat import has_hooks
 from .fusion import FusedForward
 
 _MASK_ALIGNMENT = 16  # of a mask's rows, without which torch's attention copies it in every layer
-_latest = threading.local()
 
 
 def replay_steps(model: nn.Module) -> None:
@@ -32,6 +31,7 @@ class StepCompiler:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a model until the collector ran
+        self._history = _History()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCompiler, (self._model(),)
@@ -39,7 +39,7 @@ class StepCompiler:
     def __call__(self, compile_config: Any) -> Callable[..., Any]:
         model: Any = self._model()
         if compile_config is None and _can_be_captured(model):
-            return _Steps(model)
+            return _Steps(model, self._history)
         return type(model).get_compiled_call(model, compile_config)
 
 
@@ -59,43 +59,60 @@ def _can_be_captured(model: Any) -> bool:
     return model._can_compile_fullgraph and not (is_watched or is_dynamic or model.training)
 
 
-class _Steps:
-    """The first step runs as usual, and compiles. The next is captured, and then replayed."""
+class _History(threading.local):
+    """What one thread keeps of a model, from one `generate` to the next.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    warm    the layouts of steps that have run. Kernels and plans are made then, not in a capture.
+    latest  by device: a stream, and the graph that keeps their shared pool of memory alive
+    """
+
+    def __init__(self) -> None:
+        self.warm: set[str] = set()
+        self.latest: dict[Any, tuple] = {}
+
+
+class _Steps:
+    """A step that is like the one before it is captured, and then replayed."""
+
+    def __init__(self, model: nn.Module, history: _History) -> None:
+        self._model, self._history = model, history
         self._graph: Any = None
         self._signature: Any = None
 
     def __call__(self, **inputs: Any) -> Any:
-        signature = _signature_of(inputs)
-        if signature is None:
+        if (signature := _signature_of(inputs)) is None:
             return type(self._model).get_compiled_call(self._model, None)(**inputs)
         if signature != self._signature:
+            layout = repr((self._model.dtype, signature[0]))
+            is_ready = self._signature is None and layout in self._history.warm
             self._graph, self._signature = None, signature
-            return self._model(**inputs)
+            if not is_ready:
+                self._history.warm.add(layout)
+                return self._model(**inputs)
         with torch.cuda.device(self._model.device):
             if self._graph is None:
                 self._capture(inputs)
             for static, given in zip(_tensors_in(self._inputs), _tensors_in(inputs), strict=True):
                 static.copy_(given)
             self._graph.replay()
-        return self._outputs
+            # Assisted decoding keeps each step's logits.
+            return type(self._outputs)(**{**self._outputs, "logits": self._outputs.logits.clone()})
 
     def _capture(self, inputs: dict[str, Any]) -> None:
-        """A thread's graphs share one pool of memory, which the latest of them keeps alive."""
-        self._inputs, graph = _mapped(torch.clone, inputs), torch.cuda.CUDAGraph()
-        stream, earlier = vars(_latest).get(str(self._model.device)) or (torch.cuda.Stream(), None)
+        self._inputs, graph, device = (
+            _mapped(torch.clone, inputs),
+            torch.cuda.CUDAGraph(),
+            self._model.device,
+        )
+        stream, earlier = self._history.latest.get(device) or (torch.cuda.Stream(), None)
         with torch.cuda.stream(stream):
             graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
             try:
-                masks = _mapped(
-                    self._additive, {"attention_mask": self._inputs.get("attention_mask")}
-                )
-                self._outputs = self._model(**self._inputs | masks)
+                masks = {"attention_mask": self._inputs.get("attention_mask")}
+                self._outputs = self._model(**self._inputs | _mapped(self._additive, masks))
             finally:
                 graph.capture_end()
-        self._graph, vars(_latest)[str(self._model.device)] = graph, (stream, graph)
+        self._graph, self._history.latest[device] = graph, (stream, graph)
 
     def _additive(self, mask: Tensor) -> Tensor:
         """As torch's attention would make it, but once for all the layers."""
@@ -134,4 +151,4 @@ def _signature_of(inputs: dict[str, Any]) -> Any:
         return None  # the caller would keep each step's, and a replay overwrites them
     # A beam search replaces the cache's tensors.
     addresses = [one.data_ptr() for layer in layers for one in (layer.keys, layer.values)]
-    return addresses, _mapped(lambda one: (one.shape, one.dtype), inputs)
+    return layers[0].keys.shape, addresses, _mapped(lambda one: (one.shape, one.dtype), inputs)

@@ -50,9 +50,7 @@ def device_launch(
         return lambda *arguments: None
     if matrix.gap and plan.problem.matrices == 1:
         # A convolution reads its stack of filters as one matrix, so they must follow one another.
-        copy = matrix.gathered(np.arange(matrix.rows))
-        launch = device_launch(copy, order, plan, operands, fusion, gate)
-        return lambda *arguments, kept_alive=copy: launch(*arguments)
+        matrix = matrix.without_gaps
     weights = PlannedWeights(matrix, order, plan)
     if fusion is None:
         return _gemm_launch(weights, operands, NOTHING_FUSED)

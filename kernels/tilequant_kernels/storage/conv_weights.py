@@ -99,6 +99,13 @@ class StorageHandle:
                 held = self.storage = self._repacked(self.storage, taps)
         return held
 
+    def replace(self, copy: Storage) -> None:
+        """Hold the same weights in other memory. A captured graph may still read the old."""
+        self._replaced = [
+            one for one in (self.storage, *self._retired.values()) if one.prepared_calls
+        ]
+        self.storage, self._retired = copy, {}
+
     @in_default_mode
     def _repacked(self, held: Storage, taps: int) -> Storage:
         if held.device != "cpu" and held.prepared_calls:

@@ -140,10 +140,10 @@ class Attention:
         are_aligned = matrices == 1 or (key_stack.pitch - value_stack.pitch) % TILE_N == 0
         are_ordinary = not (keys.range_flags.non_finite or values.range_flags.non_finite)
         uses_halves = (out_dtype.itemsize == 2 or may_round) and are_aligned and are_ordinary
-        self.plan = plan_attention(
+        plan = plan_attention(
             gpu, problem, (self._q.kind, KINDS[out_dtype], rotary.kind), uses_halves
         )
-        config, row_blocks, span_count = self.plan
+        config, row_blocks, span_count = plan
         params = spans.AttentionParams(
             self._q.heads, Heads(0, *problem.out, out_dtype.itemsize), 0, rotary.params,
             key_stack, value_stack, matrices, *problem[1:7],

@@ -16,6 +16,11 @@ def checked(result: tuple) -> Any:
         return result[-1]
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("The GPU is out of memory. Free some, or keep this tensor on the CPU.")
+    if result[0] == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+        raise RuntimeError(
+            "This call must wait for the GPU, which it cannot while a graph is being captured. "
+            "Make it before the capture, or after."
+        )
     raise RuntimeError(f"The CUDA driver reported {result[0].name}")
 
 

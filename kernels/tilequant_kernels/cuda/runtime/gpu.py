@@ -69,9 +69,6 @@ class Driver:
             upload_at_once(array.tobytes(), memory.address)
         return memory
 
-    def copy(self, source: Address, target: Address, nbytes: int) -> None:
-        checked(cu.cuMemcpyDtoD(target, source, nbytes))
-
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
 

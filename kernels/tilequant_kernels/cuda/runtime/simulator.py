@@ -85,9 +85,6 @@ class Simulator:
         self.upload(array, (memory := Memory(array.nbytes)).address)
         return memory
 
-    def copy(self, source: Address, target: Address, nbytes: int) -> None:
-        self.upload(bytes_at(source, nbytes), target)
-
     def clear(self, address: Address, nbytes: int, stream: int = 0) -> None:
         bytes_at(address, nbytes)[:] = 0
 

@@ -108,7 +108,7 @@ class DeviceStack:
         state = State(*words.tolist())
         self.known_length, self._appended = state.length, 0
         if state.overflowed:
-            self._write(state := state._replace(overflowed=0))
+            self.restore(state := state._replace(overflowed=0))
             warnings.warn(
                 f"A graph appended to a Buffer that had no room beyond its {self.capacity} rows. "
                 "Those rows were dropped, and attention gave NaN.",
@@ -116,36 +116,31 @@ class DeviceStack:
             )
         return state
 
-    def _write(self, state: State) -> None:
+    def restore(self, state: State) -> None:
         with self._context:
             runtime.upload(np.array(state, np.uint32), self._state.address)
             runtime.synchronize()
         self.known_length = state.length
 
-    def first_refused(self, state: State) -> int | None:
-        return self.capacity - state.refused if state.refused else None
-
-    def spoilt(self, op: str, row: int) -> ValueError:
-        return ValueError(
-            f"{op}: row {row} of the buffer was appended with a value that is not finite, or is "
-            f"too large for its format. Use truncate({row})."
-        )
+    def require_sound(self, op: str, state: State) -> None:
+        if state.refused:
+            row = self.capacity - state.refused
+            raise ValueError(
+                f"{op}: row {row} of the buffer was appended with a value that is not finite, or "
+                f"is too large for its format. Use truncate({row})."
+            )
 
     def truncate(self, length: int) -> None:
         """A view that has rows beyond `length` takes a copy, since appends will overwrite them."""
         state, self._latest = self.settled(), None
-        if outgrown := [view for view, height in self._views.items() if height > length]:
-            copy = self.whole.cloned()
-            for view in outgrown:
-                flags = view.storage.range_flags
-                view.storage = LeadingRows(copy, self.matrices, self._views.pop(view), flags)
-        is_kept = self.capacity - state.refused < length
-        self._write(state._replace(length=length, refused=state.refused * is_kept))
+        for view in [view for view, height in self._views.items() if height > length]:
+            view.replace(view.storage.gathered(np.arange(view.storage.rows)))
+            del self._views[view]
+        refused = state.refused * (self.capacity - state.refused < length)
+        self.restore(state._replace(length=length, refused=refused) if length else State())
 
     def view(self) -> StorageHandle:
-        state = self.settled()
-        if (row := self.first_refused(state)) is not None:
-            raise self.spoilt("tensor", row)
+        self.require_sound("tensor", state := self.settled())
         if self._latest is None or self._views[self._latest] != state.length:
             extreme = is_extreme(np.uint32(state.bound_bits).view(np.float32))
             flags = RangeFlags(extreme=extreme, has_spare_rows=True)

@@ -1,6 +1,7 @@
 """A matrix in a GPU's memory."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,10 +61,10 @@ class DeviceMatrix(Storage):
         self.gpu, self.device, self.fact = gpu, gpu.name, tile_fact(scheme, rows, columns)
         n_tiles, k_tiles = ceil_div(rows, TILE_N), ceil_div(columns, TILE_K)
         sizes = [buffer.nbytes for buffer in self.fact.buffers.values()]
-        *offsets, self._nbytes = _end_to_end([*sizes, _RANGE_SCAN_BYTES])
+        *offsets, nbytes = _end_to_end([*sizes, _RANGE_SCAN_BYTES])
         written = k_tiles * n_tiles * TileLayout.of(scheme).code_bytes  # so it needs no zeros
         with runtime.using(self.device):
-            self._memory = runtime.allocate(self._nbytes, unset=0 if zeroed else written)
+            self._memory = runtime.allocate(nbytes, unset=0 if zeroed else written)
         *buffers, self._range_scan = (self._memory.address + offset for offset in offsets)
         self.packed = PackedWeights(rows, columns, n_tiles, k_tiles, *buffers)
         self._tables: dict[tuple, Allocation] = {}
@@ -123,13 +124,6 @@ class DeviceMatrix(Storage):
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:
         return DeviceMatrix(scheme, rows, columns, self.gpu)
 
-    def cloned(self) -> "DeviceMatrix":
-        twin = DeviceMatrix(self.scheme, self.rows, self.columns, self.gpu)
-        with runtime.using(self.device):
-            runtime.copy(self._memory.address, twin._memory.address, self._nbytes)
-            runtime.synchronize()
-        return twin
-
     @contextlib.contextmanager
     def _unpacked(self, rows: np.ndarray) -> Iterator[DeviceBand]:
         self.fact.require_rows(rows)
@@ -166,6 +160,11 @@ class DeviceMatrix(Storage):
                 new._write_staged(band.start, staged)
         new.finish()
         return new
+
+    @functools.cached_property
+    def without_gaps(self) -> "DeviceMatrix":
+        """Kept, since a captured graph may read it."""
+        return self.gathered(np.arange(self.rows))
 
     def dequantize(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: np.dtype) -> Any:
         view = View.dense(0, shape, dtype).transpose(axes)
