@@ -4,6 +4,7 @@ import copy
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from transformers.core_model_loading import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from tilequant.files.entries import blaming, quoted
+from tilequant.files.entries import blaming, listed, quoted
 from tilequant.torch import state
 from tilequant.torch.packed import PackedTensor
 from tilequant.torch.planning import Request, Step
@@ -64,6 +65,13 @@ class Loader:
         converters = [one for one in source.transforms if isinstance(one, WeightConverter)]
         by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
         jobs: dict[str, Any] = {}
+        from_packed, decoded = set[str](), list[str]()
+
+        def read(name: str, stored: str) -> Tensor:
+            if isinstance(tensor := source.readers[stored](), PackedTensor):
+                from_packed.add(name)
+            return tensor
+
         for stored in sorted(source.readers, key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, prefix, empty)
             if name not in empty and stored in empty:
@@ -79,13 +87,24 @@ class Loader:
             if name not in jobs:
                 converter = pattern and copy.deepcopy(by_pattern[pattern])
                 jobs[name] = converter or WeightRenaming(stored, name)
-            jobs[name].add_tensor(name, stored, pattern or stored, source.readers[stored])
+            jobs[name].add_tensor(name, stored, pattern or stored, partial(read, name, stored))
         # The largest come first, while there is the most room for their floats.
         for name in sorted(jobs, key=lambda name: -empty[name].numel()):
             made = jobs.pop(name).convert(name, model=model, config=model.config)
             while made:
                 target, tensor = made.popitem()
-                yield target, tensor.pop() if isinstance(tensor, list) else tensor
+                tensor = tensor.pop() if isinstance(tensor, list) else tensor
+                stays_floats = not isinstance(tensor, PackedTensor) and target not in self._steps
+                if stays_floats and name in from_packed:
+                    decoded.append(target)
+                yield target, tensor
+        if decoded and source.is_foreign:
+            warnings.warn(
+                f"from_pretrained: {listed(sorted(decoded))} had to be decoded, since the stored "
+                "layers cannot be joined or split while packed. Experts cannot if they differ in "
+                "format or in the order of their columns. Pass format= to quantize them again.",
+                stacklevel=1,
+            )
 
     def _is_zero_bias(self, name: str, source: Source, stored: str) -> bool:
         is_of_layer = name.removesuffix("bias") + "weight" in self._empty

@@ -70,7 +70,7 @@ def from_pretrained(
     config, stored = _without_quantization(config, options)
     if stored.get("quant_method") == METHOD:
         settings.activations = activations or stored.get("activations")
-    elif stored and file is None:
+    elif file is None:  # config.json need not mention the settings that lie beside it
         for beside in folders.OTHER_CONFIGS:
             cached_file(name, beside, _raise_exceptions_for_missing_entries=False, **hub)
     if dtype is None and stored.get("quant_method") != METHOD:
@@ -128,6 +128,10 @@ def _without_quantization(config: Any, options: dict[str, Any]) -> tuple[Any, di
     found: Any = {}
     for part in config.get_text_config(decoder=True), config:
         found = vars(part).pop("quantization_config", None) or found
+    # MLX's key and compressed-tensors' older one would be saved again, beside arrays of ours.
+    for key, mark in ("quantization", "bits"), ("compression_config", "config_groups"):
+        if isinstance(older := vars(config).get(key), dict) and mark in older:
+            delattr(config, key)
     for name in [name for name in options if hasattr(config, name) and name[0] != "_"]:
         setattr(config, name, options.pop(name))  # as transformers does with a config of its own
     return config, found if isinstance(found, dict) else found.to_dict()

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, WeightTransform
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+)
 from transformers.modeling_utils import load_state_dict
 
 from tilequant.core.raw_rows import drop_if_mapped
@@ -82,8 +88,30 @@ def source_in(files: list[str], model: PreTrainedModel, device: str, dtype: torc
         # Another class may hold the same layers under other names.
         is_this_class = readers.keys() <= own.keys()
         transforms = [t for t in transforms if isinstance(t, WeightRenaming) and not is_this_class]
+    elif any(".switch_mlp." in name and name not in own for name in readers):
+        transforms = [*transforms, *_for_mlx_experts(transforms)]
     stored = (open_file(shard).contents.entries for shard in read.checkpoint._shards)
     is_ours = any(name.endswith(native.DESCRIPTION) for names in stored for name in names)
     for name in [name for name in readers if name.removesuffix(".weight") in own]:
         readers[name.removesuffix(".weight")] = readers.pop(name)  # gpt-oss's stacks of experts
     return Source(readers, transforms, read.release, is_foreign=not is_ours)
+
+
+def _for_mlx_experts(transforms: list[WeightTransform]) -> list[WeightTransform]:
+    """mlx-lm stacks each projection's experts itself, under `switch_mlp`.
+
+    They fit only a model that stacks its experts and puts the gate's rows before the up
+    projection's. One that transposes or interleaves them could have the same shapes.
+    """
+    if not any(
+        isinstance(one, WeightConverter)
+        and one.target_patterns[0].endswith("experts.gate_up_proj")
+        and [type(step) for step in one.operations] == [MergeModulelist, Concatenate]
+        for one in transforms
+    ):
+        return []
+    gate, up, down = (f".switch_mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [Concatenate(dim=1)]),
+        WeightRenaming(down, ".experts.down_proj"),
+    ]
