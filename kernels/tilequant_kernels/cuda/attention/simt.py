@@ -77,7 +77,7 @@ def simt_kernel(
         state_writer(config, 1),
         config.k_tiles,
     )
-    own_place, task_of, _ = task_finder(config)
+    place_at, task_of, _ = task_finder(config)
     # An odd pitch spreads a column over the banks of shared memory.
     q_shape, stage_shape = (PLAIN_ROWS, k_tiles * TILE_K), (KEYS, TILE_K + 1)
     zeros, lowest, from_bits = (_ZERO,) * SHARE, (LOWEST,) * SHARE, BASIC_OPS.from_bits
@@ -98,7 +98,8 @@ def simt_kernel(
         queries = cuda.shared.array(q_shape, np.float32)
         stage = cuda.shared.array(stage_shape, np.float32)
         weights = cuda.shared.array((PLAIN_ROWS, KEYS), np.float32)
-        place, (team, mine) = own_place(params), divmod(i64(cuda.threadIdx.x), KEYS)
+        place = place_at(params, cuda.blockIdx.x)
+        team, mine = divmod(i64(cuda.threadIdx.x), KEYS)
         task = task_of(params, place)
         if place.span >= task.spans:
             return

@@ -108,7 +108,7 @@ def mma_kernel(
     score, weigh = softmax_steps(config, *(staged_decoders if shares else decoders))
     fetch_queries = query_fetcher(config, decoders[0].post_scale)
     finish = _finisher(config, decoders[1].post_scale)
-    (own_place, task_of, task_at), round_keys = task_finder(config), config.round_keys
+    (place_at, task_of, task_at), round_keys = task_finder(config), config.round_keys
     no_scores, pdl_wait = (NO_SUMS,) * m_tiles, pdl_waiter(gpu)
     no_queries, no_sums = ((u32(0),) * 2,) * (m_tiles * steps), no_scores * steps
     no_seen = ((u32(0),) * 2,) * 2 * m_tiles
@@ -196,7 +196,7 @@ def mma_kernel(
     take_round = shared_round if shares else own_round
 
     def kernel(params: AttentionParams) -> None:
-        matrix, first_row, span, q, out = _done_now(own_place(params))
+        matrix, first_row, span, q, out = _done_now(place_at(params, cuda.blockIdx.x))
         place = Place(i32(matrix), i32(first_row), i32(span), q, out)
         if not shares:
             prefetch(params, place)

@@ -132,13 +132,13 @@ def place_of(params: AttentionParams, matrix: int, first_row: int, span: int) ->
 
 
 def task_finder(config: Config) -> tuple[Callable[..., Place], Callable[..., Task], Callable]:
-    """Make `own_place(params)`, `task_of(params, place)` and `task_at(params, place, length)`."""
+    """Make `place_at(params, block)`, `task_of(params, place)` and `task_at(.., length)`."""
     block_rows, round_keys, alignment = config.rows, config.round_keys, config.alignment
 
     @device
-    def own_place(params: AttentionParams) -> Place:
+    def place_at(params: AttentionParams, block: int) -> Place:
         """The last row blocks start first, since under a causal mask they have the most keys."""
-        rest, matrix = divmod(u32(cuda.blockIdx.x), u32(params.matrices))
+        rest, matrix = divmod(u32(block), u32(params.matrices))
         span, from_end = divmod(u32(rest), u32(params.row_blocks))
         return place_of(params, matrix, (params.row_blocks - 1 - i64(from_end)) * block_rows, span)
 
@@ -159,7 +159,7 @@ def task_finder(config: Config) -> tuple[Callable[..., Place], Callable[..., Tas
             params, place, keys if keys == values and keys <= LARGEST_GPU_CAPACITY else 0
         )
 
-    return own_place, task_of, task_at
+    return place_at, task_of, task_at
 
 
 def state_merger(load_four: Callable, at_once: int) -> Callable[..., tuple]:

@@ -44,6 +44,8 @@ class _Launcher:
         self._kernel = kernel
 
     def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None:
+        # As Numba types them. NumPy would add a plain int to an int32 in 32 bits.
+        params = unflatten(params, map(np.int64, flatten(params)))
         with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
             warnings.simplefilter("ignore", RuntimeWarning)
             if blocks:

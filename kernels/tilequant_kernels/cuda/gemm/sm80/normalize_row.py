@@ -95,6 +95,6 @@ def row_normalizer(variant: Variant) -> Callable[..., None]:
             words = pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])
             op.store_shared_words(target, words)
             k_block = i32(k_block + 2 * warps)
-        cuda.syncwarp()
+        cuda.syncthreads()  # the mainloop loads other warps' K blocks too
 
     return normalize
