@@ -132,3 +132,14 @@ def test_a_patch_to_transformers_is_followed(name, monkeypatch):
     monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", patch)
     assert error_of(after := stepped(model)[0], stepped(twin)[0]) < ROUNDED
     assert error_of(after, before) > ROUNDED
+
+
+@torch.no_grad()
+def test_steps_of_several_tokens_are_neither_captured_nor_compiled(monkeypatch):
+    """As in assisted decoding, where a compiled step would overwrite the scores of the last."""
+    model, twin = pair(activations=None)
+    monkeypatch.setattr("tilequant.transformers.graphs._can_be_captured", lambda model: True)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("It compiled."))
+    step, cache = model.get_compiled_call(None), transformers.StaticCache(model.config, 32)
+    logits = [step(input_ids=part, cache=cache).logits for part in TOKENS[:, :8].split(2, 1)]
+    assert error_of(torch.cat(logits, 1), twin(TOKENS[:, :8]).logits) < 1e-5

@@ -80,8 +80,10 @@ class _Steps:
         self._signature: Any = None
 
     def __call__(self, **inputs: Any) -> Any:
-        if (signature := _signature_of(inputs)) is None:
+        if not _is_static(inputs.get("cache")):
             return type(self._model).get_compiled_call(self._model, None)(**inputs)
+        if (signature := _signature_of(inputs)) is None:
+            return self._model(**inputs)
         if signature != self._signature:
             layout = repr((self._model.dtype, signature[0]))
             is_ready = self._signature is None and layout in self._history.warm
@@ -139,13 +141,15 @@ def _tensors_in(inputs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
+def _is_static(cache: Any) -> bool:
+    kinds = {type(layer) for layer in getattr(cache, "layers", ())}
+    return kinds == {StaticLayer} and not cache.offloading
+
+
 def _signature_of(inputs: dict[str, Any]) -> Any:
     """All that a graph takes to be constant. None unless this is a plain step of one token."""
-    ids, cache = inputs.get("input_ids"), inputs.get("cache")
-    layers = getattr(cache, "layers", ())
-    if ids is None or ids.shape[-1] != 1 or not layers or getattr(cache, "offloading", False):
-        return None
-    if not all(type(layer) is StaticLayer and layer.is_initialized for layer in layers):
+    ids, layers = inputs.get("input_ids"), inputs["cache"].layers
+    if ids is None or ids.shape[-1] != 1 or not all(layer.is_initialized for layer in layers):
         return None
     if any(value for name, value in inputs.items() if name.startswith("output_")):
         return None  # the caller would keep each step's, and a replay overwrites them
