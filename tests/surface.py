@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import tilequant as tq
 from tilequant.cli import _parser
-from tilequant.core.tensor_base import TensorBase
 
 MODULES = [tq, tq.layout]
 if importlib.util.find_spec("torch"):
@@ -28,8 +27,8 @@ INNER = "scheme", "layout", "recipe", "problem"
 def members(one):
     """A class's own methods and properties, and the weight that every layer has."""
     own = dict(vars(one)) if inspect.isclass(one) else {}
-    if one is tq.QuantizedTensor:
-        own = {**vars(TensorBase), **own}
+    if one in (tq.QuantizedTensor, tq.Buffer):
+        own = {**vars(one.__base__), **own}
     if hasattr(one, "weight"):
         own["weight"] = one.weight
     kinds = property | staticmethod | classmethod

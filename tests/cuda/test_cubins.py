@@ -202,3 +202,46 @@ def test_the_portable_kernels_compile(name):
     assert ".local" not in text
     if name == "q5_1":  # which multiplies and adds, and divides nowhere but in its rule
         assert "fma." not in text  # it would round unlike the CPU
+
+
+@pytest.mark.parametrize(
+    ("capability", "m", "steps"),
+    [
+        (80, 1, ("silu", "paired", "float16", "float32")),
+        (120, 512, ("gelu", "loaded")),
+        (90, 512, ("gelu_tanh", "paired", "float16")),
+    ],
+)
+def test_fused_products_compile(capability, m, steps):
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.configs import Steps
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+    from tilequant_kernels.storage.base import RangeFlags
+
+    device, scheme = cuda_device(capability, 100), tq.FORMATS["q4_0"].scheme
+    problem, field = Problem(m, 4096, 4096, "float16"), scheme.field.read_on(device).placed()
+    plan = planning.plan_product(device, scheme, field, problem)
+    plan = planning.with_steps(plan, RangeFlags(), Steps(*steps))
+    assert plan.steps == Steps(*steps)
+    make, options = kernel_of(plan)
+    assert ".local" not in compiled(make, capability, *options)
+
+
+@pytest.mark.parametrize(
+    ("capability", "tiles", "instruction"),
+    [(80, (8, 1, False), "mma.sync"), (120, (8, 2, True), "mma.sync"), (75, (), "fma.rn.f32")],
+)
+def test_attention_compiles(capability, tiles, instruction):
+    from tilequant_kernels.cuda.attention import append, simt, sm80, spans
+    from tilequant_kernels.cuda.attention.planning import Config
+    from tilequant_kernels.cuda.intrinsics.portable import FLOAT16, FLOAT64
+
+    config, keys = Config(FLOAT16, FLOAT16, FLOAT64, 4, *tiles), tq.FORMATS["q8_0"]
+    device, schemes = cuda_device(capability, 1), (keys.scheme, tq.FORMATS["q4_0"].scheme)
+    operands = [part for one in schemes for part in (one, one.field.read_on(device).placed())]
+    text = compiled(sm80.mma_kernel if tiles else simt.simt_kernel, capability, *operands, config)
+    assert instruction in text
+    assert ".local" not in text
+    assert "st.global" in compiled(spans.merge_spans, capability, config)
+    options = keys.scheme, keys.recipe, FLOAT16, FLOAT64
+    assert "st.global" in compiled(append.append_rows, capability, *options)
