@@ -10,6 +10,7 @@ import numpy as np
 from numba import cuda
 
 from tilequant_kernels.cuda.intrinsics.simulated_ops import Memory, bytes_at
+from tilequant_kernels.jit.casts import i64
 from tilequant_kernels.jit.params import Address, flatten, slots_of, unflatten
 from tilequant_kernels.layout.target import Device
 
@@ -45,7 +46,7 @@ class _Launcher:
 
     def __call__(self, params: tuple, blocks: int, stream: int = 0) -> None:
         # As Numba types them. NumPy would add a plain int to an int32 in 32 bits.
-        params = unflatten(params, map(np.int64, flatten(params)))
+        params = unflatten(params, map(i64, flatten(params)))
         with warnings.catch_warnings():  # a GPU overflows and divides by zero in silence
             warnings.simplefilter("ignore", RuntimeWarning)
             if blocks:
