@@ -32,8 +32,8 @@ LAYERS = {
         "grouped",
     ],
     "tilequant": [
-        "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout", "pickling",
-        "files", "__init__", "*", "commands", "cli", "__main__",
+        "progress", "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout",
+        "pickling", "files", "__init__", "*", "commands", "cli", "__main__",
     ],
 }  # fmt: skip
 

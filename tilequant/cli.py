@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from . import __version__
 from .commands import bench, compare, info, inspect, quantize
-from .commands.output import printable
 from .commands.weights import Choice
 from .core.hardware import set_num_threads
+from .progress import printable
 
 _SOURCE = "a GGUF or safetensors file, or a model's folder"
 _COMPARED = "q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "nvfp4", "mxfp4"

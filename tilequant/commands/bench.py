@@ -11,8 +11,9 @@ from tilequant.core.facts import fact_for
 from tilequant.core.hardware import host
 from tilequant.create.quantize import quantize, recipe_for
 from tilequant.ops.matmul import matmul
+from tilequant.progress import progress
 
-from .output import print_json, print_table, progress
+from .output import print_json, print_table
 from .timing import copies, rest_after_blas, seconds
 
 ROWS = (1, 16, 256)

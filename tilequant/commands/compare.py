@@ -19,8 +19,9 @@ from tilequant.files.entries import blaming, quoted
 from tilequant.files.llama_cpp import rules_for
 from tilequant.interop import host_arrays
 from tilequant.ops.matmul import matmul
+from tilequant.progress import printable, progress
 
-from .output import print_json, print_table, printable, progress, size_text
+from .output import print_json, print_table, size_text
 from .timing import copies, rest_after_blas, seconds
 from .weights import Choice, Weight, matrices_of
 

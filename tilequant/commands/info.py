@@ -7,13 +7,14 @@ from typing import Any
 from tilequant import __version__
 from tilequant.core.hardware import devices
 from tilequant.core.presets import FORMATS
+from tilequant.progress import printable
 from tilequant_kernels.cuda.runtime import discovery
 from tilequant_kernels.jit import cache
 from tilequant_kernels.layout.fields import Quant
 from tilequant_kernels.layout.numbers import E2M1, E4M3
 from tilequant_kernels.layout.target import Device
 
-from .output import print_json, print_table, printable
+from .output import print_json, print_table
 
 
 def _described(device: Device) -> dict[str, Any]:

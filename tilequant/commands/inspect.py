@@ -3,9 +3,10 @@
 from typing import Any
 
 from tilequant.files import load
+from tilequant.progress import printable
 
 from .contents import described, print_formats, size_cells, summary
-from .output import print_json, print_table, printable
+from .output import print_json, print_table
 
 _LONGEST_LIST = 16  # of metadata; vocabularies are summarised
 _LONGEST_TEXT = 70

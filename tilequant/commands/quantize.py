@@ -18,10 +18,11 @@ from tilequant.files.gguf_companions import TRANSPOSED, UnappliedCompanions
 from tilequant.files.gguf_tensors import as_stored
 from tilequant.files.llama_cpp import FILE_TYPES
 from tilequant.files.recognition import UnreadLayers
+from tilequant.progress import printable, progress
 from tilequant_kernels.storage.base import Band
 
 from .contents import described, print_formats, summary
-from .output import print_json, printable, progress, size_text
+from .output import print_json, size_text
 from .planning import Plan, plan_for
 from .weights import Choice, Weight
 

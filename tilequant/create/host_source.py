@@ -53,6 +53,8 @@ class HostSource:
     ) -> Report:
         values = host_arrays.as_float32(self.values(rows))
         band, report = imported(_ENCODER).encode_band(values, encoding, ranges)
+        if encoding.feedback and np.isfinite(report.peak) and not report.refused:
+            band = encoding.feedback(values, band)
         target.write(rows.start, band)
         return report
 

@@ -19,6 +19,7 @@ from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
 
 from .host_source import HostSource
+from .objectives import checked_hessian, checked_importance, searching
 
 _NEAR_OVERFLOW = 2.0**126  # only values above this can round to infinity
 # How far a search narrows the range of a block that spans rows. The first is the rule's own.
@@ -26,7 +27,12 @@ _NARROWINGS = np.geomspace(1, 0.25, 16, dtype=np.float32)
 
 
 def quantize(
-    x: Any, format: str | Format, *, method: str | None = None, importance: ArrayLike | None = None
+    x: Any,
+    format: str | Format,
+    *,
+    method: str | None = None,
+    importance: ArrayLike | None = None,
+    hessian: ArrayLike | None = None,
 ) -> QuantizedTensor:
     """Encode floats of shape (..., K) in blocks along the last axis, on the device that has them.
 
@@ -34,6 +40,8 @@ def quantize(
     method      None is the format owner's recipe. "up" never clips. "floor", "even" and "ceil"
                 are the other MX scale modes. "search" minimises the squared error.
     importance  shape (K,): the weight of each column's squared error in a search
+    hessian     shape (K, K): `inputs.T @ inputs`. It searches, and then chooses codes for the least
+                error in `inputs @ x.T`.
 
     >>> tq.quantize(np.linspace(-1, 1, 256).reshape(2, 128), "int4")
     QuantizedTensor(int4, shape=(2, 128), 4.12 bits per weight, device='cpu')
@@ -41,9 +49,15 @@ def quantize(
     if isinstance(x, QuantizedTensor):
         raise TypeError(f"quantize: x is already in {x.format}. To round again, dequantize it.")
     format = as_format("quantize", format)
+    if hessian is not None:
+        if importance is not None:
+            raise ValueError(
+                "quantize: give importance or hessian. The one is the other's diagonal."
+            )
+        method = searching("quantize", "hessian", method)
     recipe = recipe_for(format, method, importance is not None)
     source = _source_of(x, recipes.needs_host(format.scheme, recipe))
-    return _encoded(source, format, recipe, importance)
+    return _encoded(source, format, recipe, importance, hessian)
 
 
 def quantize_source(source: HostSource, format: Format, method: str | None) -> QuantizedTensor:
@@ -52,12 +66,14 @@ def quantize_source(source: HostSource, format: Format, method: str | None) -> Q
 
 @in_default_mode
 def _encoded(
-    source: HostSource, format: Format, recipe: Recipe, importance: Any
+    source: HostSource, format: Format, recipe: Recipe, importance: Any, hessian: Any = None
 ) -> QuantizedTensor:
     fact = fact_for("quantize", format, source.shape)
-    weights = None if importance is None else _weights(importance, fact.k)
+    weights, feedback = None if importance is None else checked_importance(importance, fact.k), None
+    if hessian is not None:
+        weights, feedback = checked_hessian(hessian, format.scheme, fact.k)
     sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
-    encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves)
+    encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves, feedback)
     encoding, shared = _settle_shared_scales(source, fact, encoding)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
@@ -93,22 +109,6 @@ def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Rec
     if method == "search":
         return replace(format.recipe, budgets=(*format.recipe.budgets, THOROUGH))
     return format.recipe if method is None else Recipe(cast(Rule, method))
-
-
-def _weights(importance: Any, columns: int) -> np.ndarray:
-    given = host_arrays.as_numpy("quantize", "importance", importance)
-    if given.shape != (columns,) or not np.can_cast(given.dtype, float):
-        raise ValueError(
-            f"quantize: importance needs one number for each column, shape {(columns,)}, but is "
-            f"{given.dtype} of shape {given.shape}."
-        )
-    weights = given.astype(float)
-    if not (np.isfinite(weights).all() and (weights >= 0).all() and (weights.any() or not columns)):
-        raise ValueError(
-            "quantize: importance must be finite, not negative and not all zero, but runs from "
-            f"{weights.min()} to {weights.max()}. The mean square of each input column suits."
-        )
-    return (weights / weights.max(initial=0)).astype(np.float32)
 
 
 def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:

@@ -3,15 +3,19 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from tilequant.core.format import Format
+from tilequant.create.objectives import searching
 from tilequant.ops.dispatch import checked_options
+from tilequant.tensor import QuantizedTensor
 from tilequant_kernels.jit.compiler_thread import imported
 
 from . import placing, state
-from .planning import Request
+from .calibration import calibrate
+from .planning import Request, Step
 
 
 def quantize_(
@@ -21,6 +25,7 @@ def quantize_(
     method: str | None = None,
     activations: str | None = None,
     exclude: str | Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
 ) -> dict[str, str]:
     """Quantize the matrices inside `module`, in place.
 
@@ -28,10 +33,12 @@ def quantize_(
     Layers that shared a weight still do. `method` is as in `quantize`, and `activations` as in
     `matmul`.
 
-    format   a format; a llama.cpp recipe, such as "q4_k_m"; or a mapping from patterns to either,
-             where the first match decides, and None or no match leaves floats
-    exclude  patterns for the names of layers to leave, such as "lm_head" or "*.router".
-             A module's name leaves all inside it.
+    format       a format; a llama.cpp recipe, such as "q4_k_m"; or a mapping from patterns to
+                 either, where the first match decides, and None or no match leaves floats
+    exclude      patterns for the names of layers to leave, such as "lm_head" or "*.router".
+                 A module's name leaves all inside it.
+    calibration  batches of the module's inputs, each a tensor or a dict of keywords. Each matrix is
+                 then rounded for the least error in its outputs.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10), torch.nn.Linear(10, 2))
     >>> for name, outcome in tq.torch.quantize_(model, "q4_k").items():
@@ -43,17 +50,17 @@ def quantize_(
         raise TypeError(f"quantize_: needs a torch module, but got {type(module).__name__}.")
     if type(module) in placing.REPLACED:
         raise ValueError("quantize_: a layer cannot replace itself. Put it in an nn.Sequential.")
+    if calibration is not None:
+        method = searching("quantize_", "calibration", method)
     request, report = Request("quantize_", format, method, exclude), dict[str, str]()
     checked_options("quantize_", activations, None)
 
-    # Steps hold only names, so that each layer's floats are freed once it is replaced.
-    for step in request.steps(module, {}):
+    def pack(step: Step, w: QuantizedTensor | None = None) -> None:
         note = step.note
         if step.format:
-            layer = module.get_submodule(step.matrices[0].layer)
-            floats = getattr(layer, step.matrices[0].attribute)
+            layer, floats = step.holder_in(module), step.parameter_in(module)
             try:
-                w = step.quantized(floats, layer)
+                w = step.quantized(floats, layer) if w is None else w
             except ValueError as obstacle:
                 note = f"left: {obstacle}"
             else:
@@ -62,7 +69,14 @@ def quantize_(
         else:  # an earlier release may have packed it, and so may its state dicts
             for matrix in step.matrices:
                 placing.accept_packed_state(module.get_submodule(matrix.layer))
-        report |= {matrix.label: note for matrix in step.matrices if note}
+        report.update({matrix.label: note for matrix in step.matrices if note})
+
+    # Steps hold only names, so that each layer's floats are freed once it is replaced.
+    steps = request.steps(module, {})
+    if calibration is not None:
+        steps = calibrate(module, steps, calibration, pack)
+    for step in steps:
+        pack(step)
 
     if "transformers" in sys.modules:
         with contextlib.suppress(ImportError):  # from a release that we do not support

@@ -1,6 +1,7 @@
 """What becomes of each of a model's matrices, decided before any is read."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from tilequant.core.format import Format
 from tilequant.core.mixtures import SHORTEST_ROW, Choice, Mixture, matches
 from tilequant.core.presets import FORMATS, fitting, misfit
+from tilequant.create.concatenate import concatenate
 from tilequant.create.quantize import quantize, recipe_for
 from tilequant.tensor import QuantizedTensor
 
@@ -26,11 +28,28 @@ class Step(NamedTuple):
     method: str | None = None
     note: str | None = None
 
-    def quantized(self, values: Tensor, module: nn.Module) -> QuantizedTensor:
-        """With the shape of `values`, except that filters stay as `conv` takes them."""
+    def holder_in(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule(self.matrices[0].layer)
+
+    def parameter_in(self, model: nn.Module) -> Tensor:
+        return getattr(self.holder_in(model), self.matrices[0].attribute)
+
+    def quantized(
+        self, values: Tensor, module: nn.Module, hessians: Sequence[Any] = ()
+    ) -> QuantizedTensor:
+        """With the shape of `values`, except that filters stay as `conv` takes them.
+
+        `hessians` has one for each matrix of a stack.
+        """
         matrix = self.matrices[0]
         assert self.format is not None
-        w = quantize(matrix.rows_of(values.detach()), self.format, method=self.method)
+        rows = matrix.rows_of(values.detach())
+        encode = functools.partial(quantize, format=self.format, method=self.method)
+        if len(hessians) > 1:
+            pairs = zip(rows.split(1), hessians, strict=True)
+            w = concatenate([encode(one, hessian=hessian) for one, hessian in pairs])
+        else:
+            w = encode(rows, hessian=hessians[0] if hessians else None)
         if matrix.axis is None or isinstance(module, nn.Conv2d):
             return w
         axes = [*range(w.ndim - 1)]

@@ -1,6 +1,7 @@
 """What an encoding kernel is given, and what it reports."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Encoding(NamedTuple):
     tensor_scale  1 if the scheme has none
     importance    float32 [columns], the weight of each column's squared error
     sums_halves   whether the input was float16
+    feedback      takes a band's values and the band, and gives one with better codes
     """
 
     scheme: Scheme
@@ -24,6 +26,7 @@ class Encoding(NamedTuple):
     tensor_scale: np.float32
     importance: np.ndarray | None = None
     sums_halves: bool = False
+    feedback: Callable[[np.ndarray, Any], Any] | None = None
 
 
 class Report(NamedTuple):

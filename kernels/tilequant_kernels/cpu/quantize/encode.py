@@ -167,7 +167,7 @@ def encode_band(
     `errors`, float32 [rows, blocks], asks for errors instead of codes. It arrives holding the
     factor to multiply each block by first.
     """
-    scheme, recipe, tensor_scale, importance, sums_halves = encoding
+    scheme, recipe, tensor_scale, importance, sums_halves, _ = encoding
     (rows, columns), values = x.shape, padded(x, 1, RUN)
     codes = np.empty(values.shape, np.uint8)
     scale_tensors = [

@@ -1,0 +1,122 @@
+"""Finds a model's blocks, records how each is called, and watches what multiplies its weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# Where each takes its input. The weights come next, and have K at this axis.
+_PRODUCTS = {
+    nn.functional.linear: (0, -1),
+    torch.addmm: (1, 0),
+    **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__], (0, 0)),
+}
+
+
+class Enough(Exception):
+    """Ends a forward pass that has shown all that was wanted of it."""
+
+
+class Call(NamedTuple):
+    """If there is a `source`, that call of the block before gives the first argument."""
+
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    source: int | None = None
+
+    def run(self, block: nn.Module, earlier: Sequence[Any]) -> Any:
+        given = self.arguments if self.source is None else (earlier[self.source], *self.arguments)
+        with contextlib.suppress(Enough):
+            return _first(block(*_kept(given), **self.keywords))
+
+
+def _first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) and output else output
+
+
+def _kept(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A block may write to its input."""
+    return tuple(
+        one.clone() if at == 0 and isinstance(one, Tensor) else one
+        for at, one in enumerate(arguments)
+    )
+
+
+def stacks_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost lists of blocks."""
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 1:
+        yield module
+    else:
+        for child in module.children():
+            yield from stacks_in(child)
+
+
+def recorded(
+    model: nn.Module, batches: Sequence[Call], blocks: list[nn.Module]
+) -> list[list[Call]]:
+    """Each block's calls. An input that the block before returned is not kept."""
+    calls: list[list[Call]] = [[] for _ in blocks]
+    latest: list[Any] = [None, None]  # the block that returned last, and what
+
+    def before(block: nn.Module, arguments: tuple, keywords: dict) -> None:
+        at = blocks.index(block)
+        if at and arguments and latest[0] is blocks[at - 1] and latest[1] is arguments[0]:
+            source = len(calls[blocks.index(latest[0])]) - 1
+            if blocks.index(latest[0]) == at - 1:  # or else the list holds that block twice
+                return calls[at].append(Call(arguments[1:], dict(keywords), source))
+        calls[at].append(Call(_kept(arguments), dict(keywords)))
+
+    def after(block: nn.Module, _: tuple, output: Any) -> None:
+        latest[:] = block, _first(output)
+
+    with contextlib.ExitStack() as hooks:
+        for block in set(blocks):
+            hooks.enter_context(
+                block.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+            )
+            hooks.enter_context(block.register_forward_hook(after))
+        for batch in batches:
+            batch.run(model, ())
+    return calls
+
+
+class Watching(TorchFunctionMode):
+    """Calls `see(name, matrix, x)` before each product with one of `weights`, or its `matrix`.
+
+    `weights` has each parameter with its axis of K. Hooks would miss experts, which are no modules.
+    """
+
+    def __init__(
+        self, weights: dict[str, tuple[Tensor, int]], see: Callable[[str, int, Tensor], None]
+    ) -> None:
+        super().__init__()
+        self._weights, self._see = weights, see
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: tuple = (), keywords: dict | None = None
+    ) -> Any:
+        first, summed = _PRODUCTS.get(function, (len(arguments), 0))
+        if len(arguments) > first + 1 and type(arguments[first + 1]) in (Tensor, nn.Parameter):
+            x, given = arguments[first : first + 2]
+            for name, (w, axis) in self._weights.items():
+                if (matrix := _matrix_in(w, axis, given, summed)) is not None:
+                    self._see(name, matrix, x)
+        return function(*arguments, **keywords or {})
+
+
+def _matrix_in(w: Tensor, axis: int, given: Tensor, summed: int) -> int | None:
+    """Which whole matrix of `w` is `given`, if the product sums along its blocks."""
+    pitch, matrices = (w.stride(0), len(w)) if w.ndim == 3 else (1, 1)
+    matrix, rest = divmod(given.data_ptr() - w.data_ptr(), max(pitch, 1) * w.itemsize)
+    if (
+        rest
+        or not 0 <= matrix < matrices
+        or given.ndim != 2
+        or given.numel() * matrices != w.numel()
+    ):
+        return None
+    is_along = (given.shape[summed], given.stride(summed)) == (w.shape[axis], w.stride(axis))
+    return matrix if is_along else None
