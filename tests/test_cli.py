@@ -167,7 +167,8 @@ def test_the_json_keys_are_as_pinned(capsys, monkeypatch, model):
         ["quantize", model, model, "--format", "q4_0"],
     ]
     found = {path for one in commands for path in paths_in(json_from(capsys, *one), one[0])}
-    assert found == set(Path(__file__).with_name("json_keys.txt").read_text().splitlines())
+    pinned = Path(__file__).with_name("json_keys.txt").read_text().splitlines()
+    assert found == {path for path in pinned if not path.startswith("evaluate.")}  # it has its own
 
 
 def test_fp4_goes_into_gguf_only_in_whole_blocks(capsys, model):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__
-from .commands import bench, compare, info, inspect, quantize
+from .commands import bench, compare, evaluate, info, inspect, quantize
 from .commands.weights import Choice
 from .core.hardware import set_num_threads
 from .progress import printable
@@ -67,6 +67,16 @@ def _parser() -> argparse.ArgumentParser:
     kinds = "one that `tilequant info` lists; a recipe, such as q4_k_m; or '*.ffn_*=q4_0,q8_0'"
     option("--format", required=True, metavar="NAME", help=kinds)
     add_encoding_options(option)
+
+    option = command("evaluate", "measure language models against their base", computes=True)
+    option("models", nargs="+", metavar="MODEL", help=_SOURCE)
+    option("--against", required=True, metavar="BASE", help="likewise, or a hub name")
+    option("--text", required=True, type=Path, metavar="FILE", help="in UTF-8")
+    option("--context", type=int, default=512, help="tokens in each window: %(default)s")
+    option("--tokens", type=int, default=16384, help="the most to read: %(default)s")
+    option("--activations", choices=["int8"], help="round x in the models' products")
+    option("--device", default="cpu")
+    option("--plot", nargs="?", const="quality.png", type=Path, metavar="PICTURE", help="%(const)s")
     return parser
 
 
@@ -87,6 +97,12 @@ def _run(given: argparse.Namespace) -> None:
         case "quantize":
             files, choice = (given.source, given.target), Choice(given.include, given.exclude)
             quantize.quantize_file(*files, given.format, given.method, choice, given.json)
+        case "evaluate":
+            text = evaluate.Text(given.text, given.context, given.tokens)
+            settings = {"activations": given.activations, "device": given.device}
+            evaluate.show_quality(
+                given.models, given.against, text, settings, given.plot, given.json
+            )
     print(end="", flush=True)
 
 

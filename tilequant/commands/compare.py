@@ -1,6 +1,5 @@
 """`tilequant compare`: the error, size and speed of each format on a checkpoint's own weights."""
 
-import importlib.util
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +20,7 @@ from tilequant.interop import host_arrays
 from tilequant.ops.matmul import matmul
 from tilequant.progress import printable, progress
 
-from .output import print_json, print_table, size_text
+from .output import print_json, print_table, require_plottable, size_text
 from .timing import copies, rest_after_blas, seconds
 from .weights import Choice, Weight, matrices_of
 
@@ -92,13 +91,6 @@ def _measure(
     }
 
 
-def _require_plottable(path: Path) -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib, which the plot extra installs.")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise ValueError(f"--plot needs a .png, .svg or .pdf in a folder that exists: {path}")
-
-
 def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -136,7 +128,7 @@ def show_comparison(
     for format in formats:
         recipe_for(format, method)
     if plot:
-        _require_plottable(plot)
+        require_plottable(plot)
     model = load(path)
     choice.require_matches(list(model))
     rules = rules_for(model, model.metadata)

@@ -1,8 +1,10 @@
 """How commands print. Tables spell out whatever a terminal might obey."""
 
+import importlib.util
 import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tilequant.progress import printable
@@ -40,3 +42,10 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]], words: i
 def size_text(nbytes: float) -> str:
     power = min(int(math.log2(max(nbytes, 1))) // 10, 4)
     return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes:.0f} B"
+
+
+def require_plottable(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib, which the plot extra installs.")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise ValueError(f"--plot needs a .png, .svg or .pdf in a folder that exists: {path}")
