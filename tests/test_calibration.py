@@ -50,6 +50,7 @@ NETS = {
     "no list": Residual,
     "blocks": lambda: Net([Residual() for _ in range(3)]),
     "work between blocks": lambda: Net([Residual() for _ in range(2)], torch.tanh),
+    "work in place": lambda: Net([Residual() for _ in range(2)], lambda x: x.mul_(5).tanh_()),
     "one block thrice": lambda: Net([Residual()] * 3),
 }
 
@@ -101,6 +102,29 @@ def test_a_refusal_changes_nothing(options, kind, message):
         quantize_(model, "q4_0", **options)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training
+
+
+def test_a_data_loader_or_one_buffer_gives_the_same():
+    x, buffer, original = correlated(1), torch.empty(128, WIDTH), NETS["blocks"]()
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x), 128)
+    models = [copy.deepcopy(original) for _ in range(3)]
+    refilled = map(buffer.copy_, x.split(128))
+    for model, batches in zip(models, (x.split(128), loader, refilled), strict=True):
+        quantize_(model, "q4_0", calibration=batches)
+    assert error_of(models[1], models[0], x) == error_of(models[2], models[0], x) == 0
+
+
+def test_a_model_that_keeps_a_cache():
+    pytest.importorskip("transformers", "5.27")
+    from tiny_transformers import TOKENS, tiny
+
+    (mask := torch.ones_like(TOKENS))[0, :3] = 0
+    batch, outputs = {"input_ids": TOKENS, "attention_mask": mask}, []
+    for use_cache in True, False:
+        model = tiny("LlamaForCausalLM").base_model
+        quantize_(model, "q4_0", calibration=[batch | {"use_cache": use_cache}])
+        outputs.append(model(**batch)[0])
+    assert torch.equal(*outputs)
 
 
 def test_activations_that_are_not_finite_are_refused():

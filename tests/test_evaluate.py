@@ -64,6 +64,12 @@ def test_the_figures(capsys, starts):
     assert paths_in(found, "evaluate") == {one for one in pinned if one.startswith("evaluate.")}
 
 
+def test_a_base_that_gives_nan_is_no_perfect_match(capsys):
+    (base := tiny(LLAMA)).model.norm.weight.data[0] = torch.nan
+    base.save_pretrained("base")
+    assert json_from(capsys, *COMMAND)["models"][0]["kl"] == "nan"
+
+
 def test_a_table_and_a_plot_of_several(capsys):
     pytest.importorskip("matplotlib")
     assert main(["evaluate", "base", *COMMAND[1:], "--plot"]) == 0

@@ -18,7 +18,7 @@ from tilequant.progress import progress
 from tilequant.tensor import QuantizedTensor
 
 from .planning import Step
-from .replaying import Call, Enough, Watching, recorded, stacks_in
+from .replaying import Call, Enough, Watching, are_equal, recorded, stacks_in
 
 # Inputs to come will differ from the samples, so their correlations are trusted only so far.
 SHRINKAGE = 0.1
@@ -82,7 +82,7 @@ class Block:
         uses: list[list[tuple[str, Tensor]]] = []
 
         def see(name: str, _: int, x: Tensor) -> None:
-            is_shared = uses[-1] and torch.equal(uses[-1][-1][1], x)
+            is_shared = uses[-1] and are_equal(uses[-1][-1][1], x)
             uses[-1].append((name, uses[-1][-1][1] if is_shared else x.clone()))
 
         with self._watching(self._steps, see):
@@ -137,8 +137,8 @@ class Block:
         each = [statistics[at] for at in range(len(rows) if rows.ndim == 3 else 1)]
         if not all(one.is_finite() for one in each):
             raise ValueError(
-                f"quantize_: the inputs of {name} are not finite. Check the calibration, or use "
-                "bfloat16 or float32. The blocks before it are packed."
+                f"quantize_: the inputs of {name} are not finite. Check the calibration and the "
+                "weights before it, or use bfloat16 or float32. Earlier blocks may be packed."
             )
         hessians = [one.hessian(rows.shape[-1]) for one in each]
         if rows.ndim == 2:
@@ -171,7 +171,7 @@ def calibrate(
     model: nn.Module, steps: list[Step], inputs: Any, pack: Callable[[Step, Any], None]
 ) -> list[Step]:
     """Packs the matrices that the inputs reach, and returns the other steps."""
-    batches = _batches_of(inputs, model)
+    batches = _batches_of(inputs)
     waiting = {step.matrices[0].name: step for step in steps if _is_multiplied(step, model)}
     candidates = set(waiting)
 
@@ -218,20 +218,23 @@ def _is_multiplied(step: Step, model: nn.Module) -> bool:
     return step.matrices[0].axis is not None and step.parameter_in(model).ndim <= 3
 
 
-def _batches_of(inputs: Any, model: nn.Module) -> list[Call]:
+def _batches_of(inputs: Any) -> list[Call]:
+    """They are copied, since a loader may fill one buffer again and again."""
     if isinstance(inputs, Tensor | Mapping | str):
         raise TypeError("quantize_: calibration is a list of batches. Put a single one in [ ].")
-    # A cache would grow each time that a block is run again.
-    settings = {"use_cache": False} if hasattr(model, "generate") else {}
     batches = []
-    for batch in inputs:
-        if not isinstance(batch, Tensor | Mapping):
+    for given in inputs:
+        batch = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+        if isinstance(batch, Tensor):
+            batches.append(Call((batch.clone(),), {}))
+        elif isinstance(batch, Mapping):
+            named = {k: one.clone() if isinstance(one, Tensor) else one for k, one in batch.items()}
+            batches.append(Call((), named))
+        else:
             raise TypeError(
                 "quantize_: each batch of calibration is a tensor or a dict of keywords, but got "
-                f"{type(batch).__name__}."
+                f"{type(batch).__name__}. To drop labels, give (x for x, _ in loader)."
             )
-        is_tensor = isinstance(batch, Tensor)
-        batches.append(Call((batch,), settings) if is_tensor else Call((), {**batch, **settings}))
     if not batches:
         raise ValueError("quantize_: calibration is empty. Give some of the model's inputs.")
     return batches

@@ -45,6 +45,18 @@ def _kept(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
+def _unless_cache(argument: Any) -> Any:
+    """transformers' caches would grow each time that a block is run again."""
+    return None if hasattr(argument, "get_seq_length") else argument
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return False
+    is_alike = (first.dtype, first.device) == (second.dtype, second.device)
+    return is_alike and torch.equal(first, second)
+
+
 def stacks_in(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost lists of blocks."""
     if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > 1:
@@ -59,18 +71,18 @@ def recorded(
 ) -> list[list[Call]]:
     """Each block's calls. An input that the block before returned is not kept."""
     calls: list[list[Call]] = [[] for _ in blocks]
-    latest: list[Any] = [None, None]  # the block that returned last, and what
+    latest: list[Any] = [None, None]  # the block that returned last, and a copy of what
 
     def before(block: nn.Module, arguments: tuple, keywords: dict) -> None:
-        at = blocks.index(block)
-        if at and arguments and latest[0] is blocks[at - 1] and latest[1] is arguments[0]:
-            source = len(calls[blocks.index(latest[0])]) - 1
-            if blocks.index(latest[0]) == at - 1:  # or else the list holds that block twice
-                return calls[at].append(Call(arguments[1:], dict(keywords), source))
-        calls[at].append(Call(_kept(arguments), dict(keywords)))
+        at, given = blocks.index(block), tuple(map(_unless_cache, arguments))
+        named = {name: _unless_cache(one) for name, one in keywords.items()}
+        if given and latest[0] == at - 1 and are_equal(latest[1], given[0]):
+            calls[at].append(Call(given[1:], named, len(calls[at - 1]) - 1))
+        else:
+            calls[at].append(Call(_kept(given), named))
 
     def after(block: nn.Module, _: tuple, output: Any) -> None:
-        latest[:] = block, _first(output)
+        latest[:] = blocks.index(block), *_kept((_first(output),))
 
     with contextlib.ExitStack() as hooks:
         for block in set(blocks):

@@ -57,7 +57,7 @@ class Judge:
         for at, model in enumerate(self._models):
             own = predicted(model) if at else exact
             surprise = -own.gather(1, ids[1:, None])
-            divergence = (exact.exp() * (exact - own)).where(exact > -torch.inf, 0)
+            divergence = (exact.exp() * (exact - own)).where(exact != -torch.inf, 0)
             terms = surprise, divergence.sum(1), own.argmax(1) == exact.argmax(1)
             self._sums[at] += torch.stack([one.double().sum() for one in terms]).cpu()
         self.scored += len(window) - 1
