@@ -106,7 +106,8 @@ def _prepare(
         if array.library:
             raise appending.not_on_the_cpu(OP, array.what)
     call = described(view := q.float_view(OP), caches, rotary, new, may_swap=True)
-    layouts = [HeadLayout.of(one.view(OP)) for one in (q, *new)]
+    new_views = [one.view(OP) for one in new]
+    layouts = [HeadLayout.of(one) for one in (q.view(OP), *new_views)]
     in_kind = host_arrays.converter_to_kind(q.given, view.shape, call.dtype)
     prepared = _Prepared(None, layouts, call.stored_shape, call.swaps_heads, call.dtype, in_kind)
     if not view.size:
@@ -117,8 +118,8 @@ def _prepare(
         for format, matrix in zip(call.formats, matrices, strict=True)
     ]
     appends = [
-        (cache._stack, cache._format.recipe, heads.host_rows(rows.view(OP)))
-        for cache, rows in zip(caches, new, strict=False)
+        (cache._stack, cache._format.recipe, heads.host_rows(rows))
+        for cache, rows in zip(caches, new_views, strict=False)
     ]
     problem = call.problem(view.shape, layouts[0].strides, settings, 4)
     scale = settings.scale_for(problem.size)
