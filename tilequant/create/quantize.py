@@ -60,13 +60,22 @@ def quantize(
     return _encoded(source, format, recipe, importance, hessian)
 
 
-def quantize_source(source: HostSource, format: Format, method: str | None) -> QuantizedTensor:
-    return _encoded(source, format, recipe_for(format, method), None)
+def quantize_source(
+    source: HostSource, format: Format, method: str | None, *, tensor_scale: float | None = None
+) -> QuantizedTensor:
+    """A `tensor_scale` replaces the source's own, for matrices that must share one."""
+    return _encoded(source, format, recipe_for(format, method), None, tensor_scale=tensor_scale)
 
 
 @in_default_mode
 def _encoded(
-    source: HostSource, format: Format, recipe: Recipe, importance: Any, hessian: Any = None
+    source: HostSource,
+    format: Format,
+    recipe: Recipe,
+    importance: Any,
+    hessian: Any = None,
+    *,
+    tensor_scale: float | None = None,
 ) -> QuantizedTensor:
     fact = fact_for("quantize", format, source.shape)
     weights, feedback = None if importance is None else checked_importance(importance, fact.k), None
@@ -74,7 +83,7 @@ def _encoded(
         weights, feedback = checked_hessian(hessian, format.scheme, fact.k)
     sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
     encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves, feedback)
-    encoding, shared = _settle_shared_scales(source, fact, encoding)
+    encoding, shared = _settle_shared_scales(source, fact, encoding, tensor_scale)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
     for rows in source.searched_bands() if encoding.recipe.budgets else source.bands():
@@ -116,7 +125,7 @@ def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:
 
 
 def _settle_shared_scales(
-    source: Any, fact: BlockQuantFact, encoding: Encoding
+    source: Any, fact: BlockQuantFact, encoding: Encoding, tensor_scale: float | None
 ) -> tuple[Encoding, np.ndarray | None]:
     """Find the tensor scale, and the range of each block that spans rows, in a first pass."""
     format = fact.format
@@ -136,7 +145,7 @@ def _settle_shared_scales(
         scale = recipes.tensor_scale(format.scheme, encoding.recipe, low, high)
         if np.isinf(scale):
             raise _too_large(format, max(-low, high))
-        encoding = encoding._replace(tensor_scale=scale)
+        encoding = encoding._replace(tensor_scale=np.float32(tensor_scale or scale))
     if spans_rows and encoding.recipe.budgets:
         encoding = encoding._replace(recipe=replace(encoding.recipe, budgets=()))
         ranges = _search_ranges(source, fact, encoding, ranges)
