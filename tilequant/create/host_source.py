@@ -9,10 +9,11 @@ from tilequant.interop import host_arrays
 from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
 from tilequant_kernels.cpu.runtime import thread_count
 from tilequant_kernels.jit.compiler_thread import imported
-from tilequant_kernels.storage.base import Storage, bands
+from tilequant_kernels.storage.base import BAND_ROWS, Storage, bands
 
 _ENCODER = "tilequant_kernels.cpu.quantize.encode"
 _SEARCHED_VALUES = 1 << 19  # for each thread; a fifth of a second of the slowest search
+_FEEDBACK_ROWS = 64  # for each thread, which holds that many side by side
 
 
 class HostSource:
@@ -31,10 +32,11 @@ class HostSource:
         rows, columns = prod(self.shape[:-1]), self.shape[-1]
         return bands(rows, columns, count=5 if self.is_ready() and columns % RUN == 0 else 32)
 
-    def searched_bands(self) -> Iterator[slice]:
+    def searched_bands(self, has_feedback: bool) -> Iterator[slice]:
         """A search is up to 100 times slower, and Ctrl-C is heard only between bands."""
         most = _SEARCHED_VALUES * min(thread_count.count, 8)
-        return bands(prod(self.shape[:-1]), self.shape[-1], most=most)
+        multiple = _FEEDBACK_ROWS * thread_count.count if has_feedback else BAND_ROWS
+        return bands(prod(self.shape[:-1]), self.shape[-1], multiple, most=most)
 
     def values(self, rows: slice) -> np.ndarray:
         """Flat rows, in the array's own dtype."""

@@ -1,6 +1,7 @@
 """`quantize`: checks the request, settles the scales that span rows, and encodes in bands."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -61,10 +62,17 @@ def quantize(
 
 
 def quantize_source(
-    source: HostSource, format: Format, method: str | None, *, tensor_scale: float | None = None
+    source: HostSource,
+    format: Format,
+    method: str | None,
+    *,
+    importance: Any = None,
+    hessian: Any = None,
+    tensor_scale: float | None = None,
 ) -> QuantizedTensor:
     """A `tensor_scale` replaces the source's own, for matrices that must share one."""
-    return _encoded(source, format, recipe_for(format, method), None, tensor_scale=tensor_scale)
+    recipe = recipe_for(format, method, importance is not None)
+    return _encoded(source, format, recipe, importance, hessian, tensor_scale=tensor_scale)
 
 
 @in_default_mode
@@ -79,14 +87,16 @@ def _encoded(
 ) -> QuantizedTensor:
     fact = fact_for("quantize", format, source.shape)
     weights, feedback = None if importance is None else checked_importance(importance, fact.k), None
-    if hessian is not None:
-        weights, feedback = checked_hessian(hessian, format.scheme, fact.k)
+    if hessian is not None and (couplings := checked_hessian(hessian, fact.k)):
+        with_feedback = imported("tilequant_kernels.cpu.quantize.feedback").with_feedback
+        weights, feedback = couplings.importance, partial(with_feedback, format.scheme, couplings)
     sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
     encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves, feedback)
     encoding, shared = _settle_shared_scales(source, fact, encoding, tensor_scale)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
-    for rows in source.searched_bands() if encoding.recipe.budgets else source.bands():
+    is_searched = bool(encoding.recipe.budgets or feedback)
+    for rows in source.searched_bands(bool(feedback)) if is_searched else source.bands():
         ranges = None if shared is None else shared[_cells(fact, rows)]
         report = source.encode(rows, encoding, ranges, storage)
         _require_held(source, rows, format, report)

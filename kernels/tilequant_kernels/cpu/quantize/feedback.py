@@ -1,87 +1,77 @@
-"""Chooses codes for the least `e @ hessian @ e`, where `e` is a row's error. Scales stay as found.
+"""Chooses a band's codes for the least `e @ hessian @ e`, where `e` is a row's error.
 
-With `hessian = R @ R.T` and `R` upper triangular, that is the sum of squares of `e @ R`. Each
-term depends only on the columns up to its own. So columns are rounded in turn, each to the value
-that best cancels the errors before it, as in GPTQ. Coordinate descent then revisits them all.
+Scales stay as found. A sweep of error feedback comes first, and coordinate descent then revisits
+every column.
 """
+
+from math import gcd
 
 import numpy as np
 
-from tilequant_kernels.codec.encode.request import RUN
+from tilequant_kernels.codec.encode.couplings import Couplings
 from tilequant_kernels.codec.scheme import Role, Scheme
+from tilequant_kernels.cpu.runtime import pool, thread_count
+from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
+from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.layout.numbers import F32
 from tilequant_kernels.storage.base import Band, padded
 
-from .sweep import Grid, sweep
-
-# Added to each column, as a share of its energy and of the median one. The mean would be swamped
-# by a few outliers, which real activations have.
-DAMPING = 0.005
-DESCENTS = 2  # each gains about half as much as the one before, from 5%
-_NEGLIGIBLE = 2.0**-30
+from .sweep import SweepParams, lanes_of, sweep_rows
 
 
-class Feedback:
-    """Made from a symmetric float64 Hessian. Raises `LinAlgError` unless that is semidefinite."""
+@np.errstate(all="ignore")
+def with_feedback(scheme: Scheme, couplings: Couplings, values: np.ndarray, band: Band) -> Band:
+    """A row keeps its codes in `band` unless it does better without the damping too."""
+    (rows, columns), lanes = values.shape, lanes_of(host_isa())
+    block = gcd(*(scales.block or 0 for scales in scheme.scale_tensors)) or columns
+    steps, shifts = _grid(scheme, band, block)
+    # Each row is brought near one, so that squares neither overflow nor vanish. One whose grid
+    # reaches past float32 gets NaN, and so never a lower loss.
+    peaks = np.maximum(values.max(axis=1, keepdims=True), -values.min(axis=1, keepdims=True))
+    reach = abs(steps) * abs(scheme.levels[np.isfinite(scheme.levels)]).max() + abs(shifts)
+    norms = np.ldexp(np.float32(1), -np.frexp(peaks)[1].clip(-126, 126))
+    norms[~(reach <= F32.largest).all(axis=1)] = np.nan
 
-    def __init__(self, scheme: Scheme, hessian: np.ndarray) -> None:
-        self._scheme, energies = scheme, hessian.diagonal()
-        # The most active columns go first, while there are many left to take up their error.
-        self._order = np.argsort(-energies, kind="stable")
-        ordered = hessian[np.ix_(self._order, self._order)] / energies.max()
-        self._hessian, energies = ordered.astype(np.float32), ordered.diagonal().copy()
-        damping = DAMPING * (energies + np.median(energies[energies > 0]))
-        np.fill_diagonal(ordered, energies + damping)
-        factor = np.linalg.cholesky(ordered[::-1, ::-1])[::-1, ::-1]
-        self._feedback = np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
-        self._descent = (ordered / ordered.diagonal()[:, None]).astype(np.float32)
+    def by_lane(lines: np.ndarray) -> np.ndarray:
+        groups = padded(lines * norms, lanes, 1).reshape(-1, lanes, lines.shape[1])
+        return groups.swapaxes(1, 2).copy()
 
-    @np.errstate(all="ignore")  # a row that overflows has no lower loss, and is left as it was
-    def __call__(self, values: np.ndarray, band: Band) -> Band:
-        """A row keeps its codes in `band` unless it does better without the damping too."""
-        scheme, rows = self._scheme, len(values)
-        # Each row is brought near one, so that squares neither overflow nor vanish.
-        exponents = -np.frexp(abs(values).max(axis=1, keepdims=True))[1]
-        weights, *lines = (
-            self._transposed(np.ldexp(one, exponents)) for one in (values, *_grid(scheme, band))
-        )
-        grid = Grid(*lines)
-        # A block of zeros may have the least scale there is, and should stay zeros.
-        grid.steps[(weights == 0) & (abs(grid.steps) < _NEGLIGIBLE)] = 0
-
-        def decoded(codes: np.ndarray) -> np.ndarray:
-            return scheme.levels.take(codes) * grid.steps + grid.shifts
-
-        def loss(codes: np.ndarray) -> np.ndarray:
-            errors = decoded(codes) - weights
-            return (errors * (self._hessian @ errors)).sum(axis=0, dtype=np.float64)[:rows]
-
-        codes = sweep(scheme, grid, weights, weights, self._feedback)
-        for _ in range(DESCENTS):
-            rounded = decoded(codes)
-            targets = rounded - self._descent @ (rounded - weights)
-            codes = sweep(scheme, grid, targets, rounded, self._descent)
-        is_better = loss(codes) < loss(self._transposed(band.codes))
-        peaks = abs(decoded(codes)[:, :rows]).max(axis=0)
-        is_better &= np.isfinite(np.ldexp(peaks, -exponents[:, 0]))
-        restored = codes[np.argsort(self._order), :rows].T
-        return band._replace(codes=np.where(is_better[:, None], restored, band.codes))
-
-    def _transposed(self, matrix: np.ndarray) -> np.ndarray:
-        return padded(matrix.T[self._order], 1, RUN)
+    room = round_up(rows, lanes), columns
+    arrays = {
+        "values": values,
+        "norms": norms,
+        "codes": np.array(band.codes, order="C"),
+        "levels": scheme.levels.astype(np.float32),
+        "places": np.argsort(couplings.order),
+        "blocks": couplings.order // block,
+        "steps": by_lane(steps),
+        "shifts": by_lane(shifts),
+        "energies": couplings.energies,
+        "feedback": couplings.feedback,
+        "descent": couplings.descent,
+        "weights": np.zeros(room, np.float32),
+        "errors": np.zeros(room, np.float32),
+        "chosen": np.empty(room, np.uint8),
+    }
+    addresses = {name: address_of(array) for name, array in arrays.items()}
+    params = SweepParams(rows, columns, steps.shape[1], **addresses)
+    entry = compiled(sweep_rows, SweepParams(), scheme, host_isa())
+    pool.run(entry, pack_params(params), room[0] // lanes, thread_count.count)
+    return band._replace(codes=arrays["codes"])
 
 
-def _grid(scheme: Scheme, band: Band) -> Grid:
-    """In the band's own shape."""
-    columns = band.codes.shape[1]
+def _grid(scheme: Scheme, band: Band, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each `block` of columns, the `step` and `shift` in `value = level * step + shift`."""
+    starts = np.arange(0, band.codes.shape[1], block)
 
     def product(role: Role, absent: float) -> np.ndarray:
         numbers = [
-            scales.decode(codes).repeat(scales.block or columns, axis=1)[:, :columns]
+            scales.decode(codes)[:, starts // scales.block if scales.block else starts * 0]
             for scales, codes in zip(scheme.scale_tensors, band.scale_tensors, strict=True)
             if scales.role == role
         ]
-        return np.prod(numbers, axis=0) if numbers else np.array(absent, np.float32)
+        return np.prod(numbers, axis=0, dtype=np.float32) if numbers else np.float32([absent])
 
     steps = product("scale", 1) * np.float32(scheme.unit)
     zeros, offsets = product("zero", scheme.zero_point), product("offset", 0)
-    return Grid(steps, (scheme.implicit_zero - zeros) * steps + scheme.offset_sign * offsets)
+    return steps, (scheme.implicit_zero - zeros) * steps + scheme.offset_sign * offsets
