@@ -13,6 +13,7 @@ from . import __version__
 from .commands import bench, compare, evaluate, info, inspect, quantize
 from .commands.weights import Choice
 from .core.hardware import set_num_threads
+from .files.compressed_schemes import LAYOUT
 from .progress import printable
 
 _SOURCE = "a GGUF or safetensors file, or a model's folder"
@@ -63,9 +64,14 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command("quantize", "write a checkpoint in another format", computes=True)
     option("source", metavar="IN", help=_SOURCE)
-    option("target", metavar="OUT", help="a .gguf or .safetensors file, which may be IN")
+    option(
+        "target",
+        metavar="OUT",
+        help="a .gguf or .safetensors file, or --layout's folder; may be IN",
+    )
     kinds = "one that `tilequant info` lists; a recipe, such as q4_k_m; or '*.ffn_*=q4_0,q8_0'"
     option("--format", required=True, metavar="NAME", help=kinds)
+    option("--layout", choices=[LAYOUT], help="write a folder that transformers and vLLM load")
     add_encoding_options(option)
 
     option = command("evaluate", "measure language models against their base", computes=True)
@@ -96,7 +102,9 @@ def _run(given: argparse.Namespace) -> None:
             compare.show_comparison(given.file, given.formats, *options)
         case "quantize":
             files, choice = (given.source, given.target), Choice(given.include, given.exclude)
-            quantize.quantize_file(*files, given.format, given.method, choice, given.json)
+            quantize.quantize_file(
+                *files, given.format, given.method, choice, given.json, given.layout
+            )
         case "evaluate":
             text = evaluate.Text(given.text, given.context, given.tokens)
             settings = {"activations": given.activations, "device": given.device}

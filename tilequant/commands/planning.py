@@ -24,11 +24,15 @@ _EMBEDDINGS = "token_embd.weight", "embed_tokens.weight", "wte.weight", "shared.
 
 
 class Step(NamedTuple):
-    """`absorbs` names a tensor of one scale for each matrix, which goes into NVFP4's own."""
+    """`absorbs` names a tensor of one scale for each matrix, which goes into NVFP4's own.
+
+    A `tensor_scale` is one that the matrix shares with others, and must be encoded under.
+    """
 
     format: Format
     is_transposed: bool
     absorbs: str | None = None
+    tensor_scale: float | None = None
 
 
 class Plan(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilequant.core.facts import BlockQuantFact
-from tilequant.core.format import Format
 from tilequant.core.mixtures import RECIPES, Mixture
 from tilequant.create.quantize import quantize_source, recipe_for
 from tilequant.files import Checkpoint, load, save
+from tilequant.files.compressed_folder import save_folder
 from tilequant.files.entries import Entry, Maker, Packed
 from tilequant.files.gguf_companions import TRANSPOSED, UnappliedCompanions
 from tilequant.files.gguf_tensors import as_stored
@@ -22,8 +22,9 @@ from tilequant.progress import printable, progress
 from tilequant_kernels.storage.base import Band
 
 from .contents import described, print_formats, summary
+from .layout_planning import for_layout, require_request, require_source
 from .output import print_json, size_text
-from .planning import Plan, plan_for
+from .planning import Plan, Step, plan_for
 from .weights import Choice, Weight
 
 _NO_ARCHITECTURE = (
@@ -33,20 +34,21 @@ _NO_ARCHITECTURE = (
 
 
 def _requantized(
-    weight: Weight, format: Format, method: str | None, announce: Callable[[], None]
+    weight: Weight, step: Step, method: str | None, announce: Callable[[], None]
 ) -> Packed:
     """It is encoded when its first band is asked for, and freed with the entry."""
 
     @functools.cache
     def encoded() -> Packed:
         announce()
-        return Packed.of(quantize_source(weight.source(), format, method))
+        scale = step.tensor_scale
+        return Packed.of(quantize_source(weight.source(), step.format, method, tensor_scale=scale))
 
     def band_of(rows: slice) -> Band:
         return encoded().band_of(rows)
 
     axes = weight.entry.axes if isinstance(weight.entry, Packed) else None
-    packed = Packed(BlockQuantFact(format, weight.shape), band_of, axes)
+    packed = Packed(BlockQuantFact(step.format, weight.shape), band_of, axes)
     return packed.transposed() if weight.is_transposed else packed
 
 
@@ -97,25 +99,37 @@ def _mixture_in(text: str) -> Mixture:
 
 
 def quantize_file(
-    source: str, target: str, name: str, method: str | None, choice: Choice, as_json: bool
+    source: str,
+    target: str,
+    name: str,
+    method: str | None,
+    choice: Choice,
+    as_json: bool,
+    layout: str | None = None,
 ) -> None:
-    mixture, is_gguf = _mixture_in(name), Path(target).suffix.lower() == ".gguf"
+    mixture, is_gguf = _mixture_in(name), Path(target).suffix.lower() == ".gguf" and not layout
+    if layout:
+        require_request(Path(target), mixture)
     for format in mixture.formats:
         recipe_for(format, method)
     if is_gguf and any(format.name == "q8_1" for format in mixture.formats):
         raise ValueError("q8_1 is ggml's type for activations, and crashes llama.cpp. Use q8_0.")
     model = _opened(source, choice, is_gguf)
+    if layout:
+        require_source(model)
     choice.require_matches(list(model))
     plan = plan_for(model, mixture, choice, is_gguf)
+    if layout:
+        plan = for_layout(plan, model, mixture, choice)
     before = {name: described(model, name) for name in model}
 
     with progress(sum(before[name]["values"] for name in plan.steps)) as begin:
 
         def make(name: str) -> Entry:
-            format, is_transposed, absorbs = plan.steps[name]
+            step, absorbs = plan.steps[name], plan.steps[name].absorbs
             announce = functools.partial(begin, name, before[name]["values"])
-            weight = Weight(model._makers[name](), is_transposed)
-            packed = _requantized(weight, format, method, announce)
+            weight = Weight(model._makers[name](), step.is_transposed)
+            packed = _requantized(weight, step, method, announce)
             return _times(packed, np.asarray(model[absorbs], np.float32)) if absorbs else packed
 
         absorbed = {step.absorbs for step in plan.steps.values()}
@@ -125,7 +139,10 @@ def quantize_file(
             if name not in absorbed
         }
         converted = Checkpoint(Path(target), model._shards, makers, {}, {})
-        save(target, converted, metadata=_metadata(model, mixture, plan, is_gguf))
+        if layout:
+            save_folder(Path(target), makers, model)
+        else:
+            save(target, converted, metadata=_metadata(model, mixture, plan, is_gguf))
     if is_gguf and "general.architecture" not in model.metadata:
         warnings.warn(_NO_ARCHITECTURE.format(target), stacklevel=1)
 

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from typing import Any, BinaryIO
 
@@ -12,7 +12,7 @@ from tilequant_kernels.layout.numbers import as_dtype
 
 from . import containers, native
 from .containers import LONGEST_HEADER, MOST_TENSORS, Contents, require_within
-from .entries import Entry, Maker, Opaque, blaming, quoted
+from .entries import Entry, Maker, Opaque, Packed, blaming, quoted
 from .native import Part
 
 CONTAINER = "safetensors"
@@ -26,6 +26,9 @@ DTYPES = {
 _TAGS = {name: tag for tag, name in DTYPES.items()}
 _METADATA = "__metadata__"
 _NOT_TEXT = "tilequant.metadata"  # the format holds only text, so other values go here as JSON
+# The arrays that hold an entry, and their contents in pieces, each array's in order.
+Split = tuple[dict[str, Part], Iterator[tuple[str, np.ndarray]]]
+Splitter = Callable[[str, Packed], Split]
 
 
 def read(data: mmap.mmap) -> Contents:
@@ -83,14 +86,23 @@ def _entry(name: str, tag: str, shape: tuple[int, ...], raw: np.ndarray) -> Entr
     return raw.view(dtype).reshape(shape)
 
 
-def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, Any]) -> None:
+def _as_ours(name: str, entry: Packed) -> Split:
+    return native.parts_of(name, entry), native.pieces_of(name, entry)
+
+
+def write(
+    file: BinaryIO,
+    makers: Mapping[str, Maker],
+    metadata: Mapping[str, Any],
+    layout: Splitter = _as_ours,
+) -> None:
     require_within("tensors", len(makers), MOST_TENSORS)
     planned: dict[str, dict[str, Part]] = {}
     parts: dict[str, Part] = {}
     taken = {_METADATA}
     for name, make in makers.items():
         with blaming(f"tensor {quoted(name)}"):
-            planned[name] = _split(name, make())[0]
+            planned[name] = _split(name, make(), layout)[0]
             taken |= _claimed(name, len(planned[name]) > 1, taken)
         parts |= planned[name]
 
@@ -109,7 +121,7 @@ def write(file: BinaryIO, makers: Mapping[str, Maker], metadata: Mapping[str, An
     places = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in parts}
     for name, make in makers.items():
         with blaming(f"tensor {quoted(name)}"):
-            _write_data(file, places, planned[name], *_split(name, make()))
+            _write_data(file, places, planned[name], *_split(name, make(), layout))
 
 
 def _claimed(name: str, is_quantized: bool, taken: set[str]) -> set[str]:
@@ -126,13 +138,12 @@ def _width(part: Part) -> int:
     return part.nbytes // max(1, prod(part.shape))
 
 
-def _split(name: str, entry: Entry) -> tuple[dict[str, Part], Iterator[tuple[str, np.ndarray]]]:
-    """The arrays that hold an entry, and their contents in pieces, each array's in order."""
+def _split(name: str, entry: Entry, layout: Splitter) -> Split:
     if isinstance(entry, Opaque):
         data = entry.bytes_for(CONTAINER)
         return {name: Part(entry.type, entry.shape, data.size)}, iter([(name, data)])
     if not isinstance(entry, np.ndarray):
-        return native.parts_of(name, entry), native.pieces_of(name, entry)
+        return layout(name, entry)
     if entry.dtype.name not in _TAGS:
         raise ValueError(f"safetensors has no type for {entry.dtype}.")
     return {name: Part.of(entry.dtype, entry.shape)}, iter([(name, entry)])

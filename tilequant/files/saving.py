@@ -137,7 +137,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
     try:
         with draft.open("xb") as file:
             if target.exists():
-                _copy_access(target, file)
+                copy_access(target, file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -151,7 +151,7 @@ def _replacing(target: Path) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def _copy_access(old: Path, new: BinaryIO) -> None:
+def copy_access(old: Path, new: BinaryIO) -> None:
     """The owner and group, as far as this user may give them, then the mode and any ACL."""
     if sys.platform != "win32":
         status = old.stat()
