@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 from . import __version__
 from .commands import bench, compare, evaluate, info, inspect, quantize
+from .commands.guiding import Guides
 from .commands.weights import Choice
-from .core.hardware import set_num_threads
+from .core.hardware import present, set_num_threads
 from .files.compressed_schemes import LAYOUT
 from .progress import printable
 
@@ -47,6 +48,11 @@ def _parser() -> argparse.ArgumentParser:
         option("--include", **patterns, help="only these matrices, such as '*.mlp.*'")
         option("--exclude", **patterns, help="not these")
 
+    def add_text_options(option: Any) -> None:
+        option("--context", type=int, default=512, help="tokens in each window: %(default)s")
+        option("--tokens", type=int, default=16384, help="the most to read: %(default)s")
+        option("--device", default="cpu", help="where the model reads the text: %(default)s")
+
     command("info", "show the devices, and how each decodes the small floats")
     option = command("bench", "time a few formats on random weights", computes=True)
     option("--formats", nargs="+", default=["q4_0", "mxfp4", "q8_0"], metavar="NAME")
@@ -72,16 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     kinds = "one that `tilequant info` lists; a recipe, such as q4_k_m; or '*.ffn_*=q4_0,q8_0'"
     option("--format", required=True, metavar="NAME", help=kinds)
     option("--layout", choices=[LAYOUT], help="write a folder that transformers and vLLM load")
+    option("--calibrate", type=Path, metavar="TEXT", help="round for the least error on this text")
+    option("--imatrix", type=Path, metavar="FILE", help="or weigh errors by llama-imatrix's file")
+    option("--bits", type=float, metavar="B", help="a mean for the file, spent where it gains most")
+    add_text_options(option)
     add_encoding_options(option)
 
     option = command("evaluate", "measure language models against their base", computes=True)
     option("models", nargs="+", metavar="MODEL", help=_SOURCE)
     option("--against", required=True, metavar="BASE", help="likewise, or a hub name")
     option("--text", required=True, type=Path, metavar="FILE", help="in UTF-8")
-    option("--context", type=int, default=512, help="tokens in each window: %(default)s")
-    option("--tokens", type=int, default=16384, help="the most to read: %(default)s")
+    add_text_options(option)
     option("--activations", choices=["int8"], help="round x in the models' products")
-    option("--device", default="cpu")
     option("--plot", nargs="?", const="quality.png", type=Path, metavar="PICTURE", help="%(const)s")
     return parser
 
@@ -89,6 +97,11 @@ def _parser() -> argparse.ArgumentParser:
 def _run(given: argparse.Namespace) -> None:
     if getattr(given, "threads", None) is not None:
         set_num_threads(given.threads)
+    if getattr(given, "device", "cpu") != "cpu":
+        try:
+            given.device = present("--device", given.device).name
+        except RuntimeError as absence:
+            raise ValueError(absence) from None
     match given.command:
         case "info":
             info.show_info(given.json)
@@ -102,9 +115,10 @@ def _run(given: argparse.Namespace) -> None:
             compare.show_comparison(given.file, given.formats, *options)
         case "quantize":
             files, choice = (given.source, given.target), Choice(given.include, given.exclude)
-            quantize.quantize_file(
-                *files, given.format, given.method, choice, given.json, given.layout
-            )
+            sample = given.calibrate and evaluate.Text(given.calibrate, given.context, given.tokens)
+            guides = Guides(sample, given.imatrix, given.bits, given.device)
+            how = given.format, given.method, choice, given.json, given.layout
+            quantize.quantize_file(*files, *how, guides)
         case "evaluate":
             text = evaluate.Text(given.text, given.context, given.tokens)
             settings = {"activations": given.activations, "device": given.device}

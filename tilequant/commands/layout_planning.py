@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from math import gcd
 from pathlib import Path
@@ -23,6 +23,7 @@ from tilequant.files.compressed_schemes import (
     is_expert,
     needs_bfloat16,
     required_scheme,
+    scheme_of,
     tower_of,
 )
 from tilequant.files.entries import Packed, quoted, type_name
@@ -93,6 +94,23 @@ def for_layout(plan: Plan, model: Checkpoint, mixture: Mixture, choice: Choice) 
     for names in kin.values():
         _narrow_alike(names, formats, notes)
 
+    steps = _steps_for(formats, weights, model, notes)
+    if not steps:
+        name = max(plan.steps, key=lambda name: (weights[name].is_transposed, "mlp" in name))
+        raise ValueError(
+            f"{model.path}: the {LAYOUT} layout can hold none of the chosen matrices, so nothing "
+            f"was written. For example, {quoted(name)} is {notes[name]}."
+        )
+    return Plan(steps, notes, [name for name in weights if name not in steps])
+
+
+def _steps_for(
+    formats: Mapping[str, Format | None],
+    weights: Mapping[str, Weight],
+    model: Checkpoint,
+    notes: dict[str, str],
+) -> dict[str, Step]:
+    """With the scales that the loaders need: of the model's dtype, and shared by joined layers."""
     steps: dict[str, Step] = {}
     dtype = "bfloat16" if needs_bfloat16(formats.values()) else dtype_in(model.config)
     for names in fused_groups(weights):
@@ -103,13 +121,24 @@ def for_layout(plan: Plan, model: Checkpoint, mixture: Mixture, choice: Choice) 
             steps |= dict.fromkeys(names, Step(stored, False, tensor_scale=scale))
             for name in notes.keys() & names:
                 notes[name] = notes[name].replace(f"{format} instead", f"{stored} instead")
-    if not steps:
-        name = max(plan.steps, key=lambda name: (weights[name].is_transposed, "mlp" in name))
-        raise ValueError(
-            f"{model.path}: the {LAYOUT} layout can hold none of the chosen matrices, so nothing "
-            f"was written. For example, {quoted(name)} is {notes[name]}."
-        )
-    return Plan(steps, notes, [name for name in weights if name not in steps])
+    return steps
+
+
+def resettled(plan: Plan, model: Checkpoint) -> Plan:
+    """A plan of `for_layout`, once a budget has given its groups other formats that are `held`."""
+    formats = {name: step.format for name, step in plan.steps.items()}
+    weights = {name: plan.weight(model, name) for name in formats}
+    return plan._replace(steps=_steps_for(formats, weights, model, plan.notes))
+
+
+def groups_in(plan: Plan) -> list[list[str]]:
+    """The matrices that must have one format."""
+    return [*fused_groups(plan.steps), [*filter(is_expert, plan.steps)]]
+
+
+def held(formats: Iterable[Format], weights: Mapping[str, Weight]) -> list[Format]:
+    """What the layout makes of those `formats` that it has, for one group's weights."""
+    return [*filter(None, (_fitted(one, weights)[0] for one in formats if scheme_of(one)))]
 
 
 def _setting(model: Checkpoint, key: str) -> Any:

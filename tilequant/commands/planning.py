@@ -20,6 +20,7 @@ from .weights import Choice, Weight, matrices_of, no_match
 # square. Gaussian weights have 9.6% of error above 0.1, 10.9% here and 12.7% at 0.01.
 _LEAST_UNSCALED = 2.0**-6
 _SAMPLED_ROWS = 64
+_FOR_HEADS = FORMATS["q6_k"]
 _EMBEDDINGS = "token_embd.weight", "embed_tokens.weight", "wte.weight", "shared.weight"
 
 
@@ -42,10 +43,24 @@ class Plan(NamedTuple):
     notes: dict[str, str]
     left: list[str]
 
+    def weight(self, model: Checkpoint, name: str) -> Weight:
+        return Weight(model._entry(name), self.steps[name].is_transposed)
 
-def plan_for(model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool) -> Plan:
+
+def is_head_or_table(name: str) -> bool:
+    return _is_head(name) or name.endswith((*_EMBEDDINGS, "wpe.weight"))
+
+
+def _is_head(name: str) -> bool:
+    return name == "output.weight" or name.endswith("lm_head.weight")
+
+
+def plan_for(
+    model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool, spares_head: bool = False
+) -> Plan:
+    """If it `spares_head`, that gets the bits that a recipe gives it, in any format."""
     plan, rules, is_any_chosen = Plan({}, {}, []), rules_for(model, model.metadata), False
-    formats = _formats_of(model, mixture)
+    formats = _formats_of(model, mixture, spares_head)
     for name, weight in matrices_of(model):
         chosen, note = None, choice.reason_to_leave(name, weight, rules)
         if (format := formats[name]) and choice.takes(name, weight, rules):
@@ -70,7 +85,7 @@ def plan_for(model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool)
     return plan
 
 
-def _formats_of(model: Checkpoint, mixture: Mixture) -> dict[str, Format | None]:
+def _formats_of(model: Checkpoint, mixture: Mixture, spares_head: bool) -> dict[str, Format | None]:
     for pattern in mixture.patterns:
         if not any(matches(name, pattern) for name in model):
             raise no_match(pattern)
@@ -78,10 +93,11 @@ def _formats_of(model: Checkpoint, mixture: Mixture) -> dict[str, Format | None]
     experts = [n for key, n in settings if key.endswith((".expert_count", "num_local_experts"))]
     choices = mixture.choices(model, experts[0] if experts else 0)
     formats = {name: choice.format for name, choice in choices.items()}
-    heads = [name for name in model if name == "output.weight" or name.endswith("lm_head.weight")]
+    heads = [*filter(_is_head, model)]
     for name in heads or [name for name in model if name.endswith(_EMBEDDINGS)]:  # which is tied
-        if mixture.recipe and choices[name].is_default:
-            formats[name] = FORMATS["q6_k"]
+        is_coarse = (own := formats[name]) and own.bits_per_weight < _FOR_HEADS.bits_per_weight
+        if choices[name].is_default and (mixture.recipe or (spares_head and is_coarse)):
+            formats[name] = _FOR_HEADS
     return formats
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.mixtures import RECIPES, Mixture
-from tilequant.create.quantize import quantize_source, recipe_for
+from tilequant.create.quantize import recipe_for
 from tilequant.files import Checkpoint, load, save
 from tilequant.files.compressed_folder import save_folder
 from tilequant.files.entries import Entry, Maker, Packed
@@ -22,6 +22,7 @@ from tilequant.progress import printable, progress
 from tilequant_kernels.storage.base import Band
 
 from .contents import described, print_formats, summary
+from .guiding import Encoder, Guides
 from .layout_planning import for_layout, require_request, require_source
 from .output import print_json, size_text
 from .planning import Plan, Step, plan_for
@@ -33,16 +34,9 @@ _NO_ARCHITECTURE = (
 )
 
 
-def _requantized(
-    weight: Weight, step: Step, method: str | None, announce: Callable[[], None]
-) -> Packed:
+def _requantized(weight: Weight, step: Step, encode: Callable[[Weight], Packed]) -> Packed:
     """It is encoded when its first band is asked for, and freed with the entry."""
-
-    @functools.cache
-    def encoded() -> Packed:
-        announce()
-        scale = step.tensor_scale
-        return Packed.of(quantize_source(weight.source(), step.format, method, tensor_scale=scale))
+    encoded = functools.cache(functools.partial(encode, weight))
 
     def band_of(rows: slice) -> Band:
         return encoded().band_of(rows)
@@ -105,8 +99,10 @@ def quantize_file(
     method: str | None,
     choice: Choice,
     as_json: bool,
-    layout: str | None = None,
+    layout: str | None,
+    guides: Guides,
 ) -> None:
+    method = guides.checked_method(method)
     mixture, is_gguf = _mixture_in(name), Path(target).suffix.lower() == ".gguf" and not layout
     if layout:
         require_request(Path(target), mixture)
@@ -118,18 +114,24 @@ def quantize_file(
     if layout:
         require_source(model)
     choice.require_matches(list(model))
-    plan = plan_for(model, mixture, choice, is_gguf)
+    plan = plan_for(model, mixture, choice, is_gguf, guides.are_given and not layout)
     if layout:
         plan = for_layout(plan, model, mixture, choice)
-    before = {name: described(model, name) for name in model}
+    encoder = Encoder(model, plan, method, guides)
+    if guides.bits is not None:
+        encoder.spend(mixture, is_gguf, bool(layout))
+    encoder.calibrate()
+    plan, before = encoder.plan, {name: described(model, name) for name in model}
 
     with progress(sum(before[name]["values"] for name in plan.steps)) as begin:
 
+        def encode(name: str, weight: Weight) -> Packed:
+            begin(name, before[name]["values"])
+            return encoder.encoded(name, weight)
+
         def make(name: str) -> Entry:
             step, absorbs = plan.steps[name], plan.steps[name].absorbs
-            announce = functools.partial(begin, name, before[name]["values"])
-            weight = Weight(model._makers[name](), step.is_transposed)
-            packed = _requantized(weight, step, method, announce)
+            packed = _requantized(plan.weight(model, name), step, functools.partial(encode, name))
             return _times(packed, np.asarray(model[absorbs], np.float32)) if absorbs else packed
 
         absorbed = {step.absorbs for step in plan.steps.values()}

@@ -73,6 +73,10 @@ class Mixture:
     def recipe(self) -> str | None:
         return one if isinstance(one := self._rules.get(EVERYTHING), str) else None
 
+    def pins(self, choice: Choice) -> bool:
+        """Whether a budget must leave it: it is an exception to a format for all the rest."""
+        return not choice.is_default and self._rules.get(EVERYTHING) is not None
+
     def choices(self, names: Iterable[str], experts: int = 0) -> dict[str, Choice]:
         """For all of a model's matrices, in torch's or llama.cpp's names."""
         has_recipe = any(isinstance(one, str) for one in self._rules.values())

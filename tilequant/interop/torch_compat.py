@@ -1,8 +1,9 @@
 """Every use of torch's private names. Importing this module does not import torch."""
 
+import contextlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilequant_kernels.jit.private_names import MovedNameError, attribute, find
@@ -25,6 +26,21 @@ def current_stream_reader() -> Callable[[int], int]:
         import torch
 
         return lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
+
+
+@contextlib.contextmanager
+def quick_products() -> Iterator[None]:
+    """Lets float32 products round their inputs as the hardware likes. torch before 2.9 cannot.
+
+    On a CPU that also takes them from MKL to oneDNN, which is three times faster on AMD's.
+    """
+    backends = sys.modules["torch"].backends
+    with contextlib.ExitStack() as settings:
+        if hasattr(backends.mkldnn, "matmul"):
+            for one, kind in (backends.mkldnn.matmul, "bf16"), (backends.cuda.matmul, "tf32"):
+                settings.callback(setattr, one, "fp32_precision", one.fp32_precision)
+                one.fp32_precision = kind
+        yield
 
 
 def has_hooks(module: Any) -> bool:

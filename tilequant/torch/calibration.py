@@ -7,22 +7,34 @@ inputs.
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tilequant.progress import progress
 from tilequant.tensor import QuantizedTensor
 
+from .matrices import TIED
 from .planning import Step
-from .replaying import Call, Enough, Watching, are_equal, recorded, stacks_in
+from .replaying import (
+    Call,
+    Enough,
+    Watching,
+    are_equal,
+    inferring,
+    recorded,
+    stacks_in,
+    tensors_of,
+    touring,
+    visiting,
+)
+from .statistics import Statistics
 
-# Inputs to come will differ from the samples, so their correlations are trusted only so far.
-SHRINKAGE = 0.1
-CORRECTION = 0.5  # the share of the earlier layers' error that a matrix tries to undo
+_UNSEEN = "not calibrated: no input was seen to multiply it"
+
+Gathered = dict[str, dict[int, Statistics]]  # by parameter, and then by matrix of a stack
 
 
 class Streams(NamedTuple):
@@ -32,53 +44,42 @@ class Streams(NamedTuple):
     rounded: Sequence[Any] = ()
 
 
-class Statistics:
-    """Sums over a matrix's rounded inputs `x`: `x.T @ x`, and the drift, `(exact - x).T @ x`."""
+class Group:
+    """Some of a model's matrices, while they are calibrated."""
 
-    def __init__(self) -> None:
-        self.samples, self._hessian, self._drift = 0, torch.zeros(()), torch.zeros(())
-
-    def add(self, x: Tensor, exact: Tensor | None) -> None:
-        x = x.reshape(-1, x.shape[-1]).float()
-        self.samples, self._hessian = self.samples + len(x), self._hessian + x.T @ x
-        if exact is not None and exact.numel() == x.numel():
-            self._drift = self._drift + (exact.reshape(x.shape) - x).T @ x
-
-    def is_finite(self) -> bool:
-        return bool(self._hessian.isfinite().all() and self._drift.isfinite().all())
-
-    def hessian(self, columns: int) -> Tensor:
-        """With few samples it nears a multiple of the identity, which is a plain search."""
-        if not self._hessian.any():
-            return torch.eye(columns, dtype=torch.float64)
-        hessian = self._hessian.double()
-        energies = hessian.diagonal()
-        energies += (SHRINKAGE + columns / self.samples / 2) * (
-            energies + 2 * energies[energies > 0].median()
-        )
-        return hessian
-
-    def corrected(self, rows: Tensor, hessian: Tensor) -> Tensor:
-        if not self._drift.any():
-            return rows
-        change = torch.linalg.solve(hessian, (rows.float() @ self._drift).double(), left=False)
-        return rows + CORRECTION * change.float()
-
-
-class Block:
-    """The matrices that one block multiplies by, while they are calibrated."""
-
-    def __init__(
-        self, model: nn.Module, block: nn.Module, calls: list[Call], steps: dict[str, Step]
-    ) -> None:
-        self._model, self._block, self._calls = model, block, calls
-        own = {id(parameter) for parameter in block.parameters()}
-        self._steps = {name: s for name, s in steps.items() if id(s.parameter_in(model)) in own}
-        self._floats: dict[str, Tensor] = {}
+    def __init__(self, model: nn.Module, steps: dict[str, Step]) -> None:
+        self._model, self._steps = model, steps
         self.packed: dict[str, QuantizedTensor] = {}
 
-    def run(self, given: Streams) -> Streams:
-        """Fills `packed`. The block has its floats again afterwards."""
+    def _watching(self, names: Iterable[str], see: Any, memory: Any = None) -> Watching:
+        steps = {name: self._steps[name] for name in names}
+        weights = {n: (s.parameter_in(self._model), s.matrices[0].axis) for n, s in steps.items()}
+        return Watching(weights, see, memory)  # type: ignore[arg-type]
+
+    def gathering(self, names: Iterable[str]) -> tuple[Watching, Gathered]:
+        """The statistics fill while the model runs under the watch."""
+        found: Gathered = defaultdict(lambda: defaultdict(Statistics))
+        return self._watching(names, lambda name, at, x: found[name][at].add(x)), found
+
+    def quantize(self, names: Sequence[str], statistics: dict[int, Statistics]) -> None:
+        """Adds to `packed` the matrices that had these inputs."""
+        if not all(one.is_finite() for one in statistics.values()):
+            raise ValueError(
+                f"quantize_: the inputs of {names[0]} are not finite. Check the calibration and "
+                "the weights before it, or use bfloat16 or float32. Earlier blocks may be packed."
+            )
+        shared = statistics[0].couplings()
+        for name in names:
+            step = self._steps[name]
+            rows = (matrix := step.matrices[0]).rows_of(step.parameter_in(self._model).data)
+            count = len(rows) if rows.ndim == 3 else 1
+            hessians = (statistics[at].couplings() if at else shared for at in range(count))
+            wanted = statistics[0].corrected(rows).movedim(-1, matrix.axis)
+            with contextlib.suppress(ValueError):  # the plain attempt that follows reports why
+                self.packed[name] = step.quantized(wanted, step.holder_in(self._model), hessians)
+
+    def run(self, block: nn.Module, calls: list[Call], given: Streams) -> Streams:
+        """Fills `packed` from a block that holds them all. It has its floats again afterwards."""
         uses: list[list[tuple[str, Tensor]]] = []
 
         def see(name: str, _: int, x: Tensor) -> None:
@@ -87,173 +88,134 @@ class Block:
 
         with self._watching(self._steps, see):
             exact = []
-            for call in self._calls:
+            for call in calls:
                 uses.append([])
-                exact.append(call.run(self._block, given.exact))
-        try:
-            stages, others = _stages_of(uses, self._steps)
+                exact.append(call.run(block, given.exact))
+        stages, others = _stages_of(uses, set(filter(self._is_plain, self._steps)))
+        memories: list[list[Tensor]] = [[] for _ in calls]
+
+        def replay(names: list[str], see: Any) -> list[Any]:
+            results = []
+            for call, memory in zip(calls, memories, strict=True):
+                with self._watching(names, see, memory):
+                    results.append(call.run(block, given.rounded))
+            return results
+
+        with contextlib.ExitStack() as floats:
             for stage in stages:
-                inputs = [dict(one)[stage[0]] for one in uses]
-                shared = self._gathered_once(stage[0], inputs, given.rounded)
-                for name in stage:
-                    self._quantize(name, {0: shared})
-            for name, statistics in self._gathered(others, given.rounded).items():
-                self._quantize(name, statistics)
-            return Streams(exact, [call.run(self._block, given.rounded) for call in self._calls])
-        finally:
-            for name, floats in self._floats.items():
-                self._steps[name].parameter_in(self._model).data = floats
+                statistics = Statistics()
+                replay(stage[:1], _adding(statistics, (dict(one)[stage[0]] for one in uses)))
+                self.quantize(stage, {0: statistics})
+                self._round(stage, floats)
+            if others:
+                memories = [None] * len(calls)  # type: ignore[list-item]
+                watch, found = self.gathering(others)
+                with watch:
+                    replay([], None)
+                for name in [*found]:
+                    self.quantize([name], found.pop(name))
+                self._round(others, floats)
+            return Streams(exact, replay([], None))
 
-    def _watching(self, names: Any, see: Callable[[str, int, Tensor], None]) -> Watching:
-        steps = {name: self._steps[name] for name in names}
-        weights = {n: (s.parameter_in(self._model), s.matrices[0].axis) for n, s in steps.items()}
-        return Watching(weights, see)  # type: ignore[arg-type]
-
-    def _gathered_once(self, name: str, exact: list[Tensor], earlier: Sequence[Any]) -> Statistics:
-        statistics, inputs = Statistics(), iter(exact)
-
-        def see(_: str, matrix: int, x: Tensor) -> None:
-            statistics.add(x, next(inputs))
-            raise Enough
-
-        with self._watching([name], see):
-            for call in self._calls:
-                call.run(self._block, earlier)
-        return statistics
-
-    def _gathered(
-        self, names: list[str], earlier: Sequence[Any]
-    ) -> dict[str, dict[int, Statistics]]:
-        found: dict[str, Any] = defaultdict(lambda: defaultdict(Statistics))
-        with self._watching(names, lambda name, matrix, x: found[name][matrix].add(x, None)):
-            for call in self._calls if names else ():
-                call.run(self._block, earlier)
-        return found
-
-    def _quantize(self, name: str, statistics: dict[int, Statistics]) -> None:
+    def _is_plain(self, name: str) -> bool:
+        """Not an expert, nor a tied embedding, which a correction would spoil as a table."""
         step = self._steps[name]
-        parameter, (matrix, *_) = step.parameter_in(self._model), step.matrices
-        rows = matrix.rows_of(parameter.data)
-        each = [statistics[at] for at in range(len(rows) if rows.ndim == 3 else 1)]
-        if not all(one.is_finite() for one in each):
-            raise ValueError(
-                f"quantize_: the inputs of {name} are not finite. Check the calibration and the "
-                "weights before it, or use bfloat16 or float32. Earlier blocks may be packed."
-            )
-        hessians = [one.hessian(rows.shape[-1]) for one in each]
-        if rows.ndim == 2:
-            rows = each[0].corrected(rows, hessians[0])
-        wanted, hessians = rows.movedim(-1, matrix.axis), [one.cpu() for one in hessians]
-        with contextlib.suppress(ValueError):  # the plain attempt that follows reports why
-            w = self.packed[name] = step.quantized(wanted, step.holder_in(self._model), hessians)
-            self._floats[name] = parameter.data
-            parameter.data = torch.empty_like(parameter.data).copy_(torch.from_numpy(np.asarray(w)))
+        is_expert = "expert" in name or step.parameter_in(self._model).ndim > 2
+        return not is_expert and step.matrices[0].sensitive != TIED
+
+    def _round(self, names: list[str], floats: contextlib.ExitStack) -> None:
+        """Gives parameters their packed values, until `floats` closes."""
+        for name in self.packed.keys() & names:
+            parameter = self._steps[name].parameter_in(self._model)
+            floats.callback(setattr, parameter, "data", parameter.data)
+            values = torch.from_numpy(self.packed[name].dequantize())
+            parameter.data = torch.empty_like(parameter.data).copy_(values)
+
+
+def _adding(statistics: Statistics, exact: Iterable[Tensor]) -> Callable[..., None]:
+    inputs = iter(exact)
+
+    def see(_: str, matrix: int, x: Tensor) -> None:
+        statistics.add(x, next(inputs))
+        raise Enough
+
+    return see
 
 
 def _stages_of(
-    uses: list[list[tuple[str, Tensor]]], steps: dict[str, Step]
+    uses: list[list[tuple[str, Tensor]]], plain: set[str]
 ) -> tuple[list[list[str]], list[str]]:
-    """The matrices that each call uses once, in order and grouped by their input. Then the others.
+    """The `plain` matrices that each call uses once, in order and grouped by their input.
 
-    Those are experts and the like, whose inputs in one stream do not pair with those in the other.
+    Then the others, whose inputs in one stream do not pair with those in the other.
     """
     counts = [Counter(name for name, _ in one) for one in uses]
     stages: dict[int, list[str]] = defaultdict(list)
     for name, x in uses[0] if uses else ():
-        if all(one[name] == 1 for one in counts) and "expert" not in name:
+        if name in plain and all(one[name] == 1 for one in counts):
             stages[id(x)].append(name)
     staged = {name for stage in stages.values() for name in stage}
-    others = [name for name in steps if name not in staged and any(name in one for one in counts)]
-    return [*stages.values()], others
+    return [*stages.values()], sorted({name for one in counts for name in one} - staged)
 
 
 def calibrate(
-    model: nn.Module, steps: list[Step], inputs: Any, pack: Callable[[Step, Any], None]
+    model: nn.Module, steps: list[Step], batches: list[Call], pack: Callable[[Step, Any], None]
 ) -> list[Step]:
-    """Packs the matrices that the inputs reach, and returns the other steps."""
-    batches = _batches_of(inputs)
-    waiting = {step.matrices[0].name: step for step in steps if _is_multiplied(step, model)}
+    """Gives `pack` each matrix that the batches reach, on the CPU, and returns the other steps.
+
+    If the model or a batch is on a GPU, the work is done there.
+    """
+    waiting = {step.name: step for step in steps if step.format and is_multiplied(step, model)}
     candidates = set(waiting)
+    tensors = *(one for batch in batches for one in batch.tensors), *model.parameters()
+    device = next((torch.device(one.device) for one in tensors if one.is_cuda), torch.device("cpu"))
+    batches = [batch.copied(device) for batch in batches] if device.type != "cpu" else batches
+    del tensors  # or the floats would outlive their packing
 
-    def is_wanted(module: nn.Module) -> bool:
+    def steps_in(module: nn.Module) -> dict[str, Step]:
         own = {id(parameter) for parameter in module.parameters()}
-        return any(id(step.parameter_in(model)) in own for step in waiting.values())
+        return {name: s for name, s in waiting.items() if id(s.parameter_in(model)) in own}
 
-    def finish(module: nn.Module, calls: list[Call], given: Streams) -> Streams:
-        streams = (block := Block(model, module, calls, waiting)).run(given)
-        for name, w in block.packed.items():
+    def finish(group: Group) -> None:
+        for name, w in group.packed.items():
             pack(waiting.pop(name), w)
+
+    def run(block: nn.Module, calls: list[Call], given: Streams) -> Streams:
+        with visiting(tensors_of(block), device):
+            streams = (group := Group(model, steps_in(block))).run(block, calls, given)
+        finish(group)
         return streams
 
-    stacks = [*stacks_in(model)]
-    with _inferring(model), progress(sum(map(len, stacks)) + 1) as begin:
-        for stack in filter(is_wanted, stacks):
+    stacks = [stack for stack in stacks_in(model) if steps_in(stack)]
+    inside = {name for stack in stacks for name in steps_in(stack)}
+    outer = Group(model, {name: step for name, step in waiting.items() if name not in inside})
+    with inferring(model), progress(sum(map(len, stacks)) + 1) as begin:
+        (watch, found), are_called = outer.gathering(candidates - inside), bool(stacks)
+        for stack in stacks:
             blocks, streams = [*stack], Streams()
-            for at, calls in enumerate(recorded(model, batches, blocks)):
+            with touring(model, device), watch if stack is stacks[0] else contextlib.nullcontext():
+                each = recorded(model, batches, blocks)
+            are_called &= any(each)  # a list may only hold layers, which another module calls
+            for at in range(len(blocks)):
                 begin(f"Calibrating block {at + 1} of {len(blocks)}")
-                streams, blocks[at] = finish(blocks[at], calls, streams), nn.Identity()
-        if waiting:
-            begin("Calibrating the layers outside the blocks")
-            finish(model, batches, Streams())
+                streams = run(blocks.pop(0), each.pop(0), streams)
+        begin("Calibrating the layers outside the blocks")
+        for name in [*found]:
+            outer.quantize([name], found.pop(name))
+        finish(outer)
+        if not are_called:
+            run(model, batches, Streams())
 
     def noted(step: Step) -> Step:
-        if not step.matrices or step.matrices[0].name not in waiting:
-            return step
-        return step._replace(note="; ".join(filter(None, [step.note, _UNSEEN])))
+        note = "; ".join(filter(None, [step.note, _UNSEEN]))
+        return step._replace(note=note) if step.name in waiting else step
 
-    done = candidates - waiting.keys()
-    return [noted(step) for step in steps if not (step.matrices and step.matrices[0].name in done)]
+    return [noted(step) for step in steps if step.name not in candidates - waiting.keys()]
 
 
-_UNSEEN = "not calibrated: no input was seen to multiply it"
-
-
-def _is_multiplied(step: Step, model: nn.Module) -> bool:
-    """Feedback would only add to the error of a table's rows."""
+def is_multiplied(step: Step, model: nn.Module) -> bool:
+    """Feedback would only add to the error of a table's rows, unless a head shares them."""
     layers = [model.get_submodule(matrix.layer) for matrix in step.matrices]
-    if not step.format or any(
-        isinstance(one, nn.Embedding | nn.Conv1d | nn.Conv2d) for one in layers
-    ):
+    if all(isinstance(one, nn.Embedding | nn.Conv1d | nn.Conv2d) for one in layers):
         return False
     return step.matrices[0].axis is not None and step.parameter_in(model).ndim <= 3
-
-
-def _batches_of(inputs: Any) -> list[Call]:
-    """They are copied, since a loader may fill one buffer again and again."""
-    if isinstance(inputs, Tensor | Mapping | str):
-        raise TypeError("quantize_: calibration is a list of batches. Put a single one in [ ].")
-    batches = []
-    for given in inputs:
-        batch = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
-        if isinstance(batch, Tensor):
-            batches.append(Call((batch.clone(),), {}))
-        elif isinstance(batch, Mapping):
-            named = {k: one.clone() if isinstance(one, Tensor) else one for k, one in batch.items()}
-            batches.append(Call((), named))
-        else:
-            raise TypeError(
-                "quantize_: each batch of calibration is a tensor or a dict of keywords, but got "
-                f"{type(batch).__name__}. To drop labels, give (x for x, _ in loader)."
-            )
-    if not batches:
-        raise ValueError("quantize_: calibration is empty. Give some of the model's inputs.")
-    return batches
-
-
-@contextlib.contextmanager
-def _inferring(model: nn.Module) -> Iterator[None]:
-    """No dropout, no gradients, and transformers' experts as a loop of plain products."""
-    modes = {name: module.training for name, module in model.named_modules()}
-    configs = [module.config for module in model.modules() if hasattr(module, "has_gate")]
-    kinds = [config._experts_implementation for config in configs]
-    try:
-        for config in configs:
-            config._experts_implementation = "eager"
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for config, kind in zip(configs, kinds, strict=True):
-            config._experts_implementation = kind
-        for name, module in model.named_modules():
-            module.training = modes.get(name, module.training)

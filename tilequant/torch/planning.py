@@ -1,32 +1,54 @@
 """What becomes of each of a model's matrices, decided before any is read."""
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tilequant.core.facts import BlockQuantFact
 from tilequant.core.format import Format
 from tilequant.core.mixtures import SHORTEST_ROW, Choice, Mixture, matches
 from tilequant.core.presets import FORMATS, fitting, misfit
 from tilequant.create.concatenate import concatenate
-from tilequant.create.quantize import quantize, recipe_for
+from tilequant.create.host_source import HostSource
+from tilequant.create.quantize import quantize, quantize_source, recipe_for
 from tilequant.tensor import QuantizedTensor
 
 from .matrices import HEAD, TIED, Matrix, tied_groups
 from .packed import PackedTensor, eight_bits, viewed
 
 _ENOUGH_BITS = 6
+_ANY_FORMATS = "up", "search"  # methods
 
 
 class Step(NamedTuple):
-    """For the names of one parameter: `left` keep its floats, and `matrices` get `format`."""
+    """For the names of one parameter: `left` keep its floats, and `matrices` get `format`.
+
+    budgeted      the format that was asked for, if a budget may pick another of its family
+    tensor_scale  one that it must share with other matrices
+    """
 
     matrices: list[Matrix]
     left: list[Matrix]
     format: Format | None = None
     method: str | None = None
     note: str | None = None
+    budgeted: Format | None = None
+    tensor_scale: float | None = None
+
+    @property
+    def name(self) -> str:
+        return (self.matrices or self.left)[0].name
+
+    def given(self, format: Format) -> "Step":
+        """With a budget's choice."""
+        note = None if format == self.budgeted else f"{format} instead: it suits the budget best"
+        method = self.method if format == self.format or self.method in _ANY_FORMATS else None
+        return self._replace(format=format, method=method, note=note)
+
+    def nbytes_for(self, floats: Tensor) -> int:
+        assert self.format is not None
+        return BlockQuantFact(self.format, tuple(self.matrices[0].rows_of(floats).shape)).nbytes
 
     def holder_in(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.matrices[0].layer)
@@ -35,21 +57,27 @@ class Step(NamedTuple):
         return getattr(self.holder_in(model), self.matrices[0].attribute)
 
     def quantized(
-        self, values: Tensor, module: nn.Module, hessians: Sequence[Any] = ()
+        self, values: Tensor, module: nn.Module, hessians: Iterable[Any] | None = None
     ) -> QuantizedTensor:
         """With the shape of `values`, except that filters stay as `conv` takes them.
 
-        `hessians` has one for each matrix of a stack.
+        `hessians` has one for each matrix of a stack. With them, the result is on the CPU.
         """
-        matrix = self.matrices[0]
-        assert self.format is not None
+        matrix, format = self.matrices[0], self.format
+        assert format is not None
         rows = matrix.rows_of(values.detach())
-        encode = functools.partial(quantize, format=self.format, method=self.method)
-        if len(hessians) > 1:
-            pairs = zip(rows.split(1), hessians, strict=True)
-            w = concatenate([encode(one, hessian=hessian) for one, hessian in pairs])
+
+        def encoded(floats: Tensor, hessian: Any) -> QuantizedTensor:
+            source = HostSource(floats.float().contiguous().cpu().numpy())
+            options = {"hessian": hessian, "tensor_scale": self.tensor_scale}
+            return quantize_source(source, format, self.method, **options)
+
+        if hessians is None:
+            w = quantize(rows, format, method=self.method)
+        elif rows.ndim == 2:
+            w = encoded(rows, *hessians)
         else:
-            w = encode(rows, hessian=hessians[0] if hessians else None)
+            w = concatenate([encoded(*pair) for pair in zip(rows.split(1), hessians, strict=True)])
         if matrix.axis is None or isinstance(module, nn.Conv2d):
             return w
         axes = [*range(w.ndim - 1)]
@@ -123,9 +151,12 @@ class Request:
             is_head = matrix.sensitive in ((HEAD, TIED) if self._mixture.recipe else (HEAD,))
             format = (is_head and fitting(FORMATS["q6_k"], columns)) or eight_bits(columns)
             reason = f"{matrix.sensitive} needs more bits"
-        method = self._method if format == asked or self._method in ("up", "search") else None
+        method = self._method if format == asked or self._method in _ANY_FORMATS else None
         return step._replace(
-            format=format, method=method, note=reason and f"{format} instead: {reason}"
+            format=format,
+            method=method,
+            note=reason and f"{format} instead: {reason}",
+            budgeted=None if self._mixture.pins(choice) else asked,
         )
 
 

@@ -1,12 +1,15 @@
 """Finds a model's blocks, records how each is called, and watches what multiplies its weights."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from tilequant.interop import torch_compat
 
 # Where each takes its input. The weights come next, and have K at this axis.
 _PRODUCTS = {
@@ -14,6 +17,7 @@ _PRODUCTS = {
     torch.addmm: (1, 0),
     **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__], (0, 0)),
 }
+_COSTLY = {*_PRODUCTS, nn.functional.scaled_dot_product_attention}
 
 
 class Enough(Exception):
@@ -31,6 +35,74 @@ class Call(NamedTuple):
         given = self.arguments if self.source is None else (earlier[self.source], *self.arguments)
         with contextlib.suppress(Enough):
             return _first(block(*_kept(given), **self.keywords))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [
+            one for one in (*self.arguments, *self.keywords.values()) if isinstance(one, Tensor)
+        ]
+
+    def copied(self, device: Any = None) -> "Call":
+        def copy(one: Any) -> Any:
+            return one.detach().to(device, copy=True) if isinstance(one, Tensor) else one
+
+        keywords = {name: copy(one) for name, one in self.keywords.items()}
+        return Call(tuple(map(copy, self.arguments)), keywords)
+
+
+def batches_of(inputs: Any) -> list[Call]:
+    """They are copied, since a loader may fill one buffer again and again."""
+    if isinstance(inputs, Tensor | Mapping | str):
+        raise TypeError("quantize_: calibration is a list of batches. Put a single one in [ ].")
+    batches = []
+    for given in inputs:
+        batch = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+        if isinstance(batch, Tensor):
+            batches.append(Call((batch,), {}).copied())
+        elif isinstance(batch, Mapping):
+            batches.append(Call((), dict(batch)).copied())
+        else:
+            raise TypeError(
+                "quantize_: each batch of calibration is a tensor or a dict of keywords, but got "
+                f"{type(batch).__name__}. To drop labels, give (x for x, _ in loader)."
+            )
+    if not batches:
+        raise ValueError("quantize_: calibration is empty. Give some of the model's inputs.")
+    return batches
+
+
+@contextlib.contextmanager
+def inferring(model: nn.Module) -> Iterator[None]:
+    """No dropout, no gradients, and transformers' experts as a loop of plain products."""
+    modes = {name: module.training for name, module in model.named_modules()}
+    configs = [module.config for module in model.modules() if hasattr(module, "has_gate")]
+    kinds = [config._experts_implementation for config in configs]
+    try:
+        for config in configs:
+            config._experts_implementation = "eager"
+        with torch.no_grad(), torch_compat.quick_products():
+            model.eval()
+            yield
+    finally:
+        for config, kind in zip(configs, kinds, strict=True):
+            config._experts_implementation = kind
+        for name, module in model.named_modules():
+            module.training = modes.get(name, module.training)
+
+
+@contextlib.contextmanager
+def visiting(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+    """Those of a module's `tensors` that are on the CPU have copies on `device` meanwhile."""
+    with contextlib.ExitStack() as homes:
+        for one in tensors if device.type != "cpu" else ():
+            if one.device == torch.device("cpu"):
+                homes.callback(setattr, one, "data", one.data)
+                one.data = one.data.to(device)
+        yield
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 def _first(output: Any) -> Any:
@@ -95,17 +167,43 @@ def recorded(
     return calls
 
 
+@contextlib.contextmanager
+def touring(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """The model runs on `device`, where each of its blocks stays only while it is called."""
+    blocks, visits = {block for stack in stacks_in(model) for block in stack}, []
+
+    def arrive(block: nn.Module, _: Any) -> None:
+        visits.append(visit := contextlib.ExitStack())
+        visit.enter_context(visiting(tensors_of(block), device))
+
+    # A member that only holds layers, such as a `ModuleDict`, is never called, and so stays.
+    called = [block for block in blocks if type(block).forward is not nn.Module.forward]
+    inner = {module for block in called for module in block.modules()}
+    outer = [module for module in model.modules() if module not in inner]
+    staying = [t for one in outer for t in (*one.parameters(False), *one.buffers(False))]
+    with contextlib.ExitStack() as hooks, visiting(staying, device):
+        for block in called if device.type != "cpu" else ():
+            hooks.enter_context(block.register_forward_pre_hook(arrive, prepend=True))
+            leave = block.register_forward_hook(lambda *_: visits.pop().close(), always_call=True)
+            hooks.enter_context(leave)
+        yield
+
+
 class Watching(TorchFunctionMode):
     """Calls `see(name, matrix, x)` before each product with one of `weights`, or its `matrix`.
 
     `weights` has each parameter with its axis of K. Hooks would miss experts, which are no modules.
+    `memory` keeps the results of the costly steps, for a later run that begins with the same ones.
     """
 
     def __init__(
-        self, weights: dict[str, tuple[Tensor, int]], see: Callable[[str, int, Tensor], None]
+        self,
+        weights: dict[str, tuple[Tensor, int]],
+        see: Callable[[str, int, Tensor], None],
+        memory: list[Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self._weights, self._see = weights, see
+        self._weights, self._see, self._memory, self._steps = weights, see, memory, count()
 
     def __torch_function__(
         self, function: Any, _: Any, arguments: tuple = (), keywords: dict | None = None
@@ -116,7 +214,12 @@ class Watching(TorchFunctionMode):
             for name, (w, axis) in self._weights.items():
                 if (matrix := _matrix_in(w, axis, given, summed)) is not None:
                     self._see(name, matrix, x)
-        return function(*arguments, **keywords or {})
+        keywords = keywords or {}
+        if self._memory is None or function not in _COSTLY or "out" in keywords:
+            return function(*arguments, **keywords)
+        if (step := next(self._steps)) == len(self._memory):
+            self._memory.append(function(*arguments, **keywords))
+        return self._memory[step].clone()
 
 
 def _matrix_in(w: Tensor, axis: int, given: Tensor, summed: int) -> int | None:

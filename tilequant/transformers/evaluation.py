@@ -1,13 +1,12 @@
 """Scores language models against their base, a window of text at a time."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from .pretrained import from_pretrained
+from .texts import tokenizer_of, windows_of
 
 
 class Judge:
@@ -22,29 +21,11 @@ class Judge:
                 raise ValueError(f"{path}: {type(model).__name__} is not a causal language model.")
             if size != sizes[0]:
                 raise ValueError(f"{path}: it has {size} tokens, but {base} has {sizes[0]}.")
-        file = Path(base)
-        gguf = {"gguf_file": file.name} if file.suffix.lower() == ".gguf" else {}
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            file.parent if file.is_file() else base, **gguf
-        )
+        self._tokenizer = tokenizer_of(base)
         self.scored, self._sums = 0, torch.zeros(len(self._models), 3, dtype=torch.float64)
 
     def windows(self, text: str, context: int, most: int) -> list[list[int]]:
-        """Each starts with the tokenizer's first token, if it adds one, as in training."""
-        longest = getattr(
-            self._models[0].config.get_text_config(), "max_position_embeddings", context
-        )
-        if context > longest:
-            raise ValueError(f"The model has {longest} positions, but --context is {context}.")
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids[:most]
-        if len(ids) < 2:
-            raise ValueError("The text has fewer than two tokens of the base's tokenizer.")
-        start = [
-            one for one in self._tokenizer("").input_ids[:1] if one == self._tokenizer.bos_token_id
-        ]
-        step = context - len(start)
-        windows = [start + ids[at : at + step] for at in range(0, len(ids), step)]
-        return [window for window in windows if len(window) > 1]
+        return windows_of(text, self._tokenizer, self._models[0].config, context, most)
 
     @torch.no_grad()
     def score(self, window: list[int]) -> None:
