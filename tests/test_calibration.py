@@ -151,3 +151,13 @@ def test_transformers_models(name):
     exact = tiny.output_of(original, name)
     errors = [tiny.error_of(tiny.output_of(one, name), exact) for one in (ours, searched)]
     assert errors[0] < 0.9 * errors[1]
+
+
+def test_a_few_huge_samples_do_not_drown_the_rest():
+    torch.manual_seed(0)
+    original, errors = nn.Sequential(nn.Linear(WIDTH, 256)), []
+    (loud := correlated(1))[::128] = 1000 * torch.randn(4, WIDTH)
+    for x in correlated(1), loud:
+        quantize_(model := copy.deepcopy(original), "q4_0", calibration=[x])
+        errors.append(error_of(model, original, correlated(2)))
+    assert errors[1] < 1.1 * errors[0]

@@ -10,6 +10,9 @@ from tilequant_kernels.codec.encode.couplings import Couplings
 # Inputs to come will differ from the samples, so their correlations are trusted only so far.
 SHRINKAGE = 0.1
 CORRECTION = 0.5  # the share of the earlier layers' error that a matrix tries to undo
+# The most that a sample's norm counts for, over the median one. A text's first token can be a
+# thousand times larger than the others, and yet is normalised like them by the next layer.
+LOUDEST = 2**0.5
 
 
 class Statistics:
@@ -20,10 +23,13 @@ class Statistics:
 
     def add(self, x: Tensor, exact: Tensor | None = None) -> None:
         x = x.reshape(-1, x.shape[-1]).float()
-        self._samples += len(x)
-        self._add("hessian", x, x)
+        norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+        limit = LOUDEST * norms.where(norms > 0, torch.nan).nanmedian()
+        shares = torch.where(norms > limit, limit / norms, 1)
+        self._samples, capped = self._samples + len(x), x * shares
+        self._add("hessian", capped, capped)
         if exact is not None and exact.numel() == x.numel():
-            self._add("drift", exact.reshape(x.shape) - x, x)
+            self._add("drift", (exact.reshape(x.shape) - x).mul_(shares), capped)
 
     def _add(self, name: str, left: Tensor, x: Tensor) -> None:
         if name not in self._sums:
