@@ -153,6 +153,21 @@ def test_transformers_models(name):
     assert errors[0] < 0.9 * errors[1]
 
 
+def test_blocks_that_are_called_by_keyword_see_earlier_errors_too():
+    class Named(Net):
+        def forward(self, x):
+            x = x.clone()
+            for block in self.blocks:
+                x = block(x=x, scale=2)
+            return self.last(x)
+
+    original, ours = NETS["blocks"]().double(), Named([Residual() for _ in range(3)]).double()
+    ours.load_state_dict(original.state_dict())
+    for model in original, ours:
+        quantize_(model, "q4_0", calibration=[correlated(1).double()])
+    assert ours.blocks[2].up.weight.tobytes() == original.blocks[2].up.weight.tobytes()
+
+
 def test_a_few_huge_samples_do_not_drown_the_rest():
     torch.manual_seed(0)
     original, errors = nn.Sequential(nn.Linear(WIDTH, 256)), []

@@ -21,8 +21,9 @@ from test_evaluate import save_tokenizer  # noqa: E402
 from tilequant.transformers import calibrating, from_pretrained  # noqa: E402
 from tiny_transformers import tiny  # noqa: E402
 
+LLAMA = "LlamaForCausalLM"
 IDS = [3 + at * at % 50 for at in range(64)]
-CALIBRATE = "--calibrate", "text.txt", "--context", "32"
+CALIBRATE = "--calibrate", "text.txt", "--context", "32", "--tokens", "64"
 UP, EXPERTS = "blk.0.ffn_up.weight", "blk.0.ffn_up_exps.weight"
 
 
@@ -68,7 +69,7 @@ def test_a_calibrated_gguf_keeps_its_names_and_the_order_of_its_rows(capsys, wor
 
 @pytest.mark.parametrize(
     "name",
-    ["LlamaForCausalLM", "GPT2LMHeadModel", "MixtralForCausalLM", "T5ForConditionalGeneration"],
+    [LLAMA, "GPT2LMHeadModel", "MixtralForCausalLM", "T5ForConditionalGeneration"],
 )
 def test_a_calibrated_folder(capsys, name):
     tiny(name).save_pretrained("base")
@@ -82,9 +83,7 @@ def test_a_calibrated_folder(capsys, name):
 
 
 def test_repeated_layers_each_get_their_own_inputs(capsys):
-    (model := tiny("LlamaForCausalLM")).model.layers[1].load_state_dict(
-        model.model.layers[0].state_dict()
-    )
+    (model := tiny(LLAMA)).model.layers[1].load_state_dict(model.model.layers[0].state_dict())
     model.save_pretrained("base")
     json_from(capsys, "quantize", "base", "out.safetensors", "--format", "q4_0", *CALIBRATE)
     first, second = (
@@ -95,7 +94,7 @@ def test_repeated_layers_each_get_their_own_inputs(capsys):
 
 @pytest.mark.parametrize(("format", "bits"), [("nvfp4", ()), ("int4", ("--bits", "16"))])
 def test_calibrated_layers_that_vllm_joins_stay_alike(capsys, format, bits):
-    tiny("LlamaForCausalLM").save_pretrained("base")
+    tiny(LLAMA).save_pretrained("base")
     options = "--format", format, "--layout", "compressed-tensors"
     json_from(capsys, "quantize", "base", "plain", *options, "--method", "search")
     found = json_from(capsys, "quantize", "base", "ours", *options, *CALIBRATE, *bits)
@@ -210,3 +209,55 @@ def test_refusals(capsys, options, message):
     assert main(["quantize", "in.gguf", "out.gguf", "--format", "q4_0", *options]) == 1
     assert message in capsys.readouterr().err
     assert not Path("out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "message"),
+    [
+        ("absent/out.gguf", "q4_0", "No such file"),
+        ("out", "q4_0", "must end in .gguf"),
+        ("out.gguf", "int4", "no type for int4"),
+    ],
+)
+def test_a_bad_output_is_refused_before_calibrating(capsys, monkeypatch, target, format, message):
+    tq.save("in.gguf", {UP: gaussian(8, 64)}, metadata={"general.architecture": "llama"})
+    monkeypatch.delattr(calibrating, "Calibration")
+    assert main(["quantize", "in.gguf", target, "--format", format, *CALIBRATE]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("BertForMaskedLM", "unknown to the tokenizer"), (LLAMA, "tokenizer")]
+)
+def test_a_folder_without_a_tokenizer_is_refused(capsys, name, message):
+    tiny(name).save_pretrained("bare")
+    assert main(["quantize", "bare", "out.safetensors", "--format", "q4_0", *CALIBRATE]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_gguf_has_its_own_tokenizer_whatever_lies_beside_it():
+    tensors, metadata = ggufs.llama()
+    metadata["tokenizer.ggml.scores"] = [0.0] * ggufs.VOCABULARY
+    saved(Path("base/in.gguf"), (tensors, metadata))
+    assert len(calibrating.tokenizer_of("base/in.gguf")) >= ggufs.VOCABULARY
+
+
+def test_a_budget_shrinks_what_is_already_in_the_format(capsys):
+    tensors = {f"blk.{at}.ffn_up.weight": tq.quantize(gaussian(8, 64), "q8_0") for at in range(2)}
+    tq.save("in.gguf", tensors, metadata={"general.architecture": "llama"})
+    found = json_from(
+        capsys, "quantize", "in.gguf", "out.gguf", "--format", "q8_0", "--bits", "7.5"
+    )
+    assert 6 < found["total"]["bits_per_weight"] <= 7.5
+
+
+def test_an_old_models_template_does_not_outlive_it(capsys):
+    tiny(LLAMA).save_pretrained("base")
+    Path("out").mkdir()
+    for name in "chat_template.jinja", "notes.txt":
+        Path("out", name).write_text("old")
+    json_from(
+        capsys, "quantize", "base", "out", "--format", "int4", "--layout", "compressed-tensors"
+    )
+    assert Path("out/notes.txt").exists()
+    assert not Path("out/chat_template.jinja").exists()

@@ -25,7 +25,7 @@ from tilequant_kernels.jit.compiler_thread import imported
 from . import layout_planning
 from .budgeting import within_budget
 from .evaluate import Text
-from .planning import Plan, Step, is_head_or_table
+from .planning import Plan, Step, is_head_or_table, without_repeats
 from .weights import Weight
 
 
@@ -70,10 +70,15 @@ class Encoder:
             shapes = {name: weight.shape for name, weight in weights.items()}
             self._importances = importances(guides.imatrix, shapes, model.config.get("model_type"))
         if (text := guides.text) and weights:
-            contents, device = text.read(), guides.device
+            contents, device, first = text.read(), guides.device, model._shards[0]
             sources = {name: weight.source() for name, weight in weights.items()}
             self._calibration = imported("tilequant.transformers.calibrating").Calibration(
-                str(model.path), sources, device, contents, text.context, text.tokens
+                str(first if first.suffix.lower() == ".gguf" else model.path),
+                sources,
+                device,
+                contents,
+                text.context,
+                text.tokens,
             )
 
     def spend(self, mixture: Mixture, is_gguf: bool, has_layout: bool) -> None:
@@ -103,14 +108,15 @@ class Encoder:
             self.plan = layout_planning.resettled(self.plan, self._model)
 
     def calibrate(self) -> None:
-        """Notes each matrix that its guide says nothing about."""
+        """The last step of planning. It notes each matrix that its guide says nothing about."""
+        self.plan = without_repeats(self.plan, self._model)
         steps, notes, calibration = self.plan.steps, self.plan.notes, self._calibration
         if calibration:
             wanted = {name: (step.format, step.tensor_scale) for name, step in steps.items()}
             self._calibrated, self._calibration = calibration.packed(wanted), None
         for name in steps.keys() - self._calibrated.keys() - self._importances.keys():
             if calibration and not calibration.is_table(name):
-                note = "not calibrated: no input was seen to multiply it as it is stored"
+                note = "not calibrated: no input multiplied it, or the model lays it out otherwise"
             elif self._guides.imatrix and not is_head_or_table(name):
                 note = "a plain search: the imatrix lacks it"
             else:

@@ -1,6 +1,6 @@
 """Narrows a plan to what transformers and vLLM run from compressed-tensors' layout."""
 
-import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -29,15 +29,18 @@ from tilequant.files.compressed_schemes import (
 from tilequant.files.entries import Packed, quoted, type_name
 from tilequant.files.folder_drafts import require_folder
 
-from .planning import Plan, Step
+from .planning import IN_A_BLOCK, Plan, Step
 from .weights import NOT_WEIGHTS, Choice, Weight, matrices_of
 
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
 # Tables and routers, and Mamba's small projections, which its code reads as plain parameters.
 _NOT_LINEAR = *NOT_WEIGHTS, "*.gate.*", "*_gate.weight", "*.x_proj.*", "*.dt_proj.*"
 # What stands in for experts, at about the same size, and why.
 _FOR_NVFP4 = Format("q4f", 32, "f16"), "transformers drops the global scales of NVFP4 experts"
 _FOR_FP8 = Format("q8s", 128, "f16"), "vLLM runs FP8 experts only with rounded activations"
+_MIXED = (
+    "the budget chose several formats. transformers loads such a folder only for some models, "
+    "such as Llama, and never with dequantize=True."
+)
 
 
 def require_request(target: Path, mixture: Mixture) -> None:
@@ -128,6 +131,8 @@ def resettled(plan: Plan, model: Checkpoint) -> Plan:
     """A plan of `for_layout`, once a budget has given its groups other formats that are `held`."""
     formats = {name: step.format for name, step in plan.steps.items()}
     weights = {name: plan.weight(model, name) for name in formats}
+    if len({*formats.values()}) > 1:
+        warnings.warn(_MIXED, stacklevel=1)
     return plan._replace(steps=_steps_for(formats, weights, model, plan.notes))
 
 
@@ -154,7 +159,7 @@ def _reason_to_leave(name: str, weight: Weight, model: Checkpoint, is_named: boo
         if _setting(model, "tie_word_embeddings") is not False:
             return "it may be tied to the embedding"
         return None if is_named else "not every model of vLLM takes a packed head; name it to try"
-    is_table = "emb" in name.split(".")[-2] or not _IN_A_BLOCK.search(name)
+    is_table = "emb" in name.split(".")[-2] or not IN_A_BLOCK.search(name)
     if is_table or any(fnmatchcase(name, pattern) for pattern in _NOT_LINEAR):
         return "this layout is for the linear layers of blocks, and not embeddings or routers"
     if tower_of(name) and not is_named and {"vision_config", "audio_config"} & model.config.keys():

@@ -1,5 +1,6 @@
 """What `tilequant quantize` does with each matrix, decided before anything is written."""
 
+import re
 from math import prod
 from typing import NamedTuple
 
@@ -20,8 +21,11 @@ from .weights import Choice, Weight, matrices_of, no_match
 # square. Gaussian weights have 9.6% of error above 0.1, 10.9% here and 12.7% at 0.01.
 _LEAST_UNSCALED = 2.0**-6
 _SAMPLED_ROWS = 64
+IN_A_BLOCK = re.compile(r"\.\d+\.")
 _FOR_HEADS = FORMATS["q6_k"]
-_EMBEDDINGS = "token_embd.weight", "embed_tokens.weight", "wte.weight", "shared.weight"
+_HEADS = "lm_head.weight", "embed_out.weight", "proj_out.weight"
+_TABLES = "token_embd embed_tokens wte shared word_embeddings backbone.embeddings embed_in"
+_EMBEDDINGS = tuple(f"{name}.weight" for name in _TABLES.split())
 
 
 class Step(NamedTuple):
@@ -52,11 +56,11 @@ def is_head_or_table(name: str) -> bool:
 
 
 def _is_head(name: str) -> bool:
-    return name == "output.weight" or name.endswith("lm_head.weight")
+    return name == "output.weight" or (name.endswith(_HEADS) and not IN_A_BLOCK.search(name))
 
 
 def plan_for(
-    model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool, spares_head: bool = False
+    model: Checkpoint, mixture: Mixture, choice: Choice, is_gguf: bool, spares_head: bool
 ) -> Plan:
     """If it `spares_head`, that gets the bits that a recipe gives it, in any format."""
     plan, rules, is_any_chosen = Plan({}, {}, []), rules_for(model, model.metadata), False
@@ -69,8 +73,6 @@ def plan_for(
         is_ggml_nvfp4 = is_gguf and chosen is not None and as_stored(chosen).name == "ggml_nvfp4"
         if chosen and is_ggml_nvfp4:
             chosen, note = _in_place_of_nvfp4(chosen, name, weight, model, rules)
-        if chosen and type_name(weight.entry) == chosen.name:  # rounding again could only lose
-            chosen, note = None, f"left, since it is already {chosen}"
         if chosen:
             absorbs = is_ggml_nvfp4 and chosen.name == "nvfp4" and scale_name(name) in model
             plan.steps[name] = Step(
@@ -85,6 +87,19 @@ def plan_for(
     return plan
 
 
+def without_repeats(plan: Plan, model: Checkpoint) -> Plan:
+    """To round a matrix again to the format that it has could only lose."""
+    same = {
+        name: f"left, since it is already {step.format}"
+        for name, step in plan.steps.items()
+        if type_name(model._entry(name)) == step.format.name
+    }
+    steps = {name: step for name, step in plan.steps.items() if name not in same}
+    left, notes = {*plan.left, *same}, plan.notes | same
+    ordered = {name: notes[name] for name in model if name in notes}
+    return Plan(steps, ordered, [name for name in model if name in left])
+
+
 def _formats_of(model: Checkpoint, mixture: Mixture, spares_head: bool) -> dict[str, Format | None]:
     for pattern in mixture.patterns:
         if not any(matches(name, pattern) for name in model):
@@ -94,7 +109,9 @@ def _formats_of(model: Checkpoint, mixture: Mixture, spares_head: bool) -> dict[
     choices = mixture.choices(model, experts[0] if experts else 0)
     formats = {name: choice.format for name, choice in choices.items()}
     heads = [*filter(_is_head, model)]
-    for name in heads or [name for name in model if name.endswith(_EMBEDDINGS)]:  # which is tied
+    if not heads or model.config.get("tie_word_embeddings"):
+        heads += [name for name in model if name.endswith(_EMBEDDINGS)]
+    for name in heads:
         is_coarse = (own := formats[name]) and own.bits_per_weight < _FOR_HEADS.bits_per_weight
         if choices[name].is_default and (mixture.recipe or (spares_head and is_coarse)):
             formats[name] = _FOR_HEADS

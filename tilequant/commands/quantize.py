@@ -1,6 +1,7 @@
 """`tilequant quantize`: writes a checkpoint again in another format, a tensor at a time."""
 
 import functools
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,14 @@ import numpy as np
 from tilequant.core.facts import BlockQuantFact
 from tilequant.core.mixtures import RECIPES, Mixture
 from tilequant.create.quantize import recipe_for
-from tilequant.files import Checkpoint, load, save
+from tilequant.files import Checkpoint, gguf_file, load, save
 from tilequant.files.compressed_folder import save_folder
 from tilequant.files.entries import Entry, Maker, Packed
 from tilequant.files.gguf_companions import TRANSPOSED, UnappliedCompanions
-from tilequant.files.gguf_tensors import as_stored
+from tilequant.files.gguf_tensors import as_stored, has_type
 from tilequant.files.llama_cpp import FILE_TYPES
 from tilequant.files.recognition import UnreadLayers
+from tilequant.files.saving import writer_for
 from tilequant.progress import printable, progress
 from tilequant_kernels.storage.base import Band
 
@@ -92,6 +94,16 @@ def _mixture_in(text: str) -> Mixture:
     return Mixture("quantize", {pattern or "*": name for pattern, _, name in ordered})
 
 
+def _require_writable(target: Path, model: Checkpoint, plan: Plan, is_folder: bool) -> None:
+    """Saving would refuse the same, but only after the whole calibration."""
+    with tempfile.TemporaryFile(dir=target if is_folder and target.is_dir() else target.parent):
+        pass
+    if not is_folder and writer_for(target, model) is gguf_file.write:
+        for step in plan.steps.values():
+            if not has_type(step.format):
+                raise ValueError(f"GGUF has no type for {step.format}. Save it as .safetensors.")
+
+
 def quantize_file(
     source: str,
     target: str,
@@ -117,6 +129,8 @@ def quantize_file(
     plan = plan_for(model, mixture, choice, is_gguf, guides.are_given and not layout)
     if layout:
         plan = for_layout(plan, model, mixture, choice)
+    if guides.text:
+        _require_writable(Path(target), model, plan, bool(layout))
     encoder = Encoder(model, plan, method, guides)
     if guides.bits is not None:
         encoder.spend(mixture, is_gguf, bool(layout))

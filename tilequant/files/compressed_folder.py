@@ -57,8 +57,8 @@ def save_folder(target: Path, makers: Mapping[str, Maker], source: Checkpoint) -
     def split(name: str, entry: Packed) -> safetensors_file.Split:
         return _parts(name, entry), _pieces(name, entry, global_scales)
 
-    with replacing_model(target) as draft:
-        copy_companions(source._shards[0].parent, draft, target)
+    with replacing_model(target, home := source._shards[0].parent) as draft:
+        copy_companions(home, draft, target)
         for shard, names in shards.items():
             with (draft / shard).open("xb") as file:
                 own = {name: makers[name] for name in names}

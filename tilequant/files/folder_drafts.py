@@ -28,6 +28,12 @@ _READ_BY_LOADERS = (
     "*.tiktoken", "tekken.json", "normalizer.json", "modules.json", "modeling_*.py",
     "configuration_*.py", "tokenization_*.py", "*processing_*.py", "*/*",
 )  # fmt: skip
+# Those of the old model would override the new one's, even where that has none.
+_STALE = (
+    "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json",
+    "special_tokens_map.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja",
+    "chat_template.json", "generation_config.json",
+)  # fmt: skip
 _ENDINGS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
@@ -60,7 +66,7 @@ def other_weights(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def replacing_model(target: Path) -> Iterator[Path]:
+def replacing_model(target: Path, source: Path) -> Iterator[Path]:
     """An empty folder, whose files take the place of the model in `target` if all goes well."""
     require_folder(target)
     exists, token = target.is_dir(), secrets.token_hex(4)
@@ -77,7 +83,8 @@ def replacing_model(target: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         if exists:
             with _signals_deferred():
-                _exchange(draft, target, draft.with_suffix(".old"))
+                stale = () if source.samefile(target) else _STALE
+                _exchange(draft, target, draft.with_suffix(".old"), stale)
         else:
             draft.rename(target)
     except OSError as error:
@@ -88,14 +95,14 @@ def replacing_model(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _exchange(draft: Path, target: Path, attic: Path) -> None:
+def _exchange(draft: Path, target: Path, attic: Path, stale: tuple[str, ...]) -> None:
     """Several files cannot be renamed at once, so the old ones wait in `attic` until all is done.
 
     The config leaves first and comes last. So even a kill between two renames leaves no mixture
     that transformers or vLLM would load.
     """
     new = sorted(_files_in(draft), key=lambda name: name == CONFIG)
-    names = dict.fromkeys([CONFIG, *(path.name for path in _old_weights(target)), *new])
+    names = dict.fromkeys([CONFIG, *(path.name for path in _old_weights(target)), *stale, *new])
     old = [name for name in names if os.path.lexists(target / name)]
     if in_the_way := [name for name in old if (target / name).is_dir()]:
         raise ValueError(f"{target / in_the_way[0]} is a folder, where a file must go.")

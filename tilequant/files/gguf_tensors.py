@@ -150,7 +150,7 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     kind = type_name(entry)
     if isinstance(entry, np.ndarray) and kind in _IDS:
         return [Stored(name, _IDS[kind], entry.shape, entry.nbytes, chunks(entry))]
-    if isinstance(entry, np.ndarray) or not _has_type(entry.fact.format):
+    if isinstance(entry, np.ndarray) or not has_type(entry.fact.format):
         raise ValueError(f"GGUF has no type for {kind}. Save it as .safetensors.")
     if entry.axes or entry.order is not None:
         raise ValueError("GGUF cannot hold a transposed or reordered tensor. Use .safetensors.")
@@ -164,7 +164,7 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     ]
 
 
-def _has_type(format: Format) -> bool:
+def has_type(format: Format) -> bool:
     """GGML's `int8` is a plain array, and not our format of that name, which has scales."""
     number = _IDS.get(as_stored(format).name)
     return (number is not None and number not in _PLAIN) or _is_scaled_fp8(format)

@@ -38,18 +38,7 @@ def save(
     """
     if isinstance(path, Mapping):
         raise TypeError("save: the path comes first, and then the tensors.")
-    target = Path(path)
-    if (write := _WRITERS.get(target.suffix.lower())) is None:
-        raise ValueError(
-            f"save: {target} must end in .gguf or .safetensors, to say which to write."
-        )
-    is_whole = isinstance(tensors, Checkpoint) or write is gguf_file.write
-    known = tensors._shards if isinstance(tensors, Checkpoint) else []
-    if is_whole and folders.is_shard(target, known):
-        raise ValueError(
-            f"save: {target} names one of several shards, but one whole file is written. "
-            f"Choose another name, such as whole{target.suffix}."
-        )
+    write = writer_for(target := Path(path), tensors)
     if metadata is None:
         metadata = tensors.metadata if isinstance(tensors, Checkpoint) else {}
     for what, mapping in ("tensors", tensors), ("metadata", metadata):
@@ -70,6 +59,22 @@ def save(
         doubts = _trial_load(target.absolute(), Path(file.name), files)
     for doubt in doubts:
         warnings.warn(f"save: {target}: {doubt}", stacklevel=2)
+
+
+def writer_for(target: Path, tensors: object) -> Any:
+    """It refuses a name that will not do."""
+    if (write := _WRITERS.get(target.suffix.lower())) is None:
+        raise ValueError(
+            f"save: {target} must end in .gguf or .safetensors, to say which to write."
+        )
+    is_whole = isinstance(tensors, Checkpoint) or write is gguf_file.write
+    known = tensors._shards if isinstance(tensors, Checkpoint) else []
+    if is_whole and folders.is_shard(target, known):
+        raise ValueError(
+            f"save: {target} names one of several shards, but one whole file is written. "
+            f"Choose another name, such as whole{target.suffix}."
+        )
+    return write
 
 
 def _trial_load(target: Path, draft: Path, files: folders.Files) -> list[str]:

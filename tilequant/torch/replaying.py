@@ -25,16 +25,31 @@ class Enough(Exception):
 
 
 class Call(NamedTuple):
-    """If there is a `source`, that call of the block before gives the first argument."""
+    """If there is a `source`, that call of the block before gives the first argument.
+
+    A call with keywords alone has its first argument under the first of them.
+    """
 
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     source: int | None = None
 
     def run(self, block: nn.Module, earlier: Sequence[Any]) -> Any:
-        given = self.arguments if self.source is None else (earlier[self.source], *self.arguments)
+        call = self.given(self.first if self.source is None else earlier[self.source])
         with contextlib.suppress(Enough):
-            return _first(block(*_kept(given), **self.keywords))
+            return _first(block(*call.arguments, **call.keywords))
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.arguments or self.keywords.values()), None)
+
+    def given(self, first: Any) -> "Call":
+        """With a copy of `first` as its first argument, since a block may write to its input."""
+        if self.arguments:
+            return self._replace(arguments=(_kept(first), *self.arguments[1:]))
+        return self._replace(
+            keywords=self.keywords | dict(zip(self.keywords, [_kept(first)], strict=False))
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -109,12 +124,8 @@ def _first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) and output else output
 
 
-def _kept(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A block may write to its input."""
-    return tuple(
-        one.clone() if at == 0 and isinstance(one, Tensor) else one
-        for at, one in enumerate(arguments)
-    )
+def _kept(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _unless_cache(argument: Any) -> Any:
@@ -148,13 +159,14 @@ def recorded(
     def before(block: nn.Module, arguments: tuple, keywords: dict) -> None:
         at, given = blocks.index(block), tuple(map(_unless_cache, arguments))
         named = {name: _unless_cache(one) for name, one in keywords.items()}
-        if given and latest[0] == at - 1 and are_equal(latest[1], given[0]):
-            calls[at].append(Call(given[1:], named, len(calls[at - 1]) - 1))
+        call = Call(given, named)
+        if latest[0] == at - 1 and are_equal(latest[1], call.first):
+            calls[at].append(call.given(None)._replace(source=len(calls[at - 1]) - 1))
         else:
-            calls[at].append(Call(_kept(given), named))
+            calls[at].append(call.given(call.first))
 
     def after(block: nn.Module, _: tuple, output: Any) -> None:
-        latest[:] = blocks.index(block), *_kept((_first(output),))
+        latest[:] = blocks.index(block), _kept(_first(output))
 
     with contextlib.ExitStack() as hooks:
         for block in set(blocks):

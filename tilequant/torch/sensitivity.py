@@ -31,7 +31,9 @@ def sensitivities(
     sums: dict[str, Any] = {}
 
     def add(step: Step, parameter: Tensor) -> None:
-        squares = step.matrices[0].rows_of(parameter.grad).double().square_().flatten(0, -2)
+        squares = (
+            step.matrices[0].rows_of(parameter.grad.to_dense()).double().square_().flatten(0, -2)
+        )
         rows, columns = sums.get(step.name, (0, 0))
         sums[step.name], parameter.grad = (rows + squares.sum(1), columns + squares.sum(0)), None
 

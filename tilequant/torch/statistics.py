@@ -29,7 +29,7 @@ class Statistics:
         self._samples, capped = self._samples + len(x), x * shares
         self._add("hessian", capped, capped)
         if exact is not None and exact.numel() == x.numel():
-            self._add("drift", (exact.reshape(x.shape) - x).mul_(shares), capped)
+            self._add("drift", (exact.reshape(x.shape).float() - x).mul_(shares), capped)
 
     def _add(self, name: str, left: Tensor, x: Tensor) -> None:
         if name not in self._sums:

@@ -5,6 +5,7 @@ model by its values, which needs no table of names and cannot pair the wrong row
 """
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import groupby
@@ -32,6 +33,7 @@ from tilequant.torch.sensitivity import sensitivities
 from .pretrained import from_pretrained
 from .texts import tokenizer_of, windows_of
 
+_FEW_TOKENS = 2048
 _WINDOWS_ON_A_GPU = 16  # in a batch. Every batch takes the whole model there and back once.
 
 
@@ -53,15 +55,22 @@ class Calibration:
         kinds = {source.dtype.name for source in sources.values()}
         dtype = getattr(torch, kinds.pop() if device != "cpu" and len(kinds) == 1 else "float32")
         self._model, self._device = from_pretrained(path, dtype=dtype), device
-        if self._model.main_input_name != "input_ids":
+        # One that pairs a text with a picture, as CLIP does, has a `logit_scale`.
+        if self._model.main_input_name != "input_ids" or (
+            hasattr(self._model, "logit_scale") and not self._model.can_generate()
+        ):
             raise ValueError(
-                f"{path}: {type(self._model).__name__} does not read text. In Python, give "
+                f"{path}: {type(self._model).__name__} does not read text alone. In Python, give "
                 "tilequant.torch.quantize_ its inputs as calibration."
             )
         contents, context, tokens = text
         self._windows = windows_of(
             contents, tokenizer_of(path), self._model.config, context, tokens
         )
+        if (count := sum(map(len, self._windows))) < min(_FEW_TOKENS, tokens):
+            warnings.warn(
+                f"the text has only {count} tokens. Thousands gain far more.", stacklevel=1
+            )
         unpack(self._model, is_trained=False)
         steps = (Step(group, [], method="search") for group in tied_groups(self._model, {}))
         self._steps = {step.name: step for step in steps if not step.matrices[0].obstacle}
