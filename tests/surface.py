@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import tilequant as tq
 from tilequant.cli import _parser
 
-MODULES = [tq, tq.layout]
+MODULES = [tq, tq.layout, importlib.import_module("tilequant.jit")]
 if importlib.util.find_spec("torch"):
     MODULES.append(importlib.import_module("tilequant.torch"))
     if importlib.util.find_spec("transformers"):

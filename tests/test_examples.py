@@ -20,3 +20,11 @@ def test_weights_spread_over_processes(script, library):
     assert len(errors) == 2
     assert max(errors) < TOLERANCES["float32"]
     assert "travel at 4.50 bits" in printed
+
+
+def test_a_kernel_of_ones_own():
+    """On the GPU too, if there is one."""
+    printed = run_python(EXAMPLES / "numba_distances.py")
+    errors = list(map(float, re.findall(r"row 1234 is nearest, relative error (\S+)", printed)))
+    assert len(errors) == len(printed.splitlines()) > 0
+    assert max(errors) < TOLERANCES["float32"]

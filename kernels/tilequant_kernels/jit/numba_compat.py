@@ -6,13 +6,17 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+from llvmlite import ir
 from numba import types
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import NativeValue, lower_builtin, models, register_model
 
 from . import compiler_thread, native_threads
+from .llvmlite_compat import stack_slot
+from .lock_free import cached_property
 from .private_names import MovedNameError, attribute, find
 
 _LIBRARY = "numba"
+_I64 = ir.IntType(64)
 
 
 def _find(name: str) -> Any:
@@ -187,3 +191,134 @@ def counting_iterator(
 
     kind = Iterator(name, types.int64)
     return kind, make
+
+
+# Types that users' own functions take. These names are looked up only by `tilequant.jit`.
+
+
+def define_attribute(owner: type, name: str, result_of: Callable, emit: Callable) -> None:
+    """For every target, unlike `overload_attribute`. `emit(context, builder, type, value)`."""
+    templates = "numba.core.typing.templates"
+    members = {"key": owner, f"resolve_{name}": lambda self, kind: result_of(kind)}
+    template = type(f"{name}_attribute", (_find(f"{templates}.AttributeTemplate"),), members)
+    _find(f"{templates}.infer_getattr")(template)
+    _find("numba.core.imputils.lower_getattr")(owner, name)(emit)
+
+
+def define_constant(owner: type, emit: Callable) -> None:
+    """`emit(context, builder, type, value)` gives a global, or a variable of a closure."""
+    _find("numba.core.imputils.lower_constant")(owner)(emit)
+
+
+def callable_type() -> type:
+    """A base for types whose `call_result(arguments)` gives the type of a call, or None.
+
+    `lower_builtin(the subclass, the subclass, *arguments)` then defines that call.
+    """
+    signature = _find("numba.core.typing.templates.signature")
+
+    class Called(_find("numba.types.Callable")):  # type: ignore[misc]
+        def get_call_type(self, context: Any, arguments: Any, keywords: Any) -> Any:
+            result = None if keywords else self.call_result(arguments)
+            return result and signature(result, *arguments, recvr=self)
+
+        def get_call_signatures(self) -> tuple[tuple, bool]:
+            return (), True
+
+        def get_impl_key(self, signature: Any) -> type:
+            return type(self)
+
+    return Called
+
+
+def give_numba_type(owner: type, type_of: Callable[[Any], Any], is_kept: bool) -> None:
+    """Both dispatchers read this attribute in C, which is many times faster than `typeof_impl`."""
+
+    def _numba_type_(instance: Any) -> Any:
+        return type_of(instance)
+
+    setattr(owner, _numba_type_.__name__, (cached_property if is_kept else property)(_numba_type_))
+
+
+def forbid_caching(builder: Any) -> None:
+    """Numba warns, and caches no function whose module has a global with such a name."""
+    name = "numba.dynamic.globals.tilequant"
+    if name not in builder.module.globals:
+        marker = ir.GlobalVariable(builder.module, _I64, name)
+        marker.linkage, marker.initializer = "weak", _I64(0)
+
+
+def new_reference(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    return _find("numba.core.imputils.impl_ret_borrowed")(context, builder, kind, value)
+
+
+def emit_raise(context: Any, builder: Any, error: Exception) -> None:
+    conventions = attribute(_LIBRARY, context, "call_conv")
+    conventions.return_user_exc(builder, type(error), error.args)
+
+
+def owner_type() -> Any:
+    """The type of a counted reference to a Python object, which needs no interpreter lock."""
+    return _find("numba.types.MemInfoPointer")(types.voidptr)
+
+
+def owned_object(context: Any, builder: Any, owner: Any) -> Any:
+    return attribute(_LIBRARY, context, "nrt.meminfo_data")(builder, owner)
+
+
+def call_python(
+    context: Any, builder: Any, receiver: Any, method: str, numbers: Sequence[Any] = ()
+) -> Any:
+    """Emit `receiver.method(*numbers)`, which gives an int64, under the interpreter's lock."""
+    python = attribute(_LIBRARY, context, "get_python_api")(builder)
+    state, result = python.gil_ensure(), stack_slot(builder, _I64)
+    arguments = [python.long_from_longlong(number) for number in numbers]
+    answer = python.call_method(builder.bitcast(receiver, python.pyobj), method, arguments)
+    has_failed = _is_null(builder, answer)
+    with builder.if_then(builder.not_(has_failed)):
+        builder.store(python.long_as_longlong(answer), result)
+    for one in (answer, *arguments):
+        python.decref(one)
+    python.gil_release(state)
+    with builder.if_then(has_failed, likely=False):
+        attribute(_LIBRARY, context, "call_conv").return_exc(builder)
+    return builder.load(result)
+
+
+def _is_null(builder: Any, pointer: Any) -> Any:
+    return builder.icmp_unsigned("==", pointer, pointer.type(None))
+
+
+def unbox_loan(c: Any, kind: Any, given: Any, lend: str) -> Any:
+    """Unbox to a pair: the struct at `loan.address`, and a reference to `loan = given.lend()`.
+
+    After the call, `loan.end()` may raise an exception.
+    """
+    builder, python, pair = c.builder, c.pyapi, c.context.get_value_type(kind)
+    loan, result = python.call_method(given, lend), stack_slot(builder, pair)
+    has_failed = _is_null(builder, loan)
+    with builder.if_then(builder.not_(has_failed)):
+        address = python.object_getattr_string(loan, "address")
+        struct = builder.inttoptr(python.long_as_longlong(address), pair.elements[0].as_pointer())
+        owner = python.nrt_meminfo_new_from_pyobject(loan, loan)
+        filled = builder.insert_value(pair(None), builder.load(struct), 0)
+        builder.store(builder.insert_value(filled, owner, 1), result)
+        python.decref(address)
+        python.decref(loan)
+
+    def end() -> None:
+        with builder.if_then(_is_null(builder, python.err_occurred())):
+            python.decref(python.call_method(loan, "end"))
+
+    return NativeValue(builder.load(result), is_error=has_failed, cleanup=end)
+
+
+def box_loan(c: Any, kind: Any, value: Any, method: str, numbers: Sequence[int]) -> Any:
+    """Box such a pair as `loan.method(*numbers)`."""
+    loan = owned_object(c.context, c.builder, c.builder.extract_value(value, 1))
+    arguments = [c.pyapi.long_from_longlong(_I64(number)) for number in numbers]
+    boxed = c.pyapi.call_method(loan, method, arguments)
+    for one in arguments:
+        c.pyapi.decref(one)
+    c.context.nrt.decref(c.builder, kind, value)
+    return boxed

@@ -126,7 +126,12 @@ class _Phases:
         if gate:
             multiply = Phase(Kernel(gate.multiply, _PARAMS_BYTES), multiply.tasks, multiply.kernel)
         pack = Phase(Kernel(gemm.pack_x), x_panels * pieces)
-        self._run = pool.prepared([pack, multiply], plan.threads)
+        self._phases = pack, multiply
+        self._run = pool.prepared(self._phases, plan.threads)
+
+    def parts(self) -> tuple[tuple[Phase, ...], bytes, int]:
+        """For a caller in machine code: the phases, params with no arrays, and `x_blocks`' size."""
+        return self._phases, self._pack_params(*[0] * len(_LATE)), self._scratch_bytes
 
     def run(
         self,
@@ -169,7 +174,12 @@ def gemm_launch(gemm: Gemm, gate: Gemm | None = None) -> HostLaunch:
     plan = gemm.plan
     if plan.problem.grouping:
         return functools.partial(_run_grouped, gemm, gate)
-    return _Phases(gemm, gate, schedule(plan, gemm.gap), range(plan.grid.m_blocks)).run
+    return whole_product(gemm, gate).run
+
+
+def whole_product(gemm: Gemm, gate: Gemm | None = None) -> _Phases:
+    """Of one that is not grouped."""
+    return _Phases(gemm, gate, schedule(gemm.plan, gemm.gap), range(gemm.plan.grid.m_blocks))
 
 
 def _run_grouped(

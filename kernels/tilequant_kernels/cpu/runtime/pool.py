@@ -104,10 +104,20 @@ _pool = functools.cache(_Pool)
 native_threads.in_forked_children(_pool.cache_clear)  # a child inherits no threads
 
 
+def current() -> _Pool:
+    """This process's pool."""
+    return _pool()
+
+
+def request_for(phases: Sequence[Phase], threads: int) -> tuple[int, tuple[Phase, ...]]:
+    """What follows the context in a `Request`."""
+    return min(threads, max(phase.tasks for phase in phases)), (*phases, *_NO_PHASES[len(phases) :])
+
+
 def prepared(phases: Sequence[Phase], threads: int) -> Callable[[bytes], None]:
     """Make `run(params)`, which takes the phases in turn, each on up to `threads` threads."""
-    threads = min(threads, max(phase.tasks for phase in phases))
-    request = pack_params((threads, *phases, *_NO_PHASES[len(phases) :]))
+    threads, padded = request_for(phases, threads)
+    request = pack_params((threads, padded))
 
     def run(params: bytes) -> None:
         pool = _pool()

@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from numba import cuda, typeof
+from numba import cuda, typeof, types
 
 from tilequant_kernels.jit.private_names import attribute, find
 
@@ -74,3 +74,29 @@ def new_device_array(
             data = cuda.from_cuda_array_interface(interface, owner, sync=False).gpu_data
         kind = _CapturedArray if is_captured else _DeviceArray
         return kind(shape, strides, dtype, stream=order, gpu_data=data)
+
+
+def accept_arguments(kind: type, unpack: Callable[[Any, Any], tuple[list, object]]) -> None:
+    """Let every kernel take values whose Numba type is a `kind`, with no `extensions=` of its own.
+
+    `unpack(type, value)` gives the int64 that stand for one, and what must outlive the launch.
+    """
+    kernel = find(_LIBRARY, "numba.cuda.dispatcher._Kernel")
+    prepare = find(_LIBRARY, "numba.cuda.dispatcher._Kernel._prepare_args")
+
+    def prepare_any(
+        self: Any, given: Any, value: Any, stream: Any, afterwards: list, arguments: list
+    ) -> None:
+        if not isinstance(given, kind):
+            return prepare(self, given, value, stream, afterwards, arguments)
+        numbers, owner = unpack(given, value)
+        afterwards.append(lambda: owner)
+        for number in numbers:
+            prepare(self, types.int64, number, stream, afterwards, arguments)
+
+    kernel._prepare_args = prepare_any
+
+
+def launching_device() -> str:
+    """The name of the GPU on which Numba would launch a kernel now."""
+    return f"cuda:{cuda.get_current_device().id}"
