@@ -17,6 +17,7 @@ BACK_END = [
     "gemm",
     "quantize",
     "attention",
+    "search",
     "resample",
     "backend",
 ]

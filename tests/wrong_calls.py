@@ -57,6 +57,7 @@ CALLS = [
         {"stride": 1, "padding": 0, "dilation": 1, "bias": None},
     ),
     (tq.resample, (gaussian(1, 3, 2), 5), {"mode": "linear"}),
+    (tq.topk, (x, w.T, 2), {"metric": "l2", "activations": None}),
     (tq.explain, (x, w.T), {"target": None, "bias": None, "decode": None}),
     (tq.quantize, (x, "q4_0"), {"method": "search", "importance": None}),
     (tq.frombuffer, (w.tobytes(), "q4_0", w.shape), {}),

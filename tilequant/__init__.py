@@ -24,6 +24,7 @@ from .ops.conv import conv
 from .ops.grouped import grouped_matmul, routed_matmul
 from .ops.matmul import explain, matmul
 from .ops.resample import resample
+from .ops.topk import topk
 from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -55,4 +56,5 @@ __all__ = [
     "routed_matmul",
     "save",
     "set_num_threads",
+    "topk",
 ]

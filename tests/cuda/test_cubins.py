@@ -245,3 +245,13 @@ def test_attention_compiles(capability, tiles, instruction):
     assert "st.global" in compiled(spans.merge_spans, capability, config)
     options = keys.scheme, keys.recipe, FLOAT16, FLOAT64
     assert "st.global" in compiled(append.append_rows, capability, *options)
+
+
+def test_the_kernels_that_select_compile():
+    from tilequant_kernels.cuda.search import select
+
+    for make, capability in (select.scan_span, 75), (select.merge_lists, 120):
+        text = compiled(make, capability)
+        assert "atom." in text
+        assert "ld.global.nc" not in text  # a list is read again after other threads write it
+    assert "sqrt" in compiled(select.find_terms, 90)

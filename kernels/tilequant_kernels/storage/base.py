@@ -18,6 +18,7 @@ from tilequant_kernels.layout.counting import round_up
 from tilequant_kernels.layout.numbers import F32
 
 from .repacking import RawArray
+from .row_terms import RowTerms
 
 BAND_ROWS = 32  # bands start on multiples of this, which every layout's tile height divides
 TAME_SCALE = 2.0**16  # scales up to here overflow nothing, so float16's need no scan
@@ -76,6 +77,7 @@ class Storage(ABC):
         self.scheme, self.rows, self.columns = scheme, rows, columns
         self.range_flags = RangeFlags()
         self.prepared_calls: dict[Any, Any] = {}  # by the layouts of their arrays
+        self.row_terms = RowTerms(rows)
 
     @abstractmethod
     def write(self, first_row: int, band: Band) -> None:

@@ -55,6 +55,7 @@ class GrowingStack:
         elif self._viewed > self.length:
             if any(view.height > self.length for view in self._views):
                 self._move(self.pitch)
+            self.whole.row_terms.forget_from(self.length)
             self._viewed = self.length
         return self.whole is not old
 
@@ -65,6 +66,10 @@ class GrowingStack:
         for source, target in zip(self._panels(old), self._panels(new), strict=True):
             target[:, :used] = source[:, :used]
         new.range_flags = old.range_flags
+        for metric, known in list(old.row_terms.known.items()):
+            terms = old.row_terms.memory[metric]
+            new.row_terms.memory[metric] = np.pad(terms, (0, new.rows - old.rows))
+            new.row_terms.known[metric] = min(known, self.length)
         self.whole, self.pitch = new, pitch
         self._views, self._viewed, self._latest = weakref.WeakSet(), 0, None
 

@@ -19,7 +19,7 @@ from tilequant_kernels.planning.attention import ONE_BITS
 from tilequant_kernels.storage.base import BAND_ROWS, RangeFlags
 from tilequant_kernels.storage.conv_weights import StorageHandle
 
-from .layout import TILE_N, PackedWeights, TileLayout, tile_fact
+from .layout import PackedWeights, rows_of, tile_fact
 from .matrix import DeviceMatrix, is_extreme
 
 # The driver queues about this many launches before it blocks. Past that, the kernels' own check
@@ -136,6 +136,7 @@ class DeviceStack:
         for view in [view for view, height in self._views.items() if height > length]:
             view.replace(view.storage.gathered(np.arange(view.storage.rows)))
             del self._views[view]
+        self.whole.row_terms.forget_from(length)
         refused = state.refused * (self.capacity - state.refused < length)
         self.restore(state._replace(length=length, refused=refused) if length else State())
 
@@ -166,12 +167,5 @@ class LeadingRows(DeviceMatrix):
         return rows + rows // max(self.height, 1) * self.gap
 
     def _runs(self) -> Iterator[PackedWeights]:
-        layout, packed = TileLayout.of(self.scheme), self.packed
         for matrix in range(self._matrices):
-            first = matrix * (self.height + self.gap)
-            yield packed._replace(
-                rows=self.height,
-                codes=packed.codes + first // TILE_N * layout.code_bytes,
-                scales=packed.scales + first // TILE_N * layout.scale_bytes,
-                factors=packed.factors + 8 * first,
-            )
+            yield rows_of(self.packed, self.scheme, matrix * (self.height + self.gap), self.height)

@@ -151,6 +151,17 @@ class TileLayout(NamedTuple):
         return 4 * ROW_PAIRS * self.scale_words
 
 
+def rows_of(weights: PackedWeights, scheme: Scheme, first: int, count: int) -> PackedWeights:
+    """Some of a matrix's rows, where they lie. `first` begins a tile."""
+    layout = TileLayout.of(scheme)
+    return weights._replace(
+        rows=count,
+        codes=weights.codes + first // TILE_N * layout.code_bytes,
+        scales=weights.scales + first // TILE_N * layout.scale_bytes,
+        factors=weights.factors + 8 * first,
+    )
+
+
 def tile_fact(scheme: Scheme, rows: int, columns: int) -> PackedFact:
     layout, n_tiles = TileLayout.of(scheme), ceil_div(rows, TILE_N)
     k_tiles, k_blocks = (max(1, ceil_div(columns, depth)) for depth in (TILE_K, BLOCK_K))

@@ -1,0 +1,200 @@
+"""The kernels that pick each query's best rows. None knows a format, and the simulator runs them.
+
+A thread block owns a list of `k` keys in global memory, best first. It takes candidates a round at
+a time, and gathers those that beat the list's last. Few do, so it sorts them simply by counting.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, load, store, store_float
+from tilequant_kernels.cuda.runtime.kernel import Kernel
+from tilequant_kernels.cuda.storage.layout import WARP
+from tilequant_kernels.jit.casts import i64
+from tilequant_kernels.jit.params import Address
+from tilequant_kernels.layout.target import Device
+from tilequant_kernels.planning.search import DOT, ranking
+
+THREADS = 128
+ROUND = 1024
+
+term_of, merit_of, key_of, _, result_of = ranking(
+    device, BASIC_OPS.above, BASIC_OPS.to_bits, BASIC_OPS.from_bits
+)
+
+
+class SearchParams(NamedTuple):
+    """`dots` is float32 [queries, span]: the products with the vectors from `origin` on.
+
+    parts                   the thread blocks that share a query, each with a list of its own
+    lists                   int64 [queries, parts, k], at first zeros
+    query_terms, row_terms  float32, or null for the dot product
+    first, limit            the vectors to offer
+    scores, indices         [queries, k], of floats of a `kind` and of int64
+    """
+
+    metric: int = 0
+    k: int = 0
+    parts: int = 0
+    span: int = 0
+    kind: int = 0
+    lists: Address = 0
+    dots: Address = 0
+    query_terms: Address = 0
+    row_terms: Address = 0
+    origin: int = 0
+    first: int = 0
+    limit: int = 0
+    scores: Address = 0
+    indices: Address = 0
+
+
+def _counter(key_at: Callable[[Any, int], int]) -> Callable[[Any, int, int], int]:
+    @device
+    def count_better(keys: Any, size: int, key: int) -> int:
+        """By bisection."""
+        low, high = i64(0), i64(size)
+        while low < high:
+            middle = (low + high) >> 1
+            if key_at(keys, middle) > key:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    return count_better
+
+
+_better_in_list = _counter(device(lambda keys, at: load(np.int64, keys + 8 * at)))
+_better_in_shared = _counter(device(lambda keys, at: keys[at]))
+
+
+@device
+def _insert(best: Address, k: int, found: Any, count: int, ranked: Any, places: Any) -> None:
+    """Put `count` keys into a list. The whole block calls it."""
+    thread = i64(cuda.threadIdx.x)
+    for at in range(thread, count, THREADS):
+        key, rank = found[at], 0
+        for other in range(count):
+            rank += 1 if found[other] > key else 0
+        ranked[rank], places[rank] = key, rank + _better_in_list(best, k, key)
+    cuda.syncthreads()
+    # Old keys only move toward the end. Starting there, none is overwritten before it is read.
+    for limit in range(k, i64(places[0]), -THREADS):
+        at = limit - 1 - thread
+        key = i64(load(np.int64, best + 8 * max(at, 0)))
+        cuda.syncthreads()
+        place = at + _better_in_shared(ranked, count, key)
+        if 0 <= at < place < k:
+            store(np.int64(key), best + 8 * place)
+    for at in range(thread, count, THREADS):
+        if places[at] < k:
+            store(np.int64(ranked[at]), best + 8 * i64(places[at]))
+    cuda.syncthreads()
+
+
+def _offerer(candidate: Callable[[SearchParams, int, int], int]) -> Callable[..., None]:
+    """Make `offer(params, query, best, first, limit)`, for that range of candidates."""
+
+    @device
+    def offer(params: SearchParams, query: int, best: Address, first: int, limit: int) -> None:
+        found = cuda.shared.array(ROUND, np.int64)
+        ranked = cuda.shared.array(ROUND, np.int64)
+        places = cuda.shared.array(ROUND, np.uint32)
+        counter, thread = cuda.shared.array(1, np.int32), i64(cuda.threadIdx.x)
+        while first < limit:
+            if thread == 0:
+                counter[0] = 0
+            cuda.syncthreads()
+            worst = load(np.int64, best + 8 * (params.k - 1))
+            # Until the list is full every key gets in, and sorting takes the square of their count.
+            stop = min(first + (ROUND if worst or params.k > ROUND else THREADS), limit)
+            for at in range(first + thread, stop, THREADS):
+                key = candidate(params, query, at)
+                if key > worst:
+                    found[cuda.atomic.add(counter, 0, 1)] = key
+            cuda.syncthreads()
+            count = i64(counter[0])
+            cuda.syncthreads()
+            if count:
+                _insert(best, params.k, found, count, ranked, places)
+            first = stop
+
+    return offer
+
+
+def scan_span(gpu: Device) -> Kernel:
+    """A thread block offers one part of one query's scores to its list."""
+
+    @device
+    def candidate(params: SearchParams, query: int, column: int) -> int:
+        merit = load(np.float32, params.dots + 4 * (query * params.span + column - params.origin))
+        if params.metric != DOT:
+            query_term = load(np.float32, params.query_terms + 4 * query)
+            row_term = load(np.float32, params.row_terms + 4 * column)
+            merit = merit_of(params.metric, merit, query_term, row_term)
+        return key_of(merit, column)
+
+    offer = _offerer(candidate)
+
+    def kernel(params: SearchParams) -> None:
+        block, count = i64(cuda.blockIdx.x), params.limit - params.first
+        query, part = divmod(block, params.parts)
+        first = params.first + part * count // params.parts
+        limit = params.first + (part + 1) * count // params.parts
+        best = params.lists + 8 * block * params.k
+        offer(params, query, best, first, limit)
+
+    return Kernel(kernel, SearchParams(), THREADS)
+
+
+def merge_lists(gpu: Device) -> Kernel:
+    """A thread block offers a query's other lists to its first, and writes that out."""
+
+    @device
+    def candidate(params: SearchParams, query: int, at: int) -> int:
+        return load(np.int64, params.lists + 8 * (query * params.parts * params.k + at))
+
+    offer = _offerer(candidate)
+
+    def kernel(params: SearchParams) -> None:
+        query, k = i64(cuda.blockIdx.x), params.k
+        best = params.lists + 8 * query * params.parts * k
+        offer(params, query, best, k, params.parts * k)
+        for at in range(i64(cuda.threadIdx.x), k, THREADS):
+            score, column = result_of(params.metric, load(np.int64, best + 8 * at))
+            store_float(score, params.scores, query * k + at, params.kind)
+            store(np.int64(column), params.indices + 8 * (query * k + at))
+
+    return Kernel(kernel, SearchParams(), THREADS)
+
+
+class TermParams(NamedTuple):
+    """`vectors` are dense rows of float32."""
+
+    metric: int = 0
+    columns: int = 0
+    vectors: Address = 0
+    terms: Address = 0
+
+
+def find_terms(gpu: Device) -> Kernel:
+    """A warp takes a row. It sums in float64, where no square overflows or underflows."""
+
+    def kernel(params: TermParams) -> None:
+        lane, row, squares = i64(cuda.threadIdx.x), i64(cuda.blockIdx.x), np.float64(0)
+        sums = cuda.shared.array(WARP, np.float64)
+        for column in range(lane, params.columns, WARP):
+            value = load(np.float32, params.vectors + 4 * (row * params.columns + column))
+            squares += np.float64(value) * np.float64(value)
+        sums[lane] = squares
+        cuda.syncthreads()
+        if lane == 0:
+            for other in range(1, WARP):
+                squares += sums[other]
+            store(term_of(params.metric, squares), params.terms + 4 * row)
+
+    return Kernel(kernel, TermParams(), WARP)
