@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tilequant import __version__
 from tilequant.core import hardware
 from tilequant.ops import call, dispatch, shapes
@@ -36,9 +34,7 @@ class _Binding:
 
     def __init__(self, w: QuantizedTensor, storage: Any) -> None:
         order: Any = w._handle.order
-        self._order, self.copy = order, None
-        if storage.gap and w.ndim == 2:  # a reshaped stack, with spare rows between its matrices
-            self.copy = storage = storage.gathered(np.arange(w.fact.m))
+        self._order = order  # whose tables compiled code reads
         if storage.device == "cpu":
             self.kernels = launches.HostKernels(order)
             self.products = self.kernels.products
@@ -78,8 +74,7 @@ class Loan:
         if binding is None or len(binding.products) > _KEPT_PRODUCTS:
             call.keep(storage, key, binding := _Binding(w, storage))
         self.binding, self.address = binding, binding.address
-        self._tensor, self._thread = w, get_ident()
-        self._storage: Any = binding.copy or storage
+        self._tensor, self._storage, self._thread = w, storage, get_ident()
         self._error: BaseException | None = None
 
     def view(self, *axes: int) -> QuantizedTensor:
