@@ -114,11 +114,11 @@ def _run(given: argparse.Namespace) -> None:
             options = given.method, given.activations, choice, given.plot, given.json
             compare.show_comparison(given.file, given.formats, *options)
         case "quantize":
-            files, choice = (given.source, given.target), Choice(given.include, given.exclude)
+            choice = Choice(given.include, given.exclude)
             sample = given.calibrate and evaluate.Text(given.calibrate, given.context, given.tokens)
             guides = Guides(sample, given.imatrix, given.bits, given.device)
             how = given.format, given.method, choice, given.json, given.layout
-            quantize.quantize_file(*files, *how, guides)
+            quantize.quantize_file(given.source, given.target, *how, guides)
         case "evaluate":
             text = evaluate.Text(given.text, given.context, given.tokens)
             settings = {"activations": given.activations, "device": given.device}

@@ -41,7 +41,7 @@ Offers = dict[Format, Offer]
 def checked_bits(op: str, bits: Any) -> float:
     if isinstance(bits, bool) or not isinstance(bits, Real):
         raise TypeError(f"{op}: bits is a number, such as 4.5, but got {type(bits).__name__}.")
-    if not (isfinite(bits) and bits > 0):
+    if not (isfinite(bits) and float(bits) > 0):
         raise ValueError(f"{op}: bits must be finite and above zero, but is {bits}.")
     return float(bits)
 

@@ -64,4 +64,5 @@ class Statistics:
         """Nearer to those that would give the exact outputs from the rounded inputs."""
         if (drift := self._sums.get("drift")) is None or self._hessian is None:
             return rows
-        return rows + CORRECTION * torch.cholesky_solve((rows.float() @ drift).T, self._factor).T
+        change = torch.cholesky_solve((rows.float() @ drift).T, self._factor)
+        return rows + CORRECTION * change.T
