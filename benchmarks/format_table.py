@@ -1,9 +1,10 @@
 """Prints the table in docs/formats.md: each format's size, error on real weights, and speed.
 
-It downloads SmolLM2-135M-Instruct once.
+With `--custom` it measures some unusual widths instead. It downloads SmolLM2-135M-Instruct once.
 """
 
 import functools
+import sys
 import timeit
 
 import numpy as np
@@ -12,6 +13,7 @@ from huggingface_hub import hf_hub_download
 import tilequant as tq
 
 LAYER = "model.layers.10.mlp.down_proj.weight"
+UNUSUAL = "q3s", "q5s", "q6s", "e2m0", "e3m0", "e1m2", "e2m2", "e3m4", "e5m0", "e7m0"
 
 
 def rate(call, values: int) -> float:
@@ -20,15 +22,15 @@ def rate(call, values: int) -> float:
     return values / min(timeit.repeat(call, number=1, repeat=7))
 
 
-def main() -> None:
+def main(formats: list[tq.Format]) -> None:
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     layer = tq.load(path)[LAYER].astype(np.float32)
     tq.set_num_threads(1)
     x = np.ones(layer.shape[1], np.float32)
     print("| Format | Bits | Error | With search | Encode | Decode | Product | With int8 |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in [name for name, format in tq.FORMATS.items() if format.recipe]:
-        w, searched = (tq.quantize(layer, name, method=method) for method in (None, "search"))
+    for format in formats:
+        w, searched = (tq.quantize(layer, format, method=method) for method in (None, "search"))
         errors = [
             np.square(t.dequantize() - layer).sum() / np.square(layer).sum() for t in (w, searched)
         ]
@@ -36,10 +38,10 @@ def main() -> None:
         products = [functools.partial(tq.matmul, x, large.T, activations=a) for a in (None, "int8")]
         rounds = tq.explain(x, w.T, activations="int8").activations == "int8"
         cells = [
-            f"`{name}`",
+            f"`{format}`",
             f"{8 * w.nbytes / layer.size:.2f}",
             *(f"{error**0.5:.2%}" for error in errors),
-            f"{rate(functools.partial(tq.quantize, layer, name), layer.size) / 1e9:.2f}",
+            f"{rate(functools.partial(tq.quantize, layer, format), layer.size) / 1e9:.2f}",
             f"{rate(w.dequantize, layer.size) / 1e9:.1f}",
             *(f"{rate(call, np.prod(large.shape)) / 1e9:.0f}" for call in products[: 1 + rounds]),
             *[""] * (not rounds),
@@ -48,4 +50,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    named = [format for format in tq.FORMATS.values() if format.recipe]
+    main([tq.Format(one, 32, "f16") for one in UNUSUAL] if "--custom" in sys.argv else named)

@@ -10,6 +10,8 @@ from tilequant_kernels.codec.decoders import NUMPY, level_decoder
 FORMATS = {
     **{value: tq.Format(value, "row", "f32") for value in ("q2f", "q4f", "q8f")},
     **{value: tq.Format(value, "row", "f32") for value in ("e2m1", "e2m3", "e3m2", "e4m3", "e5m2")},
+    **{value: tq.Format(value, "row", "f32") for value in ("q3f", "q7f")},
+    **{value: tq.Format(value, "row", "f32") for value in ("e1m0", "e3m0", "e0m4", "e3m4", "e5m1")},
     **{f"u{bits}": tq.Format(f"u{bits}", "row", "f32", zero_point=True) for bits in range(1, 9)},
     **{name: tq.FORMATS[name] for name in ("q4_0", "q6_k", "tq2_0", "iq4_nl", "nf4")},
     "book1": tq.Format("u1", "row", "f32", codebook=[-1, 1]),

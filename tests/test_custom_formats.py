@@ -216,7 +216,8 @@ def test_from_parts_refuses(format, codes, scales, options, error, message):
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        (("q3s", 32, "f16"), {}, "not a value type"),
+        (("q1s", 32, "f16"), {}, "not a value type. Use one of q2f to q8f"),
+        (("e8m0", 32, "f16"), {}, "not a value type.*a sign is one more bit"),
         (("u9", 32, "f16"), {"zero_point": True}, "not a value type"),
         (("q4s", 32, "e5m2"), {}, "not a scale type"),
         (("q4s", 0, "f16"), {}, "not a block"),

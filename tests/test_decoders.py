@@ -108,7 +108,7 @@ def emulated(strand, number):
     )
 
 
-WITHOUT_PTX = "e2m3-byte", "e3m2-byte", "e4m3-byte", "e5m2-byte", "book5-unsigned"
+WITHOUT_PTX = "book5-unsigned", *(name for name in CASES if name.endswith("-byte"))
 
 
 @pytest.mark.parametrize("number", [F16, BF16], ids=str)

@@ -18,6 +18,7 @@ from .files.compressed_schemes import LAYOUT
 from .progress import printable
 
 _SOURCE = "a GGUF or safetensors file, or a model's folder"
+_ARRAYS = f"{_SOURCE}; or a .npy or .npz file"
 _COMPARED = "q8_0", "q6_k", "q5_0", "q4_k", "q4_0", "nvfp4", "mxfp4"
 
 
@@ -59,11 +60,12 @@ def _parser() -> argparse.ArgumentParser:
     option("--shape", nargs=2, type=int, default=[4096, 4096], metavar=("N", "K"))
 
     option = command("inspect", "list a checkpoint's tensors, formats and bits per weight")
-    option("file", help=_SOURCE)
+    option("file", help=_ARRAYS)
 
     option = command("compare", "measure each format on a checkpoint's weights", computes=True)
-    option("file", help=_SOURCE)
-    option("--formats", nargs="+", default=_COMPARED, metavar="NAME", help=" ".join(_COMPARED))
+    option("file", help=_ARRAYS)
+    names = f"names, or such as \"Format('e3m0', 32, 'f16')\": {' '.join(_COMPARED)}"
+    option("--formats", nargs="+", default=_COMPARED, metavar="NAME", help=names)
     option("--activations", choices=["int8"], help="round x in the timed products")
     option("--plot", nargs="?", const="compare.png", type=Path, metavar="PICTURE", help="%(const)s")
     add_encoding_options(option)

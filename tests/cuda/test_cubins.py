@@ -5,6 +5,7 @@ import pytest
 
 import tilequant as tq
 from gpu_support import ALL_FORMATS, BFLOAT16
+from small_numbers import COMPILED
 from support import quantized_like
 from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.layout.target import cuda_device
@@ -37,6 +38,7 @@ CASES = [
     ("sm_120a", "mxfp6_e2m3", 1, F16, "mma.sync.aligned.m16n8k16"),
     ("sm_120a", "mxfp4", 1, F32, "cvt.rn.f16x2.e2m1x2"),
     ("sm_90a", "q4_k", 1, F32, "0x1c1f"),  # a shuffle within a quad
+    ("sm_90a", "e7m0", 1, BFLOAT16, "mma.sync.aligned.m16n8k16"),
     ("sm_75", "int4", 1, F16, "fma.rn.f32"),
 ]
 
@@ -55,7 +57,7 @@ def compiled(make, capability, *options):
 def test_the_planned_kernel_compiles(target, name, m, dtype, instruction):
     from tilequant_kernels.cuda.gemm.launch import kernel_of
 
-    format = ALL_FORMATS[name]
+    format = (ALL_FORMATS | COMPILED)[name]
     w = quantized_like(np.zeros((1, 4096), F32), format)[[0] * 1024]
     plan = tq.explain(np.zeros((m, 4096), dtype), w.T, target=target)
     make, options = kernel_of(plan)

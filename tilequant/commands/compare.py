@@ -12,14 +12,15 @@ import numpy as np
 from tilequant.core.format import Format
 from tilequant.core.hardware import host
 from tilequant.core.presets import as_format, fitting
+from tilequant.core.spellings import format_called
 from tilequant.create.quantize import quantize, recipe_for
-from tilequant.files import load
 from tilequant.files.entries import blaming, quoted
 from tilequant.files.llama_cpp import rules_for
 from tilequant.interop import host_arrays
 from tilequant.ops.matmul import matmul
 from tilequant.progress import printable, progress
 
+from .array_files import holds_arrays, load_any
 from .output import print_json, print_table, require_plottable, size_text
 from .timing import copies, rest_after_blas, seconds
 from .weights import Choice, Weight, matrices_of
@@ -40,11 +41,12 @@ def _samples(weights: dict[str, Weight]) -> dict[str, np.ndarray]:
 
 def _error(samples: dict[str, np.ndarray], format: Format, method: str | None) -> float:
     misses = energy = 0.0
+    rng = np.random.default_rng(0) if method == "stochastic" else None
     for name, values in samples.items():
         energy += np.square(values, dtype=float).sum()
         if chosen := fitting(format, values.shape[1]):
             with blaming(f"tensor {quoted(name)}"):
-                decoded = quantize(values, chosen, method=method).dequantize()
+                decoded = quantize(values, chosen, method=method, rng=rng).dequantize()
             misses += np.square(decoded - values, dtype=float).sum()
     return float(np.sqrt(misses / energy)) if energy else 0.0
 
@@ -124,18 +126,23 @@ def show_comparison(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    formats = [as_format("compare", name) for name in names]
+    formats = [as_format("compare", format_called(name) or name) for name in names]
     for format in formats:
         recipe_for(format, method)
     if plot:
         require_plottable(plot)
-    model = load(path)
+    model = load_any(path)
     choice.require_matches(list(model))
+    if holds_arrays(model.path):  # which need not be a model's, so their names mean nothing
+        choice = choice._replace(include=choice.include or ["*"])
     rules = rules_for(model, model.metadata)
     readable = matrices_of(model, skips_damaged=True)  # `inspect` says what is wrong with the rest
     weights = {name: weight for name, weight in readable if choice.takes(name, weight, rules)}
     if not weights:
-        raise ValueError(f"{model.path}: no matrix of weights is chosen.")
+        raise ValueError(
+            f"{model.path}: no matrix of weights is chosen. It takes floats with two axes or more, "
+            "and `tilequant inspect` lists what is there."
+        )
 
     found = _measure(weights, formats, method, activations)
     if as_json:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilequant.files import load
 from tilequant.progress import printable
 
+from .array_files import load_any
 from .contents import described, print_formats, size_cells, summary
 from .output import print_json, print_table
 
@@ -18,7 +18,7 @@ def _brief(value: Any) -> Any:
 
 
 def show_tensors(path: str, as_json: bool) -> None:
-    model = load(path)
+    model = load_any(path)
     found = summary([described(model, name) for name in model])
     metadata = model.metadata
     if as_json:

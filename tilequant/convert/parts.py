@@ -11,6 +11,7 @@ from tilequant.core.facts import BlockQuantFact, fact_for
 from tilequant.core.format import Format
 from tilequant.core.tensor_base import TensorBase, packed
 from tilequant.interop import host_arrays
+from tilequant_kernels.codec.decoders import decode_array
 from tilequant_kernels.codec.scheme import ScaleTensor
 from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.layout.fields import Field, Float, Fp8, Index
@@ -136,7 +137,8 @@ def _as_codes(name: str, field: Field, zero_point: float, array: np.ndarray) -> 
     is_integer = array.dtype.kind in "iu" or not array.size
     is_bits = is_integer and field.bits <= 8 and (name == "codes" or array.dtype == np.uint8)
     if isinstance(number, FloatFormat) and not is_bits:
-        return _float_bits(name, number, array)
+        has_dtype = bool(number.dtype_name)
+        return _float_bits(name, number, array) if has_dtype else _looked_up(name, field, array)
     low = -(1 << field.bits - 1) if isinstance(number, IntegerFormat) else -zero_point
     if not is_integer:
         raise TypeError(f"from_parts: {name} must be integers, but holds {array.dtype}.")
@@ -160,9 +162,26 @@ def _half_integer_codes(name: str, numbers: np.ndarray, array: np.ndarray) -> np
     return numbers.searchsorted(array)
 
 
-def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray:
+def _require_real(name: str, array: np.ndarray) -> None:
     if not np.can_cast(array.dtype, float):
         raise TypeError(f"from_parts: {name} must be real numbers, but holds {array.dtype}.")
+
+
+def _looked_up(name: str, field: Field, array: np.ndarray) -> np.ndarray:
+    """The codes of values of a small float that NumPy has no type for."""
+    _require_real(name, array)
+    sign, values = 1 << field.bits - 1, array.astype(float)
+    sizes = decode_array(field, np.arange(sign))
+    if not (is_held := np.isin(abs(values), sizes)).all():
+        raise ValueError(
+            f"from_parts: {name} holds {values[~is_held][0]}, which is not a finite "
+            f"{field.value_format} number. To round values, use quantize."
+        )
+    return (sizes.searchsorted(abs(values)) + sign * np.signbit(values)).astype(np.uint8)
+
+
+def _float_bits(name: str, number: FloatFormat, array: np.ndarray) -> np.ndarray:
+    _require_real(name, array)
     with np.errstate(over="ignore", invalid="ignore"):
         stored = array.astype(number.dtype, copy=False)
         if array.dtype != number.dtype:

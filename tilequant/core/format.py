@@ -15,7 +15,7 @@ from tilequant_kernels.codec.encode.recipes import Recipe
 from tilequant_kernels.codec.scheme import ScaleTensor, Scheme
 from tilequant_kernels.layout.blocks import BlockLayout
 from tilequant_kernels.layout.counting import ceil_div
-from tilequant_kernels.layout.fields import Field, Index, Quant
+from tilequant_kernels.layout.fields import Field, Index, value_field
 from tilequant_kernels.layout.numbers import (
     F16,
     F32,
@@ -32,9 +32,13 @@ BLOCK_MULTIPLE = 16  # a tensor core sums 16 columns at once, so they must share
 LONGEST_BLOCK = 1 << 30
 
 _VALUES: dict[str, Field] = {
-    **{number.name.lower(): Quant(number) for number in VALUE_FORMATS},
+    **{number.name.lower(): value_field(number) for number in VALUE_FORMATS},
     **{f"u{bits}": Index(bits) for bits in range(1, 9)},
 }
+_VALUE_NAMES = (
+    "q2f to q8f, q2s to q8s, u1 to u8, or eXmY with X + Y from 1 to 7, such as e3m0 (a sign is "
+    "one more bit)"
+)
 _SCALES = {number.name.lower(): number for number in SCALE_FORMATS}
 _SPELLINGS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "e8m0": "ue8m0"}
 
@@ -43,8 +47,9 @@ _SPELLINGS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "e8m0": "u
 class Format:
     """How a tensor's values are stored: a code for each, and a scale for each block.
 
-    value         "q8f", "q8s", "q4f", "q4s", "q2f" or "q2s" (full or symmetric signed integers),
-                  "e2m1", "e2m3", "e3m2", "e4m3" or "e5m2", or "u1" to "u8" (unsigned)
+    value         "q2f" to "q8f" or "q2s" to "q8s" (full or symmetric signed integers); "u1" to
+                  "u8" (unsigned); or "eXmY", such as "e2m1" or "e3m0": a float of up to 8 bits,
+                  with a sign, X bits of exponent and Y of mantissa
     block         values per scale along the last axis, a multiple of 16; a (rows, columns)
                   tile; "row"; or "tensor". The last block of an axis may be short.
     scale         "f32", "f16", "bf16", "ue4m3" or "ue8m0"
@@ -83,7 +88,8 @@ class Format:
         offset: bool = False,
         codebook: ArrayLike | None = None,
     ) -> None:
-        value, scale = _choose("value", value, _VALUES), _choose("scale", scale, _SCALES)
+        value = _choose("value", value, _VALUES, _VALUE_NAMES)
+        scale = _choose("scale", scale, _SCALES, ", ".join(_SCALES))
         shape, codes = _block(block), _VALUES[value]
         options = {"tensor_scale": tensor_scale, "zero_point": zero_point, "offset": offset}
         _require_flags(**options)
@@ -183,11 +189,11 @@ class Format:
         return self.name if self.name.startswith("Format(") else f"FORMATS[{self.name!r}]"
 
 
-def _choose(option: str, name: object, known: dict[str, Any]) -> str:
+def _choose(option: str, name: object, known: dict[str, Any], names: str) -> str:
     spelt = str(getattr(name, "name", name)).lower().replace("uint", "u")
     spelt = _SPELLINGS.get(spelt, spelt)
     if spelt not in known:
-        raise ValueError(f"Format: {name!r} is not a {option} type. Use one of {', '.join(known)}.")
+        raise ValueError(f"Format: {name!r} is not a {option} type. Use one of {names}.")
     return spelt
 
 

@@ -14,6 +14,7 @@ from tilequant_kernels.layout.numbers import E2M1, F16, HALVED_UE4M3, HALVED_UE8
 
 from .format import Format
 from .iq_presets import IQ_FORMATS
+from .spellings import call_that_makes
 
 # fmt: off
 NF4_LEVELS = (
@@ -308,6 +309,8 @@ def as_format(op: str, format: str | Format) -> Format:
     if format.lower() not in FORMATS:
         close = difflib.get_close_matches(format.lower()[:64], FORMATS, n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
+        if call := call_that_makes(format.lower()):
+            guess = f" {call} makes it."
         raise ValueError(
             f"{op}: no format is named {format[:64]!r}.{guess} The names are {', '.join(FORMATS)}."
         )

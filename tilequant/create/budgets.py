@@ -68,8 +68,8 @@ def _other_widths(format: Format) -> list[Format]:
         return [FORMATS["int8"]]
     values = {
         "u": [f"u{bits}" for bits in (2, 3, 4, 5, 6, 8)],
-        "q": [f"q{bits}{format.value[-1]}" for bits in (2, 4, 8)],
-        "e": ["e2m1", "e2m3", "e4m3"],
+        "q": [f"q{bits}{format.value[-1]}" for bits in (2, 3, 4, 5, 6, 8)],
+        "e": ["e2m0", "e2m1", "e2m2", "e2m3", "e4m3"],
     }
     options = {name: getattr(format, name) for name in ("tensor_scale", "zero_point", "offset")}
     return [Format(one, format.block, format.scale, **options) for one in values[format.value[0]]]

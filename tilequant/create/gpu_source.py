@@ -22,7 +22,7 @@ _BAND_VALUES = 1 << 28
 
 
 class RemoteSource(HostSource):
-    """An array on a GPU whose bands come to the host to be encoded, as searches need."""
+    """An array on a GPU whose bands come to the host to be encoded, as searches and draws need."""
 
     def __init__(self, x: Any) -> None:
         library = gpu_arrays.library_of(x)

@@ -14,7 +14,7 @@ from tilequant.core.presets import as_format
 from tilequant.interop import host_arrays
 from tilequant.tensor import QuantizedTensor
 from tilequant_kernels.codec.encode import recipes
-from tilequant_kernels.codec.encode.recipes import MX_RULES, THOROUGH, Recipe, Rule
+from tilequant_kernels.codec.encode.recipes import MX_RULES, THOROUGH, Reach, Recipe, Rule
 from tilequant_kernels.codec.encode.request import Encoding, Report
 from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
@@ -34,15 +34,18 @@ def quantize(
     method: str | None = None,
     importance: ArrayLike | None = None,
     hessian: ArrayLike | None = None,
+    rng: Any = None,
 ) -> QuantizedTensor:
     """Encode floats of shape (..., K) in blocks along the last axis, on the device that has them.
 
     format      a name from `FORMATS`, in any letter case, or a `Format`
     method      None is the format owner's recipe. "up" never clips. "floor", "even" and "ceil"
                 are the other MX scale modes. "search" minimises the squared error.
+                "stochastic" rounds up or down at random, so that each value is right on average.
     importance  shape (K,): the weight of each column's squared error in a search
     hessian     shape (K, K): `inputs.T @ inputs`. It searches, and then chooses codes for the least
                 error in `inputs @ x.T`.
+    rng         for "stochastic": a seed or a generator, as `np.random.default_rng` takes
 
     >>> tq.quantize(np.linspace(-1, 1, 256).reshape(2, 128), "int4")
     QuantizedTensor(int4, shape=(2, 128), 4.12 bits per weight, device='cpu')
@@ -57,8 +60,13 @@ def quantize(
             )
         method = searching("quantize", "hessian", method)
     recipe = recipe_for(format, method, importance is not None)
+    if rng is not None and not recipe.is_stochastic:
+        raise ValueError(
+            f"quantize: rng is for random rounding, but method is {method!r}. "
+            "Use method='stochastic', or leave rng out."
+        )
     source = _source_of(x, recipes.needs_host(format.scheme, recipe))
-    return _encoded(source, format, recipe, importance, hessian)
+    return _encoded(source, format, recipe, importance, hessian, rng=rng)
 
 
 def quantize_source(
@@ -84,6 +92,7 @@ def _encoded(
     hessian: Any = None,
     *,
     tensor_scale: float | None = None,
+    rng: Any = None,
 ) -> QuantizedTensor:
     fact = fact_for("quantize", format, source.shape)
     weights, feedback = None if importance is None else checked_importance(importance, fact.k), None
@@ -92,6 +101,8 @@ def _encoded(
         weights, feedback = couplings.importance, partial(with_feedback, format.scheme, couplings)
     sums_halves = bool(format.scheme.with_role("spare")) and source.dtype.name == "float16"
     encoding = Encoding(format.scheme, recipe, np.float32(1), weights, sums_halves, feedback)
+    if recipe.is_stochastic:
+        encoding = encoding._replace(random=_generator(rng))
     encoding, shared = _settle_shared_scales(source, fact, encoding, tensor_scale)
 
     storage, peak = hardware.allocate(source.device, fact), 0.0
@@ -115,7 +126,13 @@ def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Rec
             f"Use {'q3_k' if format.bits_per_weight > 3 else 'q2_k'} instead, or make the file "
             "with llama.cpp's llama-quantize."
         )
-    methods = [None, "up", *MX_RULES * recipes.has_power_scales(format.scheme), "search"]
+    methods = [
+        None,
+        "up",
+        *MX_RULES * recipes.has_power_scales(format.scheme),
+        "search",
+        "stochastic",
+    ]
     if not isinstance(method, str | None) or method not in methods:
         raise ValueError(
             f"quantize: {format} has no method {method!r}. "
@@ -127,7 +144,29 @@ def recipe_for(format: Format, method: Any, has_importance: bool = False) -> Rec
         )
     if method == "search":
         return replace(format.recipe, budgets=(*format.recipe.budgets, THOROUGH))
+    if method == "stochastic":
+        _require_both_signs(format)
     return format.recipe if method is None else Recipe(cast(Rule, method))
+
+
+def _require_both_signs(format: Format) -> None:
+    """A value outside the levels would be clipped, and so biased."""
+    reach = Reach.of(format.scheme)
+    is_one_sided = format.codebook is not None and not reach.bottom < 0 < reach.top
+    if is_one_sided or (format.zero_point and reach.width < 2):
+        raise ValueError(
+            f"quantize: method='stochastic' needs levels on both sides of zero, which {format} "
+            "cannot have. Use offset=True, or a codebook with both signs."
+        )
+
+
+def _generator(rng: Any) -> "np.random.Generator":
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"quantize: rng is a seed, such as 0, or a numpy.random.Generator, but got {rng!r}."
+        ) from None
 
 
 def _cells(fact: BlockQuantFact, rows: slice) -> np.ndarray:

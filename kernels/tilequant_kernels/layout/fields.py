@@ -13,11 +13,13 @@ from .numbers import (
     F16,
     HALVED_UE4M3,
     HALVED_UE8M0,
+    INTEGERS,
+    OCP_FLOATS,
+    PLACEABLE,
     SCALE_FORMATS,
     SMALL_FLOATS,
     UE4M3,
     UE8M0,
-    VALUE_FORMATS,
     WIDE_FLOATS,
     FloatFormat,
     IntegerFormat,
@@ -75,7 +77,7 @@ class Field:
     @property
     def value_format(self) -> NumberFormat:
         """The format that quantizing into this field targets."""
-        if isinstance(self, Quant | Placed | ConvertedE2M1):
+        if isinstance(self, Quant | Minifloat | Placed | ConvertedE2M1):
             return self.format
         raise ValueError(f"{self} is not a quantization target. Use a Quant field.")
 
@@ -88,8 +90,8 @@ class Field:
 
     def read_on(self, device: Device) -> Field:
         """The field that reads the same bits best on `device`."""
-        if isinstance(self, Quant):
-            if isinstance(self.format, FloatFormat) and self.format in device.emulated:
+        if isinstance(self, Quant) and isinstance(self.format, FloatFormat):
+            if self.format in device.emulated or self.format not in OCP_FLOATS:
                 return Placed(self.format, lifted=True)
             if self.format == E2M1 and device.converts_e2m1_pairs:
                 return ConvertedE2M1()
@@ -122,7 +124,7 @@ class Quant(Field):
     format: NumberFormat
 
     def __post_init__(self) -> None:
-        _require("Quant", self.format, VALUE_FORMATS)
+        _require("Quant", self.format, (*INTEGERS, *PLACEABLE))
 
     @property
     def bits(self) -> int:
@@ -133,6 +135,31 @@ class Quant(Field):
         if isinstance(self.format, IntegerFormat):
             return "sign-extended"
         return "reinterpreted" if self.format == E2M1 else "byte"
+
+
+@dataclass(frozen=True)
+class Minifloat(Field):
+    """A small float that cannot be placed. Up to four bits it is looked up, as a codebook is."""
+
+    format: FloatFormat
+
+    def __post_init__(self) -> None:
+        _require("Minifloat", self.format, [one for one in SMALL_FLOATS if one not in PLACEABLE])
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def strategy(self) -> str:
+        return "reinterpreted" if self.bits <= 4 else "byte"
+
+
+def value_field(format: NumberFormat) -> Field:
+    """The field that stores values of `format`."""
+    if isinstance(format, FloatFormat) and format not in PLACEABLE:
+        return Minifloat(format)
+    return Quant(format)
 
 
 @dataclass(frozen=True)
@@ -184,7 +211,7 @@ class Placed(Field):
     strategy = "placed"
 
     def __post_init__(self) -> None:
-        _require("Placed", self.format, SMALL_FLOATS)
+        _require("Placed", self.format, PLACEABLE)
 
     @property
     def bits(self) -> int:

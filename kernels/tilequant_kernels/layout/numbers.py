@@ -40,7 +40,7 @@ class IntegerFormat:
 
 @dataclass(frozen=True, repr=False)
 class FloatFormat:
-    """Sign, exponent and mantissa, from the top bit down. `dtype` is its NumPy type."""
+    """Sign, exponent and mantissa, from the top bit down. `dtype` is its NumPy type, if any."""
 
     name: str
     bits: int
@@ -55,7 +55,8 @@ class FloatFormat:
 
     @property
     def bias(self) -> int:
-        return (1 << (self.exponent_bits - 1)) - 1
+        """With no exponent bits it is 0, so that the values lie below 2, as MXINT8's do."""
+        return (1 << max(self.exponent_bits - 1, 0)) - 1
 
     @property
     def lowest(self) -> float:
@@ -75,6 +76,7 @@ E2M3 = FloatFormat("E2M3", 6, 2, 3, 7.5, "float6_e2m3fn")
 E3M2 = FloatFormat("E3M2", 6, 3, 2, 28.0, "float6_e3m2fn")
 E4M3 = FloatFormat("E4M3", 8, 4, 3, 448.0, "float8_e4m3fn")
 E5M2 = FloatFormat("E5M2", 8, 5, 2, 57344.0, "float8_e5m2")
+OCP_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2)
 UE4M3 = FloatFormat("UE4M3", 8, 4, 3, 448.0, E4M3.dtype_name)  # E4M3 as a scale: never negative
 UE8M0 = FloatFormat("UE8M0", 8, 8, 0, 2.0**127, "float8_e8m0fnu")
 F16 = FloatFormat("F16", 16, 5, 10, 65504.0, "float16")
@@ -87,7 +89,26 @@ HALVED_UE8M0 = FloatFormat("HALVED_UE8M0", 8, 8, 0, 2.0**127, UE8M0.dtype_name)
 HALVED_UE4M3 = FloatFormat("HALVED_UE4M3", 8, 4, 3, 224.0, UE4M3.dtype_name)
 HALVED = (HALVED_UE8M0, HALVED_UE4M3)
 
-SMALL_FLOATS = (E2M1, E2M3, E3M2, E4M3, E5M2)
+
+def _small_float(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
+    """OCP's format, or else one made like its FP4 and FP6: every code is a finite number."""
+    name = f"E{exponent_bits}M{mantissa_bits}"
+    if standard := [one for one in OCP_FLOATS if one.name == name]:
+        return standard[0]
+    step = 2.0**-mantissa_bits
+    largest = (2 - step) * 2 ** (1 << exponent_bits - 1) if exponent_bits else 2 - 2 * step
+    bits = 1 + exponent_bits + mantissa_bits
+    return FloatFormat(name, bits, exponent_bits, mantissa_bits, largest, dtype_name="")
+
+
+_WIDTHS = range(2, 9)  # one bit leaves no positive number
+INTEGERS = tuple(IntegerFormat(bits, symmetric) for bits in _WIDTHS for symmetric in (False, True))
+SMALL_FLOATS = tuple(_small_float(x, bits - 1 - x) for bits in _WIDTHS for x in range(bits))
+# Placing takes codes a byte apart, and an exponent that float16 holds. E2M1 has forms of its own,
+# and E5M2's top exponent is float16's.
+PLACEABLE = tuple(
+    one for one in SMALL_FLOATS if one in (E2M1, E5M2) or (one.bits > 4 and one.exponent_bits < 5)
+)
 WIDE_FLOATS = (F32, F16, BF16)
-VALUE_FORMATS: tuple[NumberFormat, ...] = (Q8F, Q8S, Q4F, Q4S, Q2F, Q2S, *SMALL_FLOATS)
+VALUE_FORMATS: tuple[NumberFormat, ...] = (*INTEGERS, *SMALL_FLOATS)
 SCALE_FORMATS = (*WIDE_FLOATS, UE4M3, UE8M0)

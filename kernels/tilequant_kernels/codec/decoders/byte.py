@@ -1,10 +1,10 @@
-"""The "byte" strategy: the complete decoders of 6- and 8-bit floats, special values included."""
+"""The "byte" strategy: the complete decoders of 5- to 8-bit floats, special values included."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from tilequant_kernels.layout.fields import Field, Fp8, Placed, Quant
+from tilequant_kernels.layout.fields import Field, Fp8, Minifloat, Placed, Quant
 from tilequant_kernels.layout.numbers import (
     E4M3,
     E5M2,
@@ -22,10 +22,29 @@ from .ops import Decoder, InlinePtx, Lanes, Ops, PtxOps
 
 
 def portable(field: Field, ops: Ops) -> Decoder:
+    if isinstance(field, Minifloat):
+        return widened(field.format, ops)
     assert isinstance(field, Quant | Fp8) and isinstance(field.format, FloatFormat)
     if field.format in _WITH_SPECIAL_CODES:
         return _WITH_SPECIAL_CODES[field.format](ops)
-    return placed.portable(Placed(field.format), ops)  # FP6 has none, and E5M2's are float16's
+    return placed.portable(Placed(field.format), ops)  # only E5M2 has any, and they are float16's
+
+
+def widened(number: FloatFormat, ops: Ops) -> Decoder:
+    """For any float whose codes are all finite: move its bits into a float32, and rebias it."""
+    from_bits, to_float, above = ops.from_bits, ops.to_float, ops.above
+    sign_at, shift, rebias = number.bits - 1, 23 - number.mantissa_bits, 127 - number.bias << 23
+    magnitude, least_normal = (1 << sign_at) - 1, np.float32(2.0 ** (1 - number.bias))
+    one, two = np.float32(1), np.float32(2)
+
+    @ops.jit
+    def minifloat(code: Lanes) -> Lanes:
+        size = from_bits(((code & magnitude) << shift) + rebias)
+        # A subnormal was read with a leading one that it lacks, and an exponent too low by one.
+        size = above(least_normal, size, size * two - least_normal, size)
+        return size * (one - to_float(code >> sign_at) * two)
+
+    return minifloat
 
 
 def _e4m3(ops: Ops) -> Decoder:
@@ -110,7 +129,7 @@ def _ptx_converters(number: FloatFormat, ptx: InlinePtx) -> tuple[Decoder, Decod
 
 
 def ptx_fragments(codes: Codes, ptx: PtxOps) -> FragmentDecoder | None:
-    if not (ptx.gpu_has_fp8 and codes.field.bits == 8):
+    if not (ptx.gpu_has_fp8 and codes.field.value_format in (E4M3, E5M2)):
         return None
     convert = ptx.inline.on_each_half(_cvt(codes.field.value_format), "rr")
     decode = ptx.inline.jit(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.layout.fields import Field, Index, Placed
+from tilequant_kernels.layout.fields import Field, Index, Minifloat, Placed
 from tilequant_kernels.layout.numbers import F16
 
 from .ops import Decoder, Instruction, Ops, PtxOps, SimdOps, Words
@@ -57,11 +57,16 @@ class Codes(NamedTuple):
         return not (self.levels[np.isfinite(self.levels)].view(np.uint32) & 0xFFFF).any()
 
     @property
+    def spans_past_float16(self) -> bool:
+        """Whether no power of two brings every level into float16, as with six exponent bits."""
+        return isinstance(self.field, Minifloat) and self.field.format.exponent_bits > 5
+
+    @property
     def as_bytes(self) -> ByteLevels | None:
         """None unless the levels are small integers that arithmetic or one byte shuffle finds."""
         if isinstance(self.field, Placed) or not (self.are_integers or self.field.bits <= 4):
             return None
-        for unit in (1.0, 0.5):
+        for unit in (1.0, 0.5, 0.25) if isinstance(self.field, Minifloat) else (1.0, 0.5):
             if np.isin(self.levels / unit, np.arange(-128, 128)).all():
                 return ByteLevels((self.levels / unit).astype(np.int64), unit)
         return None

@@ -1,15 +1,17 @@
-"""The "reinterpreted" strategy: E2M1 has only 16 values, so it is read as a codebook."""
+"""The "reinterpreted" strategy: a float of up to 4 bits is read as a codebook of its values."""
 
 import numpy as np
 
-from tilequant_kernels.layout.fields import Field
+from tilequant_kernels.layout.fields import Field, Minifloat
 
-from . import codebook
+from . import byte, codebook
 from .forms import Codes, Forms, FragmentDecoder, from_neighbouring_nibbles
 from .ops import Decoder, Lanes, Ops, PtxOps
 
 
 def portable(field: Field, ops: Ops) -> Decoder:
+    if isinstance(field, Minifloat):
+        return byte.widened(field.format, ops)
     to_float, half = ops.to_float, np.float32(0.5)
 
     @ops.jit
@@ -21,8 +23,10 @@ def portable(field: Field, ops: Ops) -> Decoder:
 
 
 def ptx_fragments(codes: Codes, ptx: PtxOps) -> FragmentDecoder:
-    """E2M1 is stored for placement, its default, so the halves come out in another order."""
     looked_up = codebook.permuted_halves(codes, ptx)
+    if not codes.field.holds_e2m1:
+        return FragmentDecoder(looked_up)
+    # E2M1 is stored for placement, its default, so the halves come out in another order.
     return FragmentDecoder(from_neighbouring_nibbles(looked_up, ptx))
 
 

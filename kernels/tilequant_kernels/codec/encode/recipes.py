@@ -10,7 +10,7 @@ from tilequant_kernels.layout.fields import Index
 from tilequant_kernels.layout.numbers import HALVED_UE8M0, UE8M0
 
 Rule = Literal[
-    "up", "nearest", "floor", "even", "ceil",
+    "up", "nearest", "floor", "even", "ceil", "stochastic",
     "log2", "half up", "peak", "signed peak", "mean", "span",
 ]  # fmt: skip
 Ties = Literal["even", "up", "away", "inward", "sign"]
@@ -33,6 +33,11 @@ class Recipe:
     divisor: float = 1.0
     ties: Ties = "even"
     budgets: tuple[int, ...] = ()
+
+    @property
+    def is_stochastic(self) -> bool:
+        """If so, every value lies between two levels, and goes to one of them at random."""
+        return self.rule == "stochastic"
 
 
 class Reach(NamedTuple):
@@ -66,8 +71,8 @@ def is_nested(scheme: Scheme) -> bool:
 
 
 def needs_host(scheme: Scheme, recipe: Any) -> bool:
-    """Whether encoding takes a search, which only the CPU has."""
-    return bool(recipe.budgets) or is_nested(scheme)
+    """Whether encoding takes a search or random draws, which only the CPU has."""
+    return bool(recipe.budgets) or recipe.is_stochastic or is_nested(scheme)
 
 
 def has_tensor_scale(scheme: Scheme) -> bool:
@@ -80,10 +85,11 @@ def superblock_length(scheme: Scheme) -> int | None:
     return scheme.scale_tensors[is_nested(scheme)].block
 
 
-def wanted_scale_terms(scheme: Scheme) -> tuple[np.float32, np.float32]:
+def wanted_scale_terms(scheme: Scheme, recipe: Recipe) -> tuple[np.float32, np.float32]:
     """The two divisors in a symmetric block's wanted scale: `max(low / first, high / second)`."""
     bottom, top = Reach.of(scheme)
-    if not isinstance(scheme.field, Index):
+    # A full range reaches half a step past its top, which only rounding to nearest can afford.
+    if not (isinstance(scheme.field, Index) or recipe.is_stochastic):
         bottom, top = (bottom - top) / 2, (top - bottom) / 2
     bottom, top = bottom if bottom < 0 else -top, top if top > 0 else -bottom
     return np.float32(bottom * scheme.unit), np.float32(top * scheme.unit)
@@ -92,12 +98,12 @@ def wanted_scale_terms(scheme: Scheme) -> tuple[np.float32, np.float32]:
 def tensor_scale(scheme: Scheme, recipe: Recipe, low: np.float32, high: np.float32) -> np.float32:
     """The scale that brings the largest block scale to the top of its format."""
     largest = np.float32(scheme.scale_tensors[0].field.scale_format.largest)
-    below, above = wanted_scale_terms(scheme)
+    below, above = wanted_scale_terms(scheme, recipe)
     with np.errstate(over="ignore"):
         if recipe.rule == "nearest":
             scale = max(-low, high) / (above * largest)
         elif scheme.is_affine:
-            steps = np.float32(Reach.of(scheme).width)
+            steps = np.float32(Reach.of(scheme).width - recipe.is_stochastic)
             scale = (high / steps - low / steps) / largest
         else:
             scale = max(low / below, high / above) / largest

@@ -19,6 +19,7 @@ class Encoding(NamedTuple):
     importance    float32 [columns], the weight of each column's squared error
     sums_halves   whether the input was float16
     feedback      takes a band's values and the band, and gives one with better codes
+    random        what a stochastic recipe draws from: one float32 for each value, in order
     """
 
     scheme: Scheme
@@ -27,6 +28,7 @@ class Encoding(NamedTuple):
     importance: np.ndarray | None = None
     sums_halves: bool = False
     feedback: Callable[[np.ndarray, Any], Any] | None = None
+    random: "np.random.Generator | None" = None
 
 
 class Report(NamedTuple):

@@ -57,27 +57,37 @@ def _code_clamper(scheme: Scheme, ops: Ops) -> Callable[[Lanes], Lanes]:
     return clamper(Reach(*(level + scheme.implicit_zero for level in Reach.of(scheme))), ops)
 
 
+def _binade_finder(number: FloatFormat, ops: Ops) -> Callable[[Lanes], Lanes]:
+    """Make `binade(t)`: the bits of the power of two at or below `|t|`, or of the least normal."""
+    to_bits, maximum, least_normal = ops.to_bits, ops.maximum, (128 - number.bias) << 23
+    return ops.jit(lambda t: maximum(to_bits(t) & EXPONENT, least_normal))
+
+
 def _to_small_float(number: FloatFormat, ops: Ops) -> Rounder:
     """Saturates, sends ties to even, and keeps the sign of zero."""
-    to_bits, from_bits, maximum = ops.to_bits, ops.from_bits, ops.maximum
+    to_bits, from_bits, binade = ops.to_bits, ops.from_bits, _binade_finder(number, ops)
     clamp, dropped = clamper(Reach(number.lowest, number.largest), ops), 23 - number.mantissa_bits
     least_normal, sign_at = (128 - number.bias) << 23, number.bits - 1
 
     @ops.jit
-    def binade(t: Lanes) -> Lanes:
-        return maximum(to_bits(t) & EXPONENT, least_normal)
+    def binade_and_parity(t: Lanes) -> Lanes:
+        return binade(t) | binade(t) - least_normal >> 23 & 1
+
+    # With no mantissa a code's last bit is its exponent's, so in every other binade the rounder
+    # must be odd for a tie to reach the even code.
+    anchor = binade if number.mantissa_bits else binade_and_parity
 
     @ops.jit
     def level(t: Lanes) -> Lanes:
         t = clamp(t)
         # A number whose last place is one step of the format, so that adding it rounds.
-        rounder = from_bits(binade(t) + (dropped << 23 | 1 << 22))
+        rounder = from_bits(anchor(t) + (dropped << 23 | 1 << 22))
         return t + rounder - rounder
 
     @ops.jit
     def code(t: Lanes, zero: Lanes) -> Lanes:
         size = from_bits(to_bits(clamp(t)) & MAGNITUDE)
-        rounder = binade(size) + (dropped << 23)
+        rounder = anchor(size) + (dropped << 23)
         steps = to_bits(size + from_bits(rounder)) - rounder
         return steps + (binade(size) - least_normal >> dropped) | (to_bits(t) >> 31 & 1) << sign_at
 
@@ -91,9 +101,9 @@ def _ranking(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return order, ((ranked[1:] + ranked[:-1]) / 2).astype(np.float32)
 
 
-def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
-    order, between = _ranking(levels)
-    above, truncate, midpoint, count = ops.above, ops.truncate, ops.linked(between), len(between)
+def _choosers(between: np.ndarray, ops: Ops) -> Callable[[np.ndarray], Callable[[Lanes], Lanes]]:
+    """`chooser(answers)` makes `choose(t)`, whose index is the count of `between` below `t`."""
+    above, midpoint, count = ops.above, ops.linked(between), len(between)
 
     def chooser(answers: np.ndarray) -> Callable[[Lanes], Lanes]:
         answer = ops.linked(answers)
@@ -107,8 +117,43 @@ def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
 
         return choose
 
+    return chooser
+
+
+def _in_codebook(levels: np.ndarray, ops: Ops) -> Rounder:
+    (order, between), truncate = _ranking(levels), ops.truncate
+    chooser = _choosers(between, ops)
     position = chooser(order.astype(np.float32))
     return Rounder(chooser(levels[order]), ops.jit(lambda t, zero: truncate(position(t))))
+
+
+def _gap_finder(scheme: Scheme, ops: Ops) -> Callable[[Lanes], Lanes]:
+    """Make `gap(t)`: the distance between the levels on either side of `t`."""
+    if scheme.codebook is not None:
+        ranked = np.sort(scheme.levels)
+        return _choosers(ranked[1:], ops)(np.diff(ranked, append=ranked[-1]))
+    if scheme.codes().are_integers:
+        one = np.float32(1)
+        return ops.jit(lambda t: one)
+    number, from_bits = scheme.field.value_format, ops.from_bits
+    assert isinstance(number, FloatFormat)
+    binade, steps = _binade_finder(number, ops), number.mantissa_bits << 23
+    return ops.jit(lambda t: from_bits(binade(t) - steps))
+
+
+def stochastic_rounder(scheme: Scheme, ops: Ops) -> Callable[[Lanes, Lanes, Lanes], Lanes]:
+    """Make `code(t, zero_point, draw)`, whose level is `t` on average over draws from 0 to 1."""
+    (level, nearest_code), gap_at = nearest(scheme, ops), _gap_finder(scheme, ops)
+    above, implicit_zero = ops.above, np.float32(scheme.implicit_zero)
+
+    @ops.jit
+    def code(t: Lanes, zero: Lanes, draw: Lanes) -> Lanes:
+        t = t + (zero - implicit_zero)
+        near, gap = level(t), gap_at(t)
+        lowered = above(near - t, draw * gap, near - gap, near)
+        return nearest_code(above(t - near, draw * gap, near + gap, lowered), implicit_zero)
+
+    return code
 
 
 def bisecting_rounder(levels: np.ndarray, ops: Ops) -> Callable[[Lanes, Lanes], Lanes]:

@@ -25,6 +25,7 @@ Choice = tuple[bool | np.bool_, Float, Float]
 Rule = Callable[[Cursor, Float, Float, Float], Choice]
 
 ZERO, ONE = Float(0), Float(1)
+TINY = np.finfo(Float).smallest_subnormal
 HALF_LIMIT = Float(65520)  # from here on, float16 rounds to infinity
 
 
@@ -54,6 +55,9 @@ class Rules:
         if name == "up":
             affine = self._up_with_zero if "zero" in roles else self._up_with_offset
             rule = (affine if self.scheme.is_affine else self._up)()
+        elif name == "stochastic":
+            affine = self._cover_with_zero if "zero" in roles else self._up_with_offset
+            rule = (affine if self.scheme.is_affine else self._cover)()
         elif name in (*MX_RULES, "log2"):
             rule = self._power()
         elif name in ("nearest", "half up", "span"):
@@ -65,7 +69,7 @@ class Rules:
     def _up(self) -> Rule:
         """The smallest scale that clips nothing."""
         put, (_, _, up, largest, _), is_safe = self.put, self.coder, self.has_tensor_scale
-        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme))
+        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme, self.recipe))
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
             wanted = abs(max(low / term(0), high / term(1))) / tensor_scale
@@ -105,10 +109,42 @@ class Rules:
 
         return self.ops.jit(rule)
 
+    def _cover(self) -> Rule:
+        """The smallest scale that has a level at or beyond each end of the block."""
+        put, (_, _, up, largest, _), is_safe = self.put, self.coder, self.has_tensor_scale
+        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme, self.recipe))
+
+        def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
+            wanted = abs(max(low / term(0), high / term(1))) / tensor_scale
+            if max(-low, high) > 0:
+                wanted += TINY  # in case the quotient was subnormal, and rounded down
+            put(block, up(wanted))
+            return is_safe or wanted <= largest, ZERO, ZERO
+
+        return self.ops.jit(rule)
+
+    def _cover_with_zero(self) -> Rule:
+        """A zero point is whole, so a block of both signs gives up one step to reach both ends."""
+        put, put_zero, is_safe = self.put, self.access.put(1), self.has_tensor_scale
+        (decode, _, up, largest, _), steps = self.coder, Float(Reach.of(self.scheme).width)
+
+        def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
+            depth, height = max(-low, ZERO), max(high, ZERO)
+            usable = steps - ONE if depth > 0 and height > 0 else steps
+            wanted = abs(height / usable + depth / usable) / tensor_scale
+            code = up(wanted)
+            scale = decode(code) * tensor_scale
+            below = min(depth / scale, steps) if scale > 0 else ZERO
+            put(block, code)
+            put_zero(block, int(below) + 1 if int(below) < below else int(below))
+            return is_safe or wanted <= largest, ZERO, ZERO
+
+        return self.ops.jit(rule)
+
     def _nearest(self) -> Rule:
         """NVIDIA's: a scale is never zero, and a zero block's is one."""
         put, nearest = self.put, self.coder.nearest
-        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme))
+        term = from_levels(self.scheme, self.ops, *wanted_scale_terms(self.scheme, self.recipe))
 
         def rule(block: Cursor, low: Float, high: Float, tensor_scale: Float) -> Choice:
             wanted = max(-low, high) / (term(1) * tensor_scale)
@@ -124,7 +160,9 @@ class Rules:
         number, is_log2 = self.scheme.field.value_format, self.recipe.rule == "log2"
         code_127 = float(self.scheme.scale_tensors[0].decode(np.array(127)))
         emax = floor(log2(number.largest * self.scheme.unit * code_127))
-        precision = number.mantissa_bits if isinstance(number, FloatFormat) else number.bits - 2
+        precision = number.bits - 2  # the bits after the largest level's leading one
+        if isinstance(number, FloatFormat) and number.exponent_bits:
+            precision = number.mantissa_bits
         nudge = {"even": 1 << 22 - precision, "ceil": (1 << 23) - 1}.get(self.recipe.rule, 0)
         log2_e = Float(np.log2(np.e))
 

@@ -135,7 +135,7 @@ def append_rows(scheme: Scheme, recipe: Recipe, sums_halves: bool, isa: Isa) -> 
         )
         band = EncodeParams(
             1, padded, padded, ONE_BITS, scratch, codes, 0, params.importance, 0, report,
-            scale_tensors,
+            scale_tensors, 0,
         )  # fmt: skip
         encode(band, 0)
         store(zeros(_Strand), codes + columns)

@@ -25,6 +25,7 @@ class EncodeParams(NamedTuple):
     importance  float32 [columns], zero in the padding
     errors      float32 [rows, blocks], each block's weighted squared error; may be null
     reports     int32   [tasks, 2]
+    draws       float32 [rows, columns], from 0 to 1, for stochastic rounding
     """
 
     rows: int
@@ -38,9 +39,10 @@ class EncodeParams(NamedTuple):
     errors: Address
     reports: Address
     scale_tensors: tuple[Address, ...]
+    draws: Address
 
 
-NO_ENCODE_PARAMS = EncodeParams(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, per_scale_tensor([]))
+NO_ENCODE_PARAMS = EncodeParams(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, per_scale_tensor([]), 0)
 
 
 @inline

@@ -13,17 +13,23 @@ from tilequant_kernels.codec.encode.recipes import (
     superblock_length,
 )
 from tilequant_kernels.codec.encode.request import RUN, Encoding, Report
-from tilequant_kernels.codec.encode.rounding import MAGNITUDE, nearest, owner_rounder
+from tilequant_kernels.codec.encode.rounding import (
+    MAGNITUDE,
+    nearest,
+    owner_rounder,
+    stochastic_rounder,
+)
 from tilequant_kernels.codec.encode.rules import BlockAccess, Rules
 from tilequant_kernels.codec.encode.scale_access import Block, ScaleAccess
 from tilequant_kernels.codec.scheme import Scheme
 from tilequant_kernels.cpu.intrinsics.isa import Isa
 from tilequant_kernels.cpu.intrinsics.isa_ops import vector_ops
 from tilequant_kernels.cpu.intrinsics.njit import Task, inline
+from tilequant_kernels.cpu.intrinsics.primitives import Tile
 from tilequant_kernels.cpu.intrinsics.vec import convert, load, store, zeros
 from tilequant_kernels.cpu.runtime import pool, thread_count
 from tilequant_kernels.cpu.runtime.loader import address_of, compiled, host_isa, pack_params
-from tilequant_kernels.jit.params import WHOLE_ROW, per_scale_tensor
+from tilequant_kernels.jit.params import WHOLE_ROW, Address, per_scale_tensor
 from tilequant_kernels.layout.counting import ceil_div
 from tilequant_kernels.storage.base import Band, padded
 
@@ -66,21 +72,31 @@ def measure_blocks(length: int | None) -> Task:
     return _over_blocks(length, visit)
 
 
+def _run_coder(access: ScaleAccess, recipe: Recipe) -> Callable[[Tile, Float, Address], Tile]:
+    """Make `code(t, zero_point, draws)`. Only a stochastic recipe reads the draws."""
+    if recipe.is_stochastic:
+        drawn_code = stochastic_rounder(access.scheme, access.ops)
+        return inline(lambda t, zero, draws: drawn_code(t, zero, load(Run, draws)))
+    nearest_code = nearest(access.scheme, access.ops).code
+    return inline(lambda t, zero, draws: nearest_code(t, zero))
+
+
 def _code_writer(access: ScaleAccess, recipe: Recipe) -> Callable[[Block, Float, Float], None]:
     scheme, line = access.scheme, access.line()
-    code, group_size = nearest(scheme, access.ops).code, scheme.scale_tensors[0].block or WHOLE_ROW
+    code, group_size = _run_coder(access, recipe), scheme.scale_tensors[0].block or WHOLE_ROW
 
     @inline
-    def write_nearest(block: Block, factor: Float, origin: Float) -> None:
+    def write_rounded(block: Block, factor: Float, origin: Float) -> None:
         for first in range(0, block.length, group_size):
             part = Block(block.params, block.row, block.column + first, 0, block.number)
             step, zero, offset = line(part)
             for at in range(first, min(first + group_size, block.length), RUN):
                 t = (run_at(block, at) - offset) / step if step != 0 else zeros(Run)
-                store(convert(code(t, zero), uint8), block.params.codes + start_of(block) + at)
+                codes = code(t, zero, block.params.draws + 4 * (start_of(block) + at))
+                store(convert(codes, uint8), block.params.codes + start_of(block) + at)
 
     if recipe.ties == "even" or recipe.budgets:
-        return write_nearest
+        return write_rounded
     owner_code = owner_rounder(scheme, recipe.ties, access.ops)
 
     @inline
@@ -167,7 +183,7 @@ def encode_band(
     `errors`, float32 [rows, blocks], asks for errors instead of codes. It arrives holding the
     factor to multiply each block by first.
     """
-    scheme, recipe, tensor_scale, importance, sums_halves, _ = encoding
+    scheme, recipe, tensor_scale, importance, sums_halves, _, random = encoding
     (rows, columns), values = x.shape, padded(x, 1, RUN)
     codes = np.empty(values.shape, np.uint8)
     scale_tensors = [
@@ -177,6 +193,7 @@ def encode_band(
         scale_tensors[-1][:] = tensor_scale.view(np.uint32)
     weights = np.zeros(values.shape[1] * (bool(recipe.budgets) or errors is not None), np.float32)
     weights[:columns] = 1 if importance is None else importance
+    draws = None if random is None else padded(random.random(x.shape, np.float32), 1, RUN)
 
     options = scheme, recipe, sums_halves, errors is not None, host_isa()
     report = _run(
@@ -189,5 +206,6 @@ def encode_band(
         importance=address_of(weights),
         errors=0 if errors is None else address_of(errors),
         scale_tensors=per_scale_tensor([address_of(scales) for scales in scale_tensors]),
+        draws=0 if draws is None else address_of(draws),
     )
     return Band(codes[:, :columns], tuple(scale_tensors)), report

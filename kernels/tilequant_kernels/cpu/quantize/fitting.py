@@ -65,10 +65,15 @@ def error_meter(scheme: Scheme, isa: Isa) -> Callable[..., Float]:
 
 def _stretches(scheme: Scheme) -> tuple[Float, Float]:
     """The least and the most that a block's range is stretched beyond the levels' own."""
-    if not scheme.codes().are_integers:  # wide levels are sparse, so the peak may do better below
+    gaps = np.diff(np.unique(scheme.levels[np.isfinite(scheme.levels)]))
+    if scheme.codebook or (gaps != gaps[0]).any():
+        # Wide levels are sparse, so the peak may do better below.
         return Float(0.6 if scheme.codebook is None else 0.8), Float(1.25)
     # Clipping pays more where levels are few, and where a long block has a far-out peak.
-    reach, length = Reach.of(scheme).width / 2, scheme.scale_tensors[0].block or 4096
+    reach, length = (
+        Reach.of(scheme).width / 2 / float(gaps[0]),
+        scheme.scale_tensors[0].block or 4096,
+    )
     overshoot = (log2(min(length, 4096)) - 3.5) / (2 if scheme.is_affine else 1)
     return Float(1 - min(0.25, 1.2 / reach)), Float(1 + min(2.5, max(overshoot, 0.8) / reach))
 

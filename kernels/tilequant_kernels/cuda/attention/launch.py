@@ -139,7 +139,9 @@ class Attention:
         self._q = HeadReader(gpu, q)
         are_aligned = matrices == 1 or (key_stack.pitch - value_stack.pitch) % TILE_N == 0
         are_ordinary = not (keys.range_flags.non_finite or values.range_flags.non_finite)
-        uses_halves = (out_dtype.itemsize == 2 or may_round) and are_aligned and are_ordinary
+        fit_float16 = not any(one.scheme.codes().spans_past_float16 for one in (keys, values))
+        may_use_halves = are_aligned and are_ordinary and fit_float16
+        uses_halves = (out_dtype.itemsize == 2 or may_round) and may_use_halves
         plan = plan_attention(
             gpu, problem, (self._q.kind, KINDS[out_dtype], rotary.kind), uses_halves
         )

@@ -125,6 +125,8 @@ def tensor_core_tilings(
 ) -> Iterator[Tiling]:
     if device.capability < 80 or not 0 < problem.k <= LONGEST_K.get(problem.dtype, 0):
         return
+    if problem.dtype == "float16" and scheme.codes().spans_past_float16:
+        return
     has_wgmma = device.capability == WGMMA_CAPABILITY
     is_ordinary = not (flags.non_finite or flags.extreme)
     # The mma.sync kernels can sum only a whole stored row.

@@ -33,6 +33,7 @@ from tilequant_kernels.codec.strands import Strand
 from tilequant_kernels.cuda.intrinsics.isa import pieces
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import ceil_div
+from tilequant_kernels.layout.fields import Minifloat
 from tilequant_kernels.layout.mma import Matrix
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.storage.facts import Buffer, PackedFact
@@ -136,7 +137,8 @@ class TileLayout(NamedTuple):
             used += 2 * BLOCK_K // entries[-1].group_size * scales.field.bits
         # Codes lie as their PTX decoder wants them: `prmt` takes a codebook's indices as nibbles,
         # and half2 arithmetic takes codes 16 bits apart. Several bit planes need a byte to meet in.
-        is_looked_up = scheme.codebook is not None and bits <= 4
+        has_table = scheme.codebook is not None or isinstance(scheme.field, Minifloat)
+        is_looked_up = has_table and bits <= 4
         lane_bits = 4 if is_looked_up else 16 if bits in (1, 2, 4) else 8
         return TileLayout(Strand(bits, lane_bits), tuple(entries), ceil_div(used, 32))
 

@@ -31,8 +31,15 @@ def conversion_to_8bit(scheme: Scheme, x_type: XType) -> Conversion | None:
             return "codes"
         if x_type == "fp8" and field in (Quant(E4M3), Quant(E5M2)):
             return "codes"
-        if x_type == "fp8" and np.array_equal(scheme.levels.astype(E4M3.dtype), scheme.levels):
+        if x_type == "fp8" and _are_e4m3(scheme.levels):
             return "levels"
     if x_type == "int8" or block is None or block > BLOCK_K:
         return None
-    return "values" if has_power_scales(scheme) and not scheme.codes().are_integers else None
+    if not has_power_scales(scheme) or scheme.codes().are_integers:
+        return None
+    return "values" if field == Quant(E5M2) or _are_e4m3(scheme.levels) else None
+
+
+def _are_e4m3(levels: np.ndarray) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array_equal(levels.astype(E4M3.dtype).astype(np.float32), levels, equal_nan=True)

@@ -29,7 +29,7 @@ from tilequant_kernels.cuda.intrinsics.instructions import (
 from tilequant_kernels.cuda.intrinsics.ptx import device
 from tilequant_kernels.cuda.storage.layout import TileLayout
 from tilequant_kernels.cuda.storage.readers import code_reader, word_of
-from tilequant_kernels.layout.numbers import E4M3
+from tilequant_kernels.layout.numbers import E4M3, F16
 from tilequant_kernels.layout.target import Device
 
 from .shared_codebook import term_decoder
@@ -64,14 +64,17 @@ def fragment_decoder(gpu: Device, scheme: Scheme, variant: Variant) -> FragmentD
 def _portable(gpu: Device, layout: TileLayout, codes: Codes, half2: Half2) -> FragmentDecoder:
     """One code at a time, through float32."""
     code, level, pack = code_reader(layout), level_decoder(codes, ops_for(gpu)), half2.pack
-    shrink = np.float32(1 / codes.codebook_scale)
+    # E5M0 and E5M1 have numbers where float16 has infinity. Halved, they all fit.
+    is_halved = not codes.is_codebook and codes.peak_level > F16.largest
+    post_scale = 2.0 if is_halved else codes.codebook_scale
+    shrink = np.float32(1 / post_scale)
 
     @device
     def register(strand: Words, index: int) -> int:
         low, high = level(code(strand, 2 * index)), level(code(strand, 2 * index + 1))
         return pack(low * shrink, high * shrink)
 
-    return FragmentDecoder(by_register(register, device), codes.codebook_scale)
+    return FragmentDecoder(by_register(register, device), post_scale)
 
 
 def lifted_decoder(gpu: Device, scheme: Scheme, variant: Variant) -> tuple[DecodeFragment, float]:
