@@ -19,6 +19,7 @@ BACK_END = [
     "attention",
     "search",
     "resample",
+    "doubles",
     "backend",
 ]
 # For each folder, its parts from the lowest layer up. "*" stands for the modules not named.
@@ -33,8 +34,8 @@ LAYERS = {
         "grouped",
     ],
     "tilequant": [
-        "progress", "interop", "core", "convert", "ops", "tensor", "buffer", "create", "layout",
-        "pickling", "files", "__init__", "*", "commands", "cli", "__main__",
+        "progress", "interop", "core", "convert", "ops", "manners", "tensor", "buffer", "create",
+        "layout", "pickling", "files", "__init__", "*", "commands", "cli", "__main__",
     ],
 }  # fmt: skip
 

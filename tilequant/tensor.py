@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from .convert.parts import Parts, to_parts
 from .convert.portable import flatten, unflatten
 from .core import hardware
 from .core.facts import BlockQuantFact
-from .core.indexing import select
+from .core.indexing import reshaped, select
 from .core.tensor_base import BandReader, TensorBase, packed
+from .manners import decoding, functions, products, refusals
 from .ops.matmul import matmul
 
 # What NumPy passes for `x @= w`, if `x` is a vector and if it is not.
 _IN_PLACE_AXES = [(-1,), (-2, -1), (-1,)], [(-2, -1)] * 3
+_TAKEN = {"out", "dtype"}  # of `np.matmul`'s options
 
 
 class QuantizedTensor(TensorBase):
@@ -36,6 +39,28 @@ class QuantizedTensor(TensorBase):
     >>> w.ndim, w.mT.shape, w.fact.shape, w.format.name, w.nbytes, w.device
     (2, (64, 4), (4, 64), 'q8_0', 272, 'cpu')
     """
+
+    vars().update(refusals.OPERATORS)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """float32, which its values decode to. `format` says how they are stored."""
+        return np.dtype(np.float32)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return prod(self._fact.shape)
+
+    def reshape(self, *shape: Any) -> QuantizedTensor:
+        """The same rows under other leading axes. The last axis stays, and nothing is rounded.
+
+        >>> tq.quantize(np.ones((6, 64)), "q8_0").reshape(2, -1, 64).shape
+        (2, 3, 64)
+        """
+        # Without `order`, this makes `np.reshape` decode, and so take any shape.
+        view = reshaped(self, shape)
+        return self if view is self else as_public(view)
 
     @property
     def T(self) -> QuantizedTensor:
@@ -83,6 +108,26 @@ class QuantizedTensor(TensorBase):
         """
         return to_parts(self)
 
+    def matvec(self, x: Any) -> Any:
+        """`self @ x` for a vector, as SciPy's solvers ask. It is float64 if `x` is.
+
+        >>> tq.quantize(np.full((2, 32), 0.5), "q4_0").matvec(np.ones(32))
+        array([16., 16.])
+        """
+        return products.as_operator("matvec", self, x)
+
+    def rmatvec(self, x: Any) -> Any:
+        """`self.T @ x` for a vector. It is float64 if `x` is."""
+        return products.as_operator("rmatvec", self.T, x)
+
+    def matmat(self, x: Any) -> Any:
+        """`self @ x` for a matrix. It is float64 if `x` is."""
+        return products.as_operator("matmat", self, x)
+
+    def rmatmat(self, x: Any) -> Any:
+        """`self.T @ x` for a matrix. It is float64 if `x` is."""
+        return products.as_operator("rmatmat", self.T, x)
+
     def __matmul__(self, other: Any) -> Any:
         return matmul(self, other)
 
@@ -92,17 +137,14 @@ class QuantizedTensor(TensorBase):
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         if options and options.get("axes") in _IN_PLACE_AXES:
             del options["axes"]
-        if ufunc is not np.matmul or method != "__call__" or (options and options.keys() - {"out"}):
-            raise TypeError(
-                f"np.{ufunc.__name__} cannot work on packed weights. Call dequantize() first."
-            )
-        return matmul(*operands, out=options["out"][0] if options else None)
+        if ufunc is not np.matmul or method != "__call__" or (options and options.keys() - _TAKEN):
+            return functions.call_ufunc(ufunc, method, operands, options)
+        if not options:
+            return matmul(*operands)
+        return matmul(*operands, out=options.get("out", [None])[0], dtype=options.get("dtype"))
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
-        is_dot = function is np.dot and len(operands) == 2 and {*map(np.ndim, operands)} <= {1, 2}
-        if is_dot or function is np.linalg.matmul:
-            return matmul(*operands, **options)
-        return function._implementation(*operands, **options)  # it decodes through __array__
+        return functions.call_function(function, operands, options)
 
     @classmethod
     def __torch_function__(
@@ -129,6 +171,7 @@ class QuantizedTensor(TensorBase):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A QuantizedTensor must be decoded to give an array: allow a copy.")
+        decoding.warn_if_large(self)
         return np.asarray(self.to("cpu").dequantize(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:

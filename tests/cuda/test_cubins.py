@@ -179,6 +179,14 @@ def test_the_kernels_that_list_rows_compile():
     assert "griddepcontrol" in compiled(gather_x.gather_x_kernel, 90, 80)
 
 
+def test_the_kernels_for_float64_compile():
+    from tilequant_kernels.cuda import doubles
+    from tilequant_kernels.cuda.runtime import strided_copy
+
+    assert "mul.rn.f64" in compiled(doubles.add_products, 75)
+    assert "cvt.rn.f32.f64" not in compiled(strided_copy.copy_elements, 90, True)
+
+
 def test_the_kernel_that_unpacks_files_compiles():
     from tilequant_kernels.cuda.storage import repack
 

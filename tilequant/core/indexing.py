@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilequant.interop import gpu_arrays, host_arrays
+from tilequant.interop import dlpack, gpu_arrays, host_arrays
 from tilequant_kernels.codec.encode.recipes import superblock_length
 from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
@@ -59,6 +59,30 @@ def select(tensor: TensorBase, key: Any) -> TensorBase:
     return packed(BlockQuantFact(format, shape), tensor.device, band_of, tuple(axes), tensor._order)
 
 
+@in_default_mode
+def reshaped(tensor: TensorBase, extents: tuple) -> TensorBase:
+    """`tensor.reshape(*extents)`. Rows keep their order, so they stay where they are."""
+    fact = tensor.fact
+    shape = np.broadcast_to(np.int8(0), tensor.shape).reshape(*extents).shape  # NumPy checks them
+    if shape == tensor.shape:
+        return tensor
+    if tensor._axes != tuple(range(tensor.ndim)):
+        raise ValueError(
+            f"reshape: this is a transposed view, of shape {tensor.shape}. Reshape the tensor "
+            "first, and transpose the result."
+        )
+    if shape[-1:] != (fact.k,) or prod(shape[:-1]) != fact.m:
+        raise ValueError(
+            f"reshape: blocks run along the last axis, so shape {fact.shape} must keep its "
+            f"{fact.m} rows of {fact.k}, but got {shape}. To change that axis, dequantize first."
+        )
+    format = fact.format
+    if format._block_spans_rows:
+        format = regrouped(format, shape, format._scale_rows(fact.shape, np.arange(fact.m)))
+    handle = StorageHandle(tensor._handle.laid_out().alias(), tensor._handle.order)
+    return TensorBase(BlockQuantFact(format, shape), handle, tuple(range(len(shape))))
+
+
 def _is_lookup(tensor: TensorBase, key: Any) -> bool:
     """Whether it is valid ids for a table of embeddings, which a model looks up for every token."""
     if type(key) is not np.ndarray or key.dtype.kind != "i" or tensor._axes != (0, 1):
@@ -91,10 +115,12 @@ def _picked(table: TensorBase, key: Any, ids: View) -> TensorBase:
     fact, shape = table.fact, (*ids.shape, table.fact.k)
     differ = fact.format._scale_rows(fact.shape, np.array([fact.m - 1])).any()
     format = regrouped(fact.format, shape, np.arange(ids.size) * differ)
-    space_now = functools.partial(gpu_arrays.library_of(key).workspace, key)
+    library = gpu_arrays.library_of(key)
+    space_now = functools.partial(library.workspace, key)
     rows = imported("tilequant_kernels.cuda.storage.picked").PickedRows(
         table._handle, ids, space_now
     )
+    library.release(key)
     return TensorBase(BlockQuantFact(format, shape), rows, tuple(range(len(shape))))
 
 
@@ -177,9 +203,14 @@ def _as_index(part: Any) -> Any:
     if host_arrays.is_torch(part):
         return part.cpu().numpy()
     if host_arrays.is_on_gpu(part):
+        if gpu_arrays.library_of(part).is_lent:
+            view, _ = dlpack.borrowed("Indexing", "the index", part)
+            return gpu_arrays.to_host(view, str(view.device), 0)
         return part.get() if hasattr(part, "get") else part.copy_to_host()  # CuPy's, or Numba's
     if isinstance(part, NoneType | EllipsisType | slice | int | np.generic | np.ndarray):
         return part
+    if dlpack.device_of(part):  # such arrays have `__index__`, whatever their shape
+        return host_arrays.as_numpy("Indexing", "the index", part)
     if hasattr(part, "__index__"):
         return operator.index(part)
     array = np.asarray(part)

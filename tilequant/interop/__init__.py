@@ -1,1 +1,1 @@
-"""Other libraries' arrays: NumPy, torch, CuPy and Numba, in host or GPU memory."""
+"""Other libraries' arrays: NumPy, torch, CuPy, Numba, Dask and any with DLPack."""

@@ -12,7 +12,7 @@ from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.storage.views import View, dense_strides
 
-from . import host_arrays, torch_compat
+from . import dlpack, host_arrays, torch_compat
 
 Shape = tuple[int, ...]
 Allocator = Callable[[Any], tuple[Any, Address]]  # makes an array beside the one that it is given
@@ -30,22 +30,23 @@ class Library:
     """Any array with `__cuda_array_interface__`. Results are Numba device arrays."""
 
     has_current_stream = False  # if not, each array names its own
+    is_lent = False  # whether `release` and `in_kind` do anything
     scratch: Callable[[Any, int], tuple[Any, Address]] | None = None  # from the library's own pool
 
     def read(self, op: str, what: str, x: Any) -> tuple[Address, tuple, "Library"]:
         """An `Operand`'s data, layout and library. It leaves the checks to `view`."""
-        view = self._unchecked_view(x)
+        view = self._unchecked_view(op, what, x)
         return view.address, (*view[1:], view.address % _ALIGNMENT, self), self
 
     def view(self, op: str, what: str, x: Any, integers: bool = False) -> View:
-        view = self._unchecked_view(x)
+        view = self._unchecked_view(op, what, x)
         dtype = view.dtype
         _require_kind(op, what, dtype.name if dtype.isnative else dtype.str, integers)
         if any(offset % dtype.itemsize for offset in (view.address, *view.strides)):
             raise ValueError(f"{op}: {what} is not aligned to its {dtype} elements. Copy it.")
         return view
 
-    def _unchecked_view(self, x: Any) -> View:
+    def _unchecked_view(self, op: str, what: str, x: Any) -> View:
         interface = x.__cuda_array_interface__
         # The interface has no name for bfloat16, so ask the array first.
         named = getattr(x, "dtype", None)
@@ -74,11 +75,54 @@ class Library:
 
         return allocate
 
+    def release(self, x: Any) -> None:
+        """The kernels that use `x` are launched. Its library may reuse its memory after this."""
+
+    def in_kind(self, like: Any, made: Any) -> Any:
+        """What an allocator made, as the caller gets it. `like` has been released."""
+        return made
+
+
+class _Lender(Library):
+    """JAX, or any other with DLPack. Results are its own kind, if it has an array API namespace."""
+
+    is_lent = True
+
+    def _unchecked_view(self, op: str, what: str, x: Any) -> View:
+        return dlpack.borrowed(op, what, x)[0]
+
+    def stream(self, x: Any) -> int:
+        return 0
+
+    def allocator(self, example: Any, device: str, shape: Shape, dtype: np.dtype) -> Allocator:
+        if not dlpack.namespace_of(example):
+            return super().allocator(example, device, shape, dtype)
+        runtime, dense = current_runtime(), View.dense(0, shape, dtype)._replace(device=device)
+        nbytes = dense.size * dtype.itemsize
+
+        def allocate(like: Any) -> tuple[Any, Address]:
+            with runtime.using(device):
+                memory = runtime.allocate(nbytes, unset=nbytes)
+            return dlpack.Loan(dense.at(memory.address), memory), memory.address
+
+        return allocate
+
+    def release(self, x: Any) -> None:
+        """It waits, since DLPack has no way to make the lender's own stream wait for ours."""
+        runtime = current_runtime()
+        with runtime.using(dlpack.device_of(x)):
+            runtime.synchronize()
+
+    def in_kind(self, like: Any, made: Any) -> Any:
+        if not (namespace := dlpack.namespace_of(like)):
+            return made
+        return dlpack.require_dtype(namespace, namespace.from_dlpack(made), made.view.dtype)
+
 
 class _CuPy(Library):
     has_current_stream = True
 
-    def _unchecked_view(self, x: Any) -> View:
+    def _unchecked_view(self, op: str, what: str, x: Any) -> View:
         return View(x.data.ptr, x.shape, x.strides, x.dtype, f"cuda:{x.device.id}")
 
     def stream(self, x: Any) -> int:
@@ -144,17 +188,20 @@ class _Torch(Library):
 
 
 torch_library = functools.cache(_Torch)
-_CUPY, _ANY_OTHER = _CuPy(), Library()
+_CUPY, _LENDER, _ANY_OTHER = _CuPy(), _Lender(), Library()
 
 
 @functools.cache
 def _library_of_type(kind: type) -> Library:
     roots = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    return torch_library() if "torch" in roots else _CUPY if "cupy" in roots else _ANY_OTHER
+    if "torch" in roots:
+        return torch_library()
+    return _CUPY if "cupy" in roots else _LENDER if dlpack.is_spoken_by(kind) else _ANY_OTHER
 
 
 def library_of(x: Any) -> Library:
-    return _library_of_type(type(x))  # type: ignore[arg-type]
+    library = _library_of_type(type(x))  # type: ignore[arg-type]
+    return _ANY_OTHER if library is _LENDER and not dlpack.device_of(x) else library
 
 
 def require_beside(op: str, what: str, view: View, device: str) -> None:

@@ -11,6 +11,8 @@ from tilequant_kernels.jit.compiler_thread import imported
 from tilequant_kernels.jit.float_mode import in_default_mode
 from tilequant_kernels.layout.numbers import F32, as_dtype
 
+from . import dlpack
+
 FLOAT32 = F32.dtype
 FLOAT_NAMES = {"float64", "float32", "float16", "bfloat16"}
 _converted = in_default_mode(np.ascontiguousarray)
@@ -28,7 +30,9 @@ def is_array(x: Any) -> bool:
 def is_on_gpu(x: Any) -> bool:
     if type(x) is np.ndarray:
         return False
-    return x.is_cuda if is_torch(x) else hasattr(x, "__cuda_array_interface__")
+    if is_torch(x):
+        return x.is_cuda
+    return dlpack.device_of(x) not in (None, "cpu") or hasattr(x, "__cuda_array_interface__")
 
 
 def require_no_gradient(op: str, what: str, x: Any) -> None:
@@ -52,10 +56,18 @@ def as_numpy(op: str, what: str, x: Any) -> np.ndarray:
         raise not_in_host_memory(op, what)
     if isinstance(x, imported("numpy.ma").MaskedArray):
         raise TypeError(f"{op}: {what} is masked, and the mask would be lost. Use .filled(0).")
+    if dlpack.device_of(x) and not _converts_itself(x):
+        return dlpack.as_numpy(op, what, x)
     try:
         return np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{op}: {what} is not a rectangular array of numbers: {error}") from None
+
+
+def _converts_itself(x: Any) -> bool:
+    """JAX does, even from types that DLPack lacks. A library with dtypes of its own may refuse."""
+    has_own_dtypes = hasattr(x, "__array_namespace__") and not isinstance(x.dtype, np.dtype)
+    return hasattr(x, "__array__") and not has_own_dtypes
 
 
 def torch_as_numpy(op: str, what: str, x: Any) -> np.ndarray:
@@ -134,7 +146,7 @@ def result_dtype(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if dtype.itemsize > 2 else dtype if dtype.isnative else np.dtype(dtype.name)
 
 
-def as_result_dtype(op: str, dtype: Any) -> np.dtype:
+def as_result_dtype(op: str, dtype: Any, verb: str = "decode to") -> np.dtype:
     """A dtype that values can be decoded to, from NumPy's or torch's name for it."""
     name = "float32" if dtype is None else str(dtype).removeprefix("torch.")
     try:
@@ -143,7 +155,7 @@ def as_result_dtype(op: str, dtype: Any) -> np.dtype:
         chosen = np.dtype(object)
     if chosen.name not in FLOAT_NAMES or not chosen.isnative:
         raise TypeError(
-            f"{op}: cannot decode to {dtype!r}. Use float32, float16, bfloat16 or float64."
+            f"{op}: cannot {verb} {dtype!r}. Use float32, float16, bfloat16 or float64."
         )
     return chosen
 
@@ -153,6 +165,8 @@ def converter_to_kind(
 ) -> Callable[[np.ndarray], Any] | None:
     """What makes a result the kind of array that `example` is, or None if it is already."""
     if not is_torch(example):
+        if namespace := dlpack.namespace_of(example):
+            return functools.partial(_in_namespace, namespace, placement_of(example))
         return None if shape else lambda result: result[()]
     torch = sys.modules["torch"]
     if dtype.type.__name__ == "bfloat16":
@@ -160,7 +174,17 @@ def converter_to_kind(
     return torch.from_numpy
 
 
+def placement_of(x: Any) -> Any:
+    """The array API's device of `x`. None if it has no such thing, or is spread over several."""
+    return getattr(x, "device", None) if dlpack.device_of(x) else None
+
+
+def _in_namespace(namespace: Any, device: Any, result: np.ndarray) -> Any:
+    made = namespace.asarray(result, **({} if device is None else {"device": device}))
+    return dlpack.require_dtype(namespace, made, result.dtype)
+
+
 def in_kind(example: Any, result: np.ndarray) -> Any:
-    """`result` as a torch tensor if `example` is one."""
+    """`result` as the kind of array that `example` is."""
     convert = converter_to_kind(example, result.shape, result.dtype)
     return convert(result) if convert else result

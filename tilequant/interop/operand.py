@@ -58,7 +58,8 @@ class Operand:
 def after_streams_of(arrays: Iterable[Operand | None], ours: int, device: str) -> Iterator[None]:
     """Start after the work on these arrays' streams, and make those wait for ours."""
     runtime = current_runtime()
-    streams = {one.library.stream(one.given) for one in arrays if one and one.library}
+    on_device = [(one.library, one.given) for one in arrays if one and one.library]
+    streams = {library.stream(given) for library, given in on_device}
     theirs = [stream for stream in streams if stream not in (None, ours)]
     with runtime.using(device):
         for stream in theirs:
@@ -66,12 +67,14 @@ def after_streams_of(arrays: Iterable[Operand | None], ours: int, device: str) -
         yield
         for stream in theirs:
             runtime.wait_for(ours, stream)
+    for library, given in on_device:
+        library.release(given)
 
 
 _Reading = tuple[Any, tuple, Library | None]
 
 
-def _read_numpy(op: str, what: str, x: np.ndarray, kind: type) -> _Reading:
+def _read_numpy(op: str, what: str, x: np.ndarray, kind: Any) -> _Reading:
     return x, (x.shape, x.strides, x.dtype, x.flags.writeable, kind), None
 
 
@@ -89,7 +92,8 @@ def _read_other(op: str, what: str, x: Any) -> _Reading:
     array = host_arrays.as_numpy(op, what, x)
     if isinstance(x, list | tuple):
         array = host_arrays.as_floats(op, what, x) if array.dtype.kind in "iu" else array
-    return _read_numpy(op, what, array, type(x))
+    # A prepared call puts its results on the device of the array that it first met.
+    return _read_numpy(op, what, array, (type(x), str(host_arrays.placement_of(x))))
 
 
 @functools.cache

@@ -81,6 +81,9 @@ def run(
             appending.through_cpu(OP, (k, v), new, is_capturing, turns, settings.interleaved)
         if call.attend:
             call.attend.run(q.data, address, frequencies, scratch)
+    if q.library.is_lent:
+        q.library.release(q.given)
+        return q.library.in_kind(q.given, result)
     return result.swapaxes(-2, -3) if call.swaps_heads else result
 
 

@@ -6,6 +6,8 @@ the arrays' layouts, so they are done once for each, and the result is kept with
 
 from typing import Any
 
+import numpy as np
+
 from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase
 from tilequant.interop import gpu_arrays, host_arrays
@@ -55,6 +57,7 @@ def run(
     out: Any = None,
     table: Operand | None = None,
     steps: FusedSteps | None = None,
+    dtype: np.dtype | None = None,
 ) -> Any:
     """`table` has a grouped product's routes or ends. In host memory they are checked int64."""
     bias = None if bias is None else Operand(op, "bias", bias)
@@ -68,12 +71,13 @@ def run(
         out and out.layout,
         table and table.layout,
         steps and steps.key,
+        dtype,
     )
     # Held here, the weights' memory outlasts the call even if another thread repacks them.
     storage = w._handle.storage
     if (call := storage.prepared_calls.get(key)) is None:
         others = OtherOperands(bias, out, table)
-        arrays = _checked(op, gemm, w, x, others)
+        arrays = checked(op, gemm, w, x, others, dtype)
         if steps:
             _check_steps(op, gemm, w, x, steps, has_bias=bool(bias))
         storage, call = _prepare(op, gemm, w, options, x, arrays, others, steps)
@@ -95,12 +99,28 @@ def checked_view(op: str, x: Operand, w: TensorBase | None) -> View:
     return view
 
 
-def _checked(
-    op: str, gemm: GemmDescription, w: TensorBase, x: Operand, others: OtherOperands
+def result_dtype(op: str, given: np.dtype, wanted: np.dtype | None) -> np.dtype:
+    """For a float operand that holds `given`."""
+    natural = host_arrays.result_dtype(given)
+    if wanted is not None and wanted.itemsize == 2 and wanted != natural:
+        raise TypeError(
+            f"{op}: dtype={wanted} needs a float operand of {wanted}, but that holds {given}. "
+            "Convert the operand, or the result."
+        )
+    return natural if wanted is None else wanted
+
+
+def checked(
+    op: str,
+    gemm: GemmDescription,
+    w: TensorBase,
+    x: Operand,
+    others: OtherOperands,
+    dtype: np.dtype | None,
 ) -> CheckedArrays:
     bias, out, table = others
     x_view = checked_view(op, x, w)
-    dtype, bias_view, out_view = host_arrays.result_dtype(x_view.dtype), None, None
+    dtype, bias_view, out_view = result_dtype(op, x_view.dtype, dtype), None, None
     if bias:
         _require_with(op, bias, x, w)
         bias_view = bias.float_view(op)

@@ -1,16 +1,19 @@
 """`matmul` and `explain`."""
 
+import functools
+from math import isnan
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tilequant.core import hardware
 from tilequant.core.tensor_base import TensorBase, require_quantized
-from tilequant.interop import host_arrays
+from tilequant.interop import dask_arrays, host_arrays
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.plan import Plan
 
-from . import call, dispatch, shapes
+from . import call, dispatch, doubles, shapes
 from .fusion import FusedSteps, checked_gate
 
 
@@ -26,6 +29,7 @@ def matmul(
     function: str | None = None,
     gate: TensorBase | None = None,
     residual: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Any:
     """`a @ b + bias` by NumPy's rules, where either operand is quantized and stays packed.
 
@@ -38,6 +42,8 @@ def matmul(
     activations  "int8" or "fp8" lets the kernel round the float operand first, where that is faster
     decode       forces a strategy, such as "placed"; `explain` shows the one chosen
     out          receives the result. It may overlap the inputs.
+    dtype        of the result. With float64 the sums are float64 too, and the only other options
+                 are `bias` and `out`.
 
     These steps run inside the kernels, in this order:
 
@@ -58,6 +64,12 @@ def matmul(
     else:
         require_quantized("matmul", "with a norm or a gate, b", b, "Write the product as x @ w.T.")
         given, w, is_left = a, b, False
+    if dtype is not None:
+        dtype = _checked_dtype(dtype, options, norm, function, gate, residual)
+    kind: type = type(given)
+    if kind is not np.ndarray and dask_arrays.is_lazy(kind) and out is None:
+        settings = {"norm": norm, "function": function, "dtype": dtype, **options._asdict()}
+        return _lazily(given, w, is_left, gate, bias, residual, settings)
     x = call.float_operand("matmul", given, w)
     if len(w._axes) > 2:
         w = shapes.with_whole_matrices("matmul", w)
@@ -70,7 +82,58 @@ def matmul(
         steps = FusedSteps("matmul", norm, function, (gate, gate_gemm), residual)
     elif norm is not None or function is not None or residual is not None:
         steps = FusedSteps("matmul", norm, function, None, residual)
-    return call.run("matmul", gemm, x, w, options, bias, out, None, steps)
+    if dtype is doubles.FLOAT64:
+        return doubles.run("matmul", gemm, x, w, bias, out)
+    return call.run("matmul", gemm, x, w, options, bias, out, None, steps, dtype)
+
+
+def _checked_dtype(dtype: Any, options: dispatch.Options, *steps: Any) -> np.dtype:
+    chosen = host_arrays.as_result_dtype("matmul", dtype, "give")
+    if chosen != doubles.FLOAT64:
+        return chosen
+    if any(option is not None for option in (*options, *steps)):
+        raise ValueError(
+            "matmul: with dtype=float64, the only other options are bias and out. Apply the rest "
+            "to the operand or the result."
+        )
+    return doubles.FLOAT64
+
+
+def _lazily(
+    x: Any, w: TensorBase, is_left: bool, gate: Any, bias: Any, residual: Any, settings: dict
+) -> Any:
+    """For a Dask array. Each task takes all of the axes that meet the weights' own."""
+    host_arrays.require_float("matmul", call.FLOATS, x.dtype.name)
+    dtype = call.result_dtype("matmul", x.dtype, settings["dtype"])
+    w = shapes.with_whole_matrices("matmul", w)
+    known = tuple(1 if isnan(size) else size for size in x.shape)  # a mask leaves lengths unknown
+    gemm = shapes.describe_matmul("matmul", known, w._fact.shape, w._axes, is_left)
+    if bias is not None:
+        shapes.require_bias("matmul", np.shape(bias), gemm)
+    if residual is not None and np.shape(residual) != gemm.result:
+        raise ValueError(
+            f"matmul: residual must have the result's shape, {gemm.result}, but has shape "
+            f"{np.shape(residual)}."
+        )
+    FusedSteps("matmul", settings["norm"], settings["function"], None, None)  # which checks them
+    gate = None if gate is None else checked_gate("matmul", gate, w)
+
+    batch_axes, last = max(x.ndim, w.ndim, 2) - 2, len(gemm.result) - 1
+    stack = (*[1] * batch_axes, *w.shape[:-2])
+    places = [batch_axes + at if stack[at] == 1 else None for at in range(2 - x.ndim, 0)]
+    if x.ndim > 1:
+        places += [None, last] if is_left else [last - (w.ndim > 1), None]
+    task = functools.partial(_chunk_product, is_left=is_left, **settings)
+    return dask_arrays.over_chunks(
+        task, x, places or [None], gemm.result, dtype, (w, gate), (bias, residual)
+    )
+
+
+def _chunk_product(
+    x: Any, w: TensorBase, gate: Any, bias: Any, residual: Any, is_left: bool, **settings: Any
+) -> Any:
+    a, b = (w, x) if is_left else (x, w)
+    return matmul(a, b, gate=gate, bias=bias, residual=residual, **settings)
 
 
 def explain(

@@ -180,7 +180,7 @@ class HostCall(PreparedCall):
 
 @dataclass(frozen=True, slots=True)
 class DeviceCall(PreparedCall):
-    """For arrays on the weights' GPU. It runs on the stream of `x`, and never waits for it."""
+    """For arrays on the weights' GPU. It runs on the stream of `x`, and waits only for DLPack's."""
 
     library: Library
     allocate: Allocator
@@ -236,4 +236,7 @@ class DeviceCall(PreparedCall):
             self.launch(*arguments)
         if self.notify_write:
             self.notify_write(result)
+        if self.library.is_lent:
+            self.library.release(x.given)
+            return result if out else self.library.in_kind(x.given, result)
         return result

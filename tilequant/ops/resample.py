@@ -50,7 +50,8 @@ def resample(x: Any, size: int | Sequence[int], *, mode: str = "nearest") -> Any
         made, address = library.allocator(source.given, gpu.name, shape, dtype)(source.given)
         out = View.dense(address, shape, dtype)
         on_gpu(gpu, resizing, view, out, library.workspace(source.given))
-        return made
+        library.release(source.given)
+        return library.in_kind(source.given, made)
     result = np.empty(shape, dtype)
     if result.size:
         _on_host(resizing, source.data if source else x, result)

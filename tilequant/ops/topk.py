@@ -126,6 +126,7 @@ def _on_device(
         (scores, scores_at), (indices, indices_at) = (make(x.given) for make in allocators)
         if search:
             search.run(matrix, x.data, scores_at, indices_at, library.workspace(x.given))
-        return scores, indices
+        library.release(x.given)
+        return library.in_kind(x.given, scores), library.in_kind(x.given, indices)
 
     return run

@@ -20,6 +20,7 @@ from tilequant.core.format import Format
 from tilequant.core.presets import FORMATS, fitting
 from tilequant.create.quantize import quantize
 from tilequant.interop import torch_compat
+from tilequant.manners import refusals
 from tilequant.tensor import QuantizedTensor
 
 from . import ops
@@ -98,7 +99,7 @@ def moved(w: QuantizedTensor, device: Any) -> QuantizedTensor:
 
 class PackedTensor(QuantizedTensor, Tensor):
     """Tensors that share a `key` are views of each other. Where both bases have a name, it gives
-    what `QuantizedTensor` gives, in a kind that torch can use too.
+    what `QuantizedTensor` gives, in a kind that torch can use too, or else what torch gives.
     """
 
     key: Tensor
@@ -225,6 +226,8 @@ class PackedTensor(QuantizedTensor, Tensor):
 
     to = Tensor.to
     __getitem__ = Tensor.__getitem__
+    dtype, size, reshape = Tensor.dtype, Tensor.size, Tensor.reshape
+    vars().update({name: getattr(Tensor, name) for name in refusals.OPERATORS})
 
     def __matmul__(self, other: Any) -> Any:
         return torch.matmul(self, other) if isinstance(other, Tensor) else self.source @ other

@@ -7,6 +7,7 @@ file's rows can also go in as they are, with a map of their bits: see `repacking
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -93,6 +94,12 @@ class Storage(ABC):
     def settled(self) -> Storage:
         """One that kernels can read: itself, unless it only stands for some rows of another."""
         return self
+
+    def alias(self) -> Storage:
+        """The same rows, for a tensor of another shape, which the prepared calls would not suit."""
+        twin = copy.copy(self)
+        twin.prepared_calls = {}
+        return twin
 
     @abstractmethod
     def like(self, scheme: Scheme, rows: int, columns: int) -> Storage:

@@ -91,6 +91,10 @@ class LeadingRows(HostMatrix):
         self.gap = stack.pitch - stack.length if stack.matrices > 1 else 0
         self.fact = panel_fact(self.scheme, self.rows, self.columns, self.isa.nr)
 
+    def alias(self) -> Storage:
+        """A copy, since gaps suit only this shape, and the stack protects only its own views."""
+        return self.gathered(np.arange(self.rows))
+
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         return rows + rows // max(self.height, 1) * self.gap
 

@@ -163,6 +163,10 @@ class LeadingRows(DeviceMatrix):
         self.fact = tile_fact(self.scheme, self.rows, self.columns)
         self.packed, self.prescale = whole.packed._replace(rows=self.rows), ONE_BITS
 
+    def alias(self) -> DeviceMatrix:
+        """A copy, since gaps suit only this shape, and the stack protects only its own views."""
+        return self.gathered(np.arange(self.rows))
+
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         return rows + rows // max(self.height, 1) * self.gap
 

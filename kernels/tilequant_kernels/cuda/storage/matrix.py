@@ -184,9 +184,11 @@ class DeviceMatrix(Storage):
         yield self.packed
 
     def pick(self, rows: View, out: View, stream: int = 0) -> None:
-        params = pack.PickParams(
-            self.packed, rows.size, rows.address, out.address, KINDS[out.dtype]
+        """If there are gaps, `rows` count them."""
+        packed = (
+            self.packed._replace(rows=self.packed.n_tiles * TILE_N) if self.gap else self.packed
         )
+        params = pack.PickParams(packed, rows.size, rows.address, out.address, KINDS[out.dtype])
         blocks = ceil_div(rows.size * QUAD, WARP) * self.packed.k_tiles
         with runtime.using(self.device):
             runtime.launcher(self.gpu, pack.pick_rows, self.scheme)(params, blocks, stream)
