@@ -145,6 +145,8 @@ def test_einsums_other_spellings(stays_packed):
     assert_as_decoded(np.einsum, x, [..., 30, 0], w, [..., 1, 0])
     assert_as_decoded(np.einsum, w, [0, 1, 2], x[0, 0, 0].tolist(), [2], [1, 0])
     assert_as_decoded(np.einsum, "bnk,k", w, gaussian(40), dtype=float)
+    with pytest.raises(ValueError, match="subscripts"):
+        np.einsum(w)
     assert np.einsum("bnk,mk->nmb", w, x[0, 0], order="C").flags.c_contiguous
     out = np.empty((2, 19))
     assert np.einsum("bnk,k", w, gaussian(40), out=out) is out

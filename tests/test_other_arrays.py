@@ -126,6 +126,7 @@ def test_dask_keeps_its_chunks_and_takes_fused_steps(lazy, w):
     masked = lazy(x)[lazy(x)[:, 0] > 0] @ w.T
     assert np.isnan(masked.shape[0])
     assert_close(masked.compute(), x[x[:, 0] > 0] @ w.T)
+    assert_close(lazy(x).dot(w.T).compute(), x @ w.T)
 
 
 @pytest.mark.skipif(not hasattr(np, "matvec"), reason="new in NumPy 2.2")

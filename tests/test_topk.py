@@ -185,6 +185,16 @@ def test_rows_that_replace_truncated_ones_get_their_own_norms(keeps_the_view, ad
         assert_best(tq.topk(x, w.T, len(w), metric="l2"), x, w, len(w), "l2")
 
 
+def test_norms_that_moved_with_a_growing_buffer_are_forgotten_too():
+    x, index = gaussian(3, 40), tq.Buffer("int8", (32, 40))
+    index.append(10 * gaussian(32, 40, seed=1))
+    tq.topk(x, index.tensor.T, 1, metric="l2")
+    index.append(gaussian(8, 40, seed=2))
+    index.truncate(16)
+    index.append(gaussian(16, 40, seed=3))
+    assert_best(tq.topk(x, index.tensor.T, 32, metric="l2"), x, index.tensor, 32, "l2")
+
+
 def test_refusals():
     x, w = gaussian(2, 32), quantized("int8", 32, 32)
     for error, message, arguments, options in [

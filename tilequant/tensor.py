@@ -62,6 +62,8 @@ class QuantizedTensor(TensorBase):
         view = reshaped(self, shape)
         return self if view is self else as_public(view)
 
+    __array_priority__ = 0.0  # an array's. Dask's `dot` asks for it.
+
     @property
     def T(self) -> QuantizedTensor:
         """A view with the axes reversed. Nothing is copied."""

@@ -309,7 +309,9 @@ def as_format(op: str, format: str | Format) -> Format:
     if format.lower() not in FORMATS:
         close = difflib.get_close_matches(format.lower()[:64], FORMATS, n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
-        if call := call_that_makes(format.lower()):
+        if named := [name for name in FORMATS if name.startswith(f"{format.lower()}_")]:
+            guess = f" Did you mean {named[0]!r}?"
+        elif call := call_that_makes(format.lower()):
             guess = f" {call} makes it."
         raise ValueError(
             f"{op}: no format is named {format[:64]!r}.{guess} The names are {', '.join(FORMATS)}."

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from tilequant.core.format import Format
 from tilequant.core.tensor_base import require_quantized
 from tilequant.tensor import QuantizedTensor
 from tilequant_kernels.codec.decoders import NUMPY
@@ -66,17 +67,21 @@ def row(w: QuantizedTensor, i: int, out: np.ndarray) -> np.ndarray:
     return out
 
 
-def decoder(field: Field) -> Callable[[Any, Any], Any]:
+def decoder(field: Field | str) -> Callable[[Any, Any], Any]:
     """Make `decode(word, position)`, which works in `@njit`, in `@cuda.jit` and in Python.
 
     It gives the float32 in one slot of a 32-bit word, as `Packing(field).unpack` does, by the
     portable decoder of tilequant's own kernels. Position 0 is the lowest bits. One that the word
     lacks raises `IndexError` in Python, and gives NaN in compiled code.
 
+    `field` is one of `tilequant.layout`, or any `value` that a `Format` takes.
+
     >>> from tilequant import jit
-    >>> jit.decoder(Quant(E2M1))(0xF7, 1)
-    np.float32(-6.0)
+    >>> jit.decoder(Quant(E2M1))(0xF7, 1), jit.decoder("q3s")(0o71, 1)
+    (np.float32(-6.0), np.float32(-1.0))
     """
+    if isinstance(field, str):
+        field = Format(field, "row", "f32").scheme.field
     if not isinstance(field, Field):
         raise TypeError(
             f"jit.decoder: needs a field of tilequant.layout, such as Quant(E2M1) or Index(4), but "

@@ -93,6 +93,8 @@ def _einsum(*given: Any, out: Any = None, order: Any = "K", **options: Any) -> A
     arrays = [_as_operand(given[place]) for place in places]
     for place, array in zip(places, arrays, strict=True):
         arguments[place] = _sample(array, 2)  # einsum takes shortcuts for axes of length 1
+    if any(isinstance(one, TensorBase) for one in arguments):
+        raise ValueError("np.einsum: give the subscripts, and then the operands.")
     if not isinstance(out, np.ndarray | None):
         raise TypeError(f"np.einsum: out must be a NumPy array, but got {type(out).__name__}.")
     sample = np.einsum(*arguments, out=_sample(out, 2), order=order, **options)

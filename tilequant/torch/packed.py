@@ -225,6 +225,7 @@ class PackedTensor(QuantizedTensor, Tensor):
         return self
 
     to = Tensor.to
+    __array_priority__ = Tensor.__array_priority__
     __getitem__ = Tensor.__getitem__
     dtype, size, reshape = Tensor.dtype, Tensor.size, Tensor.reshape
     vars().update({name: getattr(Tensor, name) for name in refusals.OPERATORS})

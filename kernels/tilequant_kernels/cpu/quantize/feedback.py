@@ -70,7 +70,7 @@ def _grid(scheme: Scheme, band: Band, block: int) -> tuple[np.ndarray, np.ndarra
             for scales, codes in zip(scheme.scale_tensors, band.scale_tensors, strict=True)
             if scales.role == role
         ]
-        return np.prod(numbers or [[absent]], axis=0, dtype=np.float32)
+        return np.prod(numbers or [np.array([absent])], axis=0, dtype=np.float32)
 
     steps = product("scale", 1) * np.float32(scheme.unit)
     zeros, offsets = product("zero", scheme.zero_point), product("offset", 0)

@@ -55,8 +55,8 @@ class GrowingStack:
         elif self._viewed > self.length:
             if any(view.height > self.length for view in self._views):
                 self._move(self.pitch)
-            self.whole.row_terms.forget_from(self.length)
             self._viewed = self.length
+        self.whole.row_terms.forget_from(self.length)
         return self.whole is not old
 
     def _move(self, pitch: int) -> None:
