@@ -15,7 +15,7 @@ import pytest
 
 import tilequant as tq
 from tilequant.cli import main
-from tilequant.commands import quantize as command
+from tilequant.commands import guiding
 from tilequant.files import compressed_folder
 
 Q, K, V, OUT = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkvo")
@@ -217,8 +217,8 @@ def test_an_interrupted_run_changes_nothing(tmp_path, source, monkeypatch, place
         return call
 
     with monkeypatch.context() as patch:
-        interrupted = failing(command.quantize_source, 3, KeyboardInterrupt)
-        patch.setattr(command, "quantize_source", interrupted)
+        interrupted = failing(guiding.quantize_source, 3, KeyboardInterrupt)
+        patch.setattr(guiding, "quantize_source", interrupted)
         assert run(source, tmp_path / place, "int4") == 130
     assert contents(tmp_path) == before
     for at in range(1, {"new": 1, "old": 6, "in": 4}[place] + 1):
@@ -228,8 +228,10 @@ def test_an_interrupted_run_changes_nothing(tmp_path, source, monkeypatch, place
         assert contents(tmp_path) == before
 
 
-def test_a_signal_waits_for_the_last_renames(source, monkeypatch):
+def test_a_signal_waits_for_the_last_renames(source, monkeypatch, request):
     tensors, rename = llama(source), Path.rename
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
 
     def signalled(start, end):
         signal.raise_signal(signal.SIGINT)

@@ -261,6 +261,8 @@ def test_decoders_read_every_code_in_every_position(field):
 
 def test_a_decoder_needs_a_field():
     with pytest.raises(TypeError, match=r"such as Quant\(E2M1\)"):
+        jit.decoder(tq.FORMATS["mxfp4"])
+    with pytest.raises(ValueError, match="not a value type"):
         jit.decoder("mxfp4")
 
 
