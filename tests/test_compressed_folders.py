@@ -99,7 +99,7 @@ def test_the_writer_refuses_what_vllm_would_join_wrongly(source, target, formats
     tensors = llama(source)
     packed = [tq.quantize(tensors[name], one) for name, one in zip((Q, K), formats, strict=True)]
     makers = {
-        name: lambda w=w: command.Packed.of(w) for name, w in zip((Q, K), packed, strict=True)
+        name: lambda w=w: guiding.Packed.of(w) for name, w in zip((Q, K), packed, strict=True)
     }
     with pytest.raises(ValueError, match="must share"):
         compressed_folder.save_folder(target, makers, tq.load(source))
