@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("formats", nargs="+", choices=FORMATS, metavar="FORMAT")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
-    given.folder.mkdir(exist_ok=True)
+    given.folder.mkdir(parents=True, exist_ok=True)
     tokenizer = AutoTokenizer.from_pretrained(given.model)
     original = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32)
     blocks = next(n for n, one in original.named_modules() if isinstance(one, torch.nn.ModuleList))

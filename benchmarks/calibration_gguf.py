@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="+")
     parser.add_argument("--only", nargs="+", help="of llama-quantize, imatrix, calibrate and bits")
     given = parser.parse_args()
-    given.folder.mkdir(exist_ok=True)
+    given.folder.mkdir(parents=True, exist_ok=True)
     imatrix, judged, logits = (given.folder / n for n in ("imatrix.gguf", "judged.txt", "logits"))
     judged.write_text(judged_text(), encoding="utf-8")
     if not imatrix.exists():
