@@ -19,8 +19,8 @@ from tilequant.torch import quantize_  # noqa: E402
 PROMPT, STEPS = 16, 256
 
 
-def random_llama():
-    layers, width, inner, heads, groups, vocabulary, _ = SIZES["8B"]
+def random_llama(sizes=SIZES["8B"]):
+    layers, width, inner, heads, groups, vocabulary, _ = sizes
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=width,

@@ -114,7 +114,7 @@ def test_spending_is_near_the_best_of_all_choices():
         for size, need in zip(random.integers(8, 12, 7), random.lognormal(0, 2, 7), strict=True)
     ]
     totals = np.sum([*itertools.product(*(offers.values() for offers in each))], axis=1)
-    chosen = spend("", 8 * 230, 1, 0, each)
+    chosen = spend("", 8 * 230, 1, 0, dict(enumerate(each))).values()
     nbytes, loss = np.sum([offers[one] for offers, one in zip(each, chosen, strict=True)], axis=0)
     assert nbytes <= 230
     assert loss < 1.1 * totals[totals[:, 0] <= 230, 1].min()

@@ -56,9 +56,7 @@ def within_budget(
     fixed = sum(map(nbytes, model.keys() - {name for names in offers for name in names}))
     values = sum(prod(model._entry(name).shape) for name in model)
     steps, notes = dict(plan.steps), dict(plan.notes)
-    for names, format in zip(
-        offers, spend("--bits", bits, values, fixed, [*offers.values()]), strict=True
-    ):
+    for names, format in spend("--bits", bits, values, fixed, offers).items():
         for name in names:
             if format != steps[name].format:
                 steps[name] = steps[name]._replace(format=format, tensor_scale=None)

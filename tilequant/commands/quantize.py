@@ -16,7 +16,7 @@ from tilequant.files import Checkpoint, gguf_file, load, save
 from tilequant.files.compressed_folder import save_folder
 from tilequant.files.entries import Entry, Maker, Packed
 from tilequant.files.gguf_companions import TRANSPOSED, UnappliedCompanions
-from tilequant.files.gguf_tensors import as_stored, has_type
+from tilequant.files.gguf_tensors import as_stored, require_type
 from tilequant.files.llama_cpp import FILE_TYPES
 from tilequant.files.recognition import UnreadLayers
 from tilequant.files.saving import writer_for
@@ -100,8 +100,7 @@ def _require_writable(target: Path, model: Checkpoint, plan: Plan, is_folder: bo
         pass
     if not is_folder and writer_for(target, model) is gguf_file.write:
         for step in plan.steps.values():
-            if not has_type(step.format):
-                raise ValueError(f"GGUF has no type for {step.format}. Save it as .safetensors.")
+            require_type(step.format)
 
 
 def quantize_file(

@@ -1,10 +1,10 @@
 """Spends a budget of bits: what each format would cost a matrix, and which each should get."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import isfinite, prod
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Offer(NamedTuple):
 
 
 Offers = dict[Format, Offer]
+Key = TypeVar("Key")
 
 
 def checked_bits(op: str, bits: Any) -> float:
@@ -111,13 +112,15 @@ def together(each: Sequence[Offers]) -> Offers:
     }
 
 
-def spend(op: str, bits: float, values: int, fixed: int, each: Sequence[Offers]) -> list[Format]:
+def spend(
+    op: str, bits: float, values: int, fixed: int, each: Mapping[Key, Offers]
+) -> dict[Key, Format]:
     """A format from each, for a model of `values` numbers whose other tensors take `fixed` bytes.
 
     From the smallest, it takes again and again the change that fits and gains most for its bytes.
     """
-    table = np.full((len(each), max(map(len, each), default=1), 2), np.inf)
-    for line, offers in zip(table, each, strict=True):
+    table = np.full((len(each), max(map(len, each.values()), default=1), 2), np.inf)
+    for line, offers in zip(table, each.values(), strict=True):
         line[: len(offers)] = [*offers.values()]
     sizes, losses, at = table[..., 0], table[..., 1], np.arange(len(each))
     chosen = np.lexsort((losses, sizes))[:, 0]
@@ -134,4 +137,4 @@ def spend(op: str, bits: float, values: int, fixed: int, each: Sequence[Offers])
         worth = np.divide(gains, growths.clip(1), np.zeros(gains.shape), where=is_open)
         matrix, format = np.unravel_index(worth.argmax(), worth.shape)
         chosen[matrix] = format
-    return [[*offers][one] for offers, one in zip(each, chosen, strict=True)]
+    return {key: [*each[key]][one] for key, one in zip(each, chosen, strict=True)}

@@ -150,8 +150,9 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     kind = type_name(entry)
     if isinstance(entry, np.ndarray) and kind in _IDS:
         return [Stored(name, _IDS[kind], entry.shape, entry.nbytes, chunks(entry))]
-    if isinstance(entry, np.ndarray) or not has_type(entry.fact.format):
-        raise ValueError(f"GGUF has no type for {kind}. Save it as .safetensors.")
+    if isinstance(entry, np.ndarray):
+        raise _no_type(kind)
+    require_type(entry.fact.format)
     if entry.axes or entry.order is not None:
         raise ValueError("GGUF cannot hold a transposed or reordered tensor. Use .safetensors.")
     bands = (band for _, band in entry.bands())
@@ -164,10 +165,15 @@ def stored_as(name: str, entry: Entry) -> list[Stored]:
     ]
 
 
-def has_type(format: Format) -> bool:
+def _no_type(kind: str) -> ValueError:
+    return ValueError(f"GGUF has no type for {kind}. Save it as .safetensors.")
+
+
+def require_type(format: Format) -> None:
     """GGML's `int8` is a plain array, and not our format of that name, which has scales."""
     number = _IDS.get(as_stored(format).name)
-    return (number is not None and number not in _PLAIN) or _is_scaled_fp8(format)
+    if (number is None or number in _PLAIN) and not _is_scaled_fp8(format):
+        raise _no_type(format.name)
 
 
 def _of_bands(name: str, fact: BlockQuantFact, bands: Iterator[Band]) -> Stored:

@@ -210,7 +210,8 @@ def calibrate(
         note = "; ".join(filter(None, [step.note, _UNSEEN]))
         return step._replace(note=note) if step.name in waiting else step
 
-    return [noted(step) for step in steps if step.name not in candidates - waiting.keys()]
+    done = candidates - waiting.keys()
+    return [noted(step) for step in steps if step.name not in done]
 
 
 def is_multiplied(step: Step, model: nn.Module) -> bool:

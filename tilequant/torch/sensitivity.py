@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tilequant.create.budgets import Offers, Sensitivity, family_of, offers_for, spend
 from tilequant.progress import progress
+from tilequant_kernels.layout.counting import ceil_div
 
 from .calibration import is_multiplied
 from .planning import Step
@@ -37,7 +38,7 @@ def sensitivities(
         rows, columns = sums.get(step.name, (0, 0))
         sums[step.name], parameter.grad = (rows + squares.sum(1), columns + squares.sum(0)), None
 
-    chosen, random = batches[:: -(-len(batches) // _PROBES)], torch.Generator().manual_seed(0)
+    chosen, random = batches[:: ceil_div(len(batches), _PROBES)], torch.Generator().manual_seed(0)
     parameters = [step.parameter_in(model) for step in steps]
     with contextlib.ExitStack() as stack:
         for context in inferring(model), torch.inference_mode(False), torch.enable_grad():
@@ -107,9 +108,7 @@ def within_budget(
             sizes[id(floats)] *= bool(step.left)  # a tied name may keep them
             fixed += 0 if step.name in offers else step.nbytes_for(floats)
     values, fixed = sum(one.numel() for one in model.parameters()), fixed + sum(sizes.values())
-    formats = dict(
-        zip(offers, spend("quantize_", bits, values, fixed, [*offers.values()]), strict=True)
-    )
+    formats = spend("quantize_", bits, values, fixed, offers)
     return [step.given(formats[step.name]) if step.name in formats else step for step in steps]
 
 
