@@ -258,10 +258,28 @@ def test_attention_compiles(capability, tiles, instruction):
 
 
 def test_the_kernels_that_select_compile():
-    from tilequant_kernels.cuda.search import select
+    from tilequant_kernels.cuda.intrinsics.portable import FLOAT16
+    from tilequant_kernels.cuda.search import norms, rescore, select
 
     for make, capability in (select.scan_span, 75), (select.merge_lists, 120):
         text = compiled(make, capability)
         assert "atom." in text
         assert "ld.global.nc" not in text  # a list is read again after other threads write it
-    assert "sqrt" in compiled(select.find_terms, 90)
+    assert "sqrt" in compiled(norms.find_terms, 90)
+    scheme = tq.FORMATS["q4_0"].scheme
+    assert ".local" not in compiled(rescore.rescore_tiles, 75, scheme, scheme.field, FLOAT16)
+
+
+@pytest.mark.parametrize(("capability", "m"), [(75, 1), (80, 1), (90, 256)])
+def test_a_search_keeps_maxima_in_the_product(capability, m):
+    from tilequant_kernels.cuda.gemm import planning
+    from tilequant_kernels.cuda.gemm.configs import Steps
+    from tilequant_kernels.cuda.gemm.launch import kernel_of
+
+    device, scheme = cuda_device(capability, 100), tq.FORMATS["int8"].scheme
+    problem, steps = Problem(m, 100_000, 384, "float16"), Steps(metric="cosine")
+    field = scheme.field.read_on(device).placed()
+    make, options = kernel_of(planning.plan_product(device, scheme, field, problem, steps=steps))
+    text = compiled(make, capability, *options)
+    assert "max.f32" in text
+    assert not any(slow in text for slow in (".local", "div.rn"))

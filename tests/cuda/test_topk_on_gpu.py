@@ -30,22 +30,33 @@ def on_host(found):
 
 @portable
 def test_spans_and_waves(launch, monkeypatch):
-    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", 64)
+    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", 4)
     monkeypatch.setattr(launch, "WAVE_QUERIES", (2, 2))
     x, w = gaussian(3, 1, 8).astype(np.float16), quantized("int8", 37, 8)
-    scores, indices = on_host(tq.topk(to_device(x), w.to("cuda").T, 5, metric="cosine"))
+    scores, indices = on_host(tq.topk(to_device(x), w.to("cuda").T, 2, metric="cosine"))
     assert scores.dtype == np.float16
-    assert_best((scores, indices), x, w, 5, "cosine", tolerance=1e-3)
+    assert_best((scores, indices), x, w, 2, "cosine", tolerance=1e-3)
 
 
 @portable
 def test_parts_break_ties_alike_and_put_nan_last(launch, monkeypatch):
-    monkeypatch.setattr(launch, "ROUND", 64)
+    monkeypatch.setattr(launch, "ROUND", 4)
     monkeypatch.setattr(launch, "_LISTS_PER_PART", 0)
     x, w = small_integers(2, 150, 4)
     x[1, 0] = np.nan
-    expected = best_first(exact_scores(x, w, "dot")[0], 140)
-    assert_found(tq.topk(x, w.to("cuda").T, 140), expected)
+    expected = best_first(exact_scores(x, w, "dot")[0], 6)
+    assert_found(tq.topk(x, w.to("cuda").T, 6), expected)
+
+
+@portable
+@pytest.mark.parametrize("metric", METRICS)
+def test_rows_past_the_end_never_win_a_tile(metric):
+    """Both padding and a truncated row would outscore every vector."""
+    index, rows = tq.Buffer("int8", (48, 8), device="cuda"), -1 - abs(weights(33, 8))
+    rows[5] = [1, *[-0.2] * 7]
+    index.append(np.vstack([rows, np.ones((1, 8))]))
+    index.truncate(33)
+    assert tq.topk(np.ones(8), index.tensor.T, 1, metric=metric)[1] == [5]
 
 
 @portable
@@ -75,10 +86,54 @@ def test_empty_results_and_refusals():
     [("int8", 1, 9001, 77, 10), ("int8", 70, 1500, 64, 7), ("q4_k", 3, 1300, 256, 1300)],
 )
 def test_it_finds_the_best(launch, monkeypatch, name, m, n, columns, k, metric):
-    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", m * n // 3)
+    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", m * n // 48)
     x, w = gaussian(m, columns), quantized(name, n, columns)
     found = on_host(tq.topk(to_device(x), w.to("cuda").T, k, metric=metric))
     assert_best(found, x, w, k, metric)
+
+
+@gpu
+@pytest.mark.usefixtures("both_planners")
+@pytest.mark.parametrize(
+    ("name", "m", "n", "columns", "metric"),
+    [
+        ("int8", 13, 2001, 384, "l2"),
+        ("int8", 300, 2001, 136, "cosine"),
+        ("q4_0", 45, 209, 4096, "l2"),  # so few tiles that the blocks of a cluster split K
+        ("nf4", 45, 2001, 128, "dot"),
+    ],
+)
+def test_16_bit_queries(name, m, n, columns, metric):
+    x, w = gaussian(m, columns).astype(np.float16), quantized(name, n, columns)
+    found = on_host(tq.topk(to_device(x), w.to("cuda").T, 3, metric=metric))
+    assert_best(found, x, w, 3, metric, tolerance=1e-3)
+
+
+@gpu
+@pytest.mark.usefixtures("plain_kernel")
+@pytest.mark.parametrize(("m", "metric"), [(3, "cosine"), (45, "l2")])
+def test_a_card_without_tensor_cores(m, metric):
+    x, w = gaussian(m, 96), quantized("q8_0", 1001, 96)
+    assert_best(tq.topk(x, w.to("cuda").T, 5, metric=metric), x, w, 5, metric)
+
+
+@gpu
+def test_rounded_queries_only_choose_the_tiles():
+    x, w = gaussian(100, 200), quantized("int8", 3000, 200)
+    scores, indices = tq.topk(x, w.to("cuda").T, 10, activations="int8")
+    exact = exact_scores(x, w, "dot")[0]
+    np.testing.assert_allclose(scores, np.take_along_axis(exact, indices, 1), rtol=1e-5)
+    wanted = best_first(exact, 10)[1]
+    assert (indices[..., None] == wanted[:, None]).sum() >= 0.99 * wanted.size
+
+
+@gpu
+def test_a_nan_vector_hides_none_of_its_tile():
+    codes, scales = np.ones((64, 32), np.int8), np.arange(64, dtype=np.float32)[:, None]
+    scales[[48, 62]] = np.nan
+    w = tq.from_parts("int8", codes, scales).to("cuda")
+    for x in np.ones(32, np.float32), np.ones((40, 32), np.float16):
+        assert (on_host(tq.topk(to_device(x), w.T, 2))[1] == [63, 61]).all()
 
 
 @gpu
@@ -98,7 +153,7 @@ def test_scores_that_only_rise():
 
 @gpu
 def test_copies_of_a_vector_tie_across_spans(launch, monkeypatch):
-    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", 3 * 300)
+    monkeypatch.setattr(launch, "WORKSPACE_FLOATS", 3 * 19)
     w = quantized("int8", 401, 64)[np.arange(1203) % 401].to("cuda")
     _, indices = on_host(tq.topk(w[:3], w.T, 3, metric="cosine"))
     assert (indices == np.arange(3)[:, None] + [0, 401, 802]).all()

@@ -28,11 +28,12 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     device,
     exchange_float,
     fma,
+    larger,
     reciprocal,
     registers,
 )
 from tilequant_kernels.cuda.intrinsics.ptx import contents
-from tilequant_kernels.cuda.storage.layout import TILE_M, WARP, PackedWeights
+from tilequant_kernels.cuda.storage.layout import QUAD, TILE_M, TILE_N, WARP, PackedWeights
 from tilequant_kernels.jit.casts import i32
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.jit.unroll import unroll
@@ -42,9 +43,11 @@ from .configs import Variant
 from .epilogue import finish, load_addend, step_applier
 from .pairing import HALF_WARP, UNPAIRED, Pairing, holds_gate, pairing
 from .params import GemmParams, MBlock
+from .tile_maxima import maximum_at, merit_maker
 
 NO_SUMS = (np.float32(0),) * 4
 NO_INPUTS = NO_SUMS * 2
+_fetch_nothing = device(lambda params, m_block, place, m_tile: NO_INPUTS)
 
 
 @device
@@ -157,7 +160,7 @@ def _input_fetcher(variant: Variant, target_of: Callable[..., int]) -> Callable[
         return contents(inputs, NO_INPUTS)
 
     has_inputs = steps.gate == "loaded" or steps.residual
-    return fetch if has_inputs else device(lambda params, m_block, place, m_tile: NO_INPUTS)
+    return fetch if has_inputs else _fetch_nothing
 
 
 @device
@@ -197,6 +200,37 @@ def _pair_finisher(variant: Variant, post_scale: float) -> Callable[..., Floats]
     return finished
 
 
+def _maxima_writer(
+    variant: Variant, scales_of: Callable[..., Floats], finished: Callable[..., Floats]
+) -> Writer:
+    """For a search. Eight lanes share a tile's vectors, and two of them store a token each."""
+    as_merit = merit_maker(variant.steps.metric)
+
+    @device
+    def prepare(params: GemmParams, m_block: MBlock, token: int, output: int) -> _Place:
+        upper, lower = scales_of(params, m_block, output)
+        upper, upper_addend = as_merit(params, output, upper)
+        lower, lower_addend = as_merit(params, output + 1, lower)
+        pair = output % TILE_N // 2
+        token, is_stored = token + pair, pair < 2 and output - 2 * pair < params.n
+        target = maximum_at(params, m_block.position + token, output)
+        room = i32(m_block.rows - token if is_stored else 0)
+        return _Place(token, output, target, room, (upper, lower), (upper_addend, lower_addend))
+
+    @device
+    def write(
+        params: GemmParams, m_block: MBlock, place: _Place, m_tile: int, sums: Floats, _: Floats
+    ) -> None:
+        first = larger(finished(place, 0, sums, NO_INPUTS))
+        second = larger(finished(place, 1, sums, NO_INPUTS))
+        best, sent = (second, first) if cuda.threadIdx.x & QUAD else (first, second)
+        for step in unroll(3):
+            best = sent = larger((best, exchange_float(sent, QUAD << step)))
+        store_float_if(place.target + 4 * TILE_M * m_tile, best, place.room > TILE_M * m_tile)
+
+    return Writer(prepare, _fetch_nothing, write)
+
+
 def accumulator_writer(
     variant: Variant, addresses: Addressing, post_scale: float, is_prescaled: bool
 ) -> Writer:
@@ -218,6 +252,9 @@ def accumulator_writer(
         if is_prescaled:
             upper, lower = upper * reciprocal(upper_prescale), lower * reciprocal(lower_prescale)
         return (upper, lower) if m_block.matrix >= 0 else NO_SUMS[:2]
+
+    if variant.steps.metric:
+        return _maxima_writer(variant, scales_of, finished)
 
     @device
     def prepare(params: GemmParams, m_block: MBlock, token: int, output: int) -> _Place:

@@ -50,12 +50,14 @@ class Steps(NamedTuple):
     gate      "paired" sums it beside the weights. "loaded" reads an earlier kernel's result.
     residual  its dtype
     norm      the dtype of its weight. Only the small-M kernel has one, for a single row of `x`.
+    metric    a search's, which excludes the others. The result is then `tile_maxima.py`'s.
     """
 
     function: str | None = None
     gate: Literal["paired", "loaded"] | None = None
     residual: str | None = None
     norm: str | None = None
+    metric: str | None = None
 
     @property
     def are_any(self) -> bool:

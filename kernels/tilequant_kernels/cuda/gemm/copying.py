@@ -17,6 +17,7 @@ from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
 from tilequant_kernels.cuda.storage.column_permutation import DeviceOrder
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.counting import round_up
+from tilequant_kernels.layout.target import Device
 from tilequant_kernels.storage.views import Operands, View, dense_strides
 
 from .launch import DeviceLaunch, KernelOperands
@@ -24,7 +25,7 @@ from .params import FusedParams
 from .plan import CudaPlan
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """An array of rows, as the caller has it and as its copy in scratch would be.
 
     `pitch` is the elements from one of the caller's rows to the next, or None if it needs the copy.
@@ -37,7 +38,7 @@ class _Rows(NamedTuple):
     copy_bytes: int
 
     @staticmethod
-    def of(view: View, width: int, dtype: np.dtype, alignment: int, must_copy: bool) -> "_Rows":
+    def of(view: View, width: int, dtype: np.dtype, alignment: int, must_copy: bool) -> "Rows":
         size, copy_pitch = dtype.itemsize, round_up(width, 8)
         leading = view.shape[:-1] if view.shape[-1:] == (width,) else view.shape
         strides = dense_strides((*leading, copy_pitch), size)[: len(view.shape)]
@@ -47,11 +48,21 @@ class _Rows(NamedTuple):
         else:
             pitch = row_bytes // size
         copy = View(0, view.shape, strides, dtype)
-        return _Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
+        return Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
 
     @property
     def used_pitch(self) -> int:
         return self.copy_pitch if self.pitch is None else self.pitch
+
+    def usable(self, gpu: Device, address: Address, scratch: Scratch, picks: Address) -> Address:
+        """The address of an input, or of its copy if it needs one."""
+        if self.pitch is not None:
+            return address
+        target = self.copy.at(scratch.take(self.copy_bytes))
+        if self.copy_bytes > target.size * target.dtype.itemsize:  # kernels read the padding of `x`
+            runtime.clear(target.address, self.copy_bytes, scratch.stream)
+        copy(gpu, self.given.at(address), target, scratch.stream, picks=picks)
+        return target.address
 
 
 class CopyingLaunch:
@@ -78,15 +89,15 @@ class CopyingLaunch:
         x_alignment = 1 if is_plain else 16
         out_alignment = 2 * dtype.itemsize if plan.mode == "dense" and not is_plain else 1
         self._x_width = problem.convolution.channels if problem.convolution else problem.k
-        self._x = _Rows.of(operands.x, self._x_width, dtype, x_alignment, bool(self._x_picks))
+        self._x = Rows.of(operands.x, self._x_width, dtype, x_alignment, bool(self._x_picks))
         copies_out = bool(self._out_picks or operands.addend)
-        self._out = _Rows.of(operands.out, problem.n, dtype, out_alignment, copies_out)
+        self._out = Rows.of(operands.out, problem.n, dtype, out_alignment, copies_out)
         self._bias = operands.bias
         if operands.bias and self._bias_picks:
             self._bias = View.dense(0, operands.bias.shape, operands.bias.dtype)
 
         self._inputs = [
-            view and _Rows.of(view, problem.n, view.dtype, 1, bool(self._bias_picks))
+            view and Rows.of(view, problem.n, view.dtype, 1, bool(self._bias_picks))
             for view in (operands.gates, operands.residual)
         ]
         gates_pitch, residual_pitch = (rows.used_pitch if rows else 0 for rows in self._inputs)
@@ -125,13 +136,13 @@ class CopyingLaunch:
 
         given, stream = self._operands, space.stream
         with Scratch(space) as scratch:
-            x = self._usable(self._x, x, self._x_picks, scratch, stream)
+            x = self._x.usable(self._gpu, x, scratch, self._x_picks)
             if fused:
-                inputs = zip(self._inputs, fused[1:], strict=True)
-                fused = (
-                    fused[0],
-                    *(self._usable(*one, self._bias_picks, scratch, stream) for one in inputs),
+                gates, residual = (
+                    rows.usable(self._gpu, address, scratch, self._bias_picks) if rows else address
+                    for rows, address in zip(self._inputs, fused[1:], strict=True)
                 )
+                fused = fused[0], gates, residual
             if self._into_out and not is_aliased:
                 return self._into_out(x, bias, out, table, space, *fused)
             addend = given.addend and given.addend.at(bias)
@@ -147,18 +158,6 @@ class CopyingLaunch:
             result = self._out.copy.at(scratch.take(self._out.copy_bytes))
             self._into_copy(x, 0 if addend else bias, result.address, table, space, *fused)
             copy(self._gpu, result, given.out.at(out), stream, addend, self._out_picks)
-
-    def _usable(
-        self, rows: _Rows | None, address: Address, picks: Address, scratch: Scratch, stream: int
-    ) -> Address:
-        """The address of an input, or of its copy if it needs one."""
-        if rows is None or rows.pitch is not None:
-            return address
-        target = rows.copy.at(scratch.take(rows.copy_bytes))
-        if rows is self._x and rows.copy_pitch > self._x_width:  # the kernels read the padding
-            runtime.clear(target.address, rows.copy_bytes, stream)
-        copy(self._gpu, rows.given.at(address), target, stream, picks=picks)
-        return target.address
 
     def _overlaps(self, out: Address, *inputs: Address) -> bool:
         """`inputs` are `x` and the bias, and perhaps the norm's weight and the residual."""

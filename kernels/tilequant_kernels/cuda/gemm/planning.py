@@ -102,6 +102,8 @@ def plan_product(
         steps = steps._replace(gate=None)
     summed = problem._replace(n=problem.n * steps.matrices)
     options = tensor_core_tilings(device, scheme, summed, flags, x_type, steps)
+    if steps.metric:  # stream-K sums each tile in its own order, so equal vectors would not tie
+        options = (one for one in options if not getattr(one.config, "stream_k", False))
     best = min(options, key=lambda one: microseconds(device, scheme, summed, one), default=None)
     if best is None:
         best = _simt_tiling(problem)

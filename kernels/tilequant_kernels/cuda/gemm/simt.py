@@ -4,6 +4,7 @@ For each K tile, a thread block decodes 64 by 64 weights into shared memory, bes
 columns of its rows of `x`. Each thread then sums `thread_m` by `THREAD_N` outputs.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from tilequant_kernels.cuda.intrinsics.portable import (
     KINDS,
     device,
     fma,
+    larger,
     load_float,
     registers,
+    store,
     store_float,
 )
 from tilequant_kernels.cuda.runtime.kernel import Kernel
@@ -28,11 +31,64 @@ from tilequant_kernels.layout.numbers import as_dtype
 from tilequant_kernels.layout.target import Device
 
 from .addressing import addressing
-from .configs import CARRY_K, SimtConfig, Variant
+from .configs import CARRY_K, SimtConfig, Steps, Variant
 from .epilogue import finish, load_addend, step_applier
-from .params import GemmParams
+from .params import GemmParams, MBlock
+from .tile_maxima import NO_MERIT, maximum_at, merit_maker
 
 THREAD_N = 4  # the outputs along N that one thread sums
+_ONE = np.float32(1)  # the decoded weights already have their channel scales
+
+
+def _values_writer(steps: Steps, config: SimtConfig, target_of: Callable) -> Callable[..., None]:
+    """Make `write(params, m_block, first column, totals)`, for totals in shared memory."""
+    apply_steps, has_gates, has_residual = (
+        step_applier(steps),
+        bool(steps.gate),
+        bool(steps.residual),
+    )
+    residual_kind = KINDS[as_dtype(steps.residual or "float32")]
+    cells, threads = config.block_m * TILE_K, config.threads
+
+    @device
+    def write_one(params: GemmParams, value: np.float32, row: int, column: int) -> None:
+        fused, gate, residual = params.fused, _ONE, _ONE
+        if has_gates:
+            gate = load_float(fused.gates, row * fused.gates_pitch + column, params.kind)
+        if has_residual:
+            residual = load_float(
+                fused.residual, row * fused.residual_pitch + column, residual_kind
+            )
+        value = apply_steps(value, gate, residual)
+        store_float(value, params.out, row * params.out_pitch + column, params.kind)
+
+    @device
+    def write(params: GemmParams, m_block: MBlock, first: int, totals: Any) -> None:
+        for cell in range(cuda.threadIdx.x, cells, threads):
+            token, offset = divmod(cell, TILE_K)
+            row, column = target_of(params, m_block, token), first + offset
+            if row >= 0 and 0 <= column < params.n:
+                total = finish(totals[token, offset], _ONE, load_addend(params, m_block, column))
+                write_one(params, total, row, column)
+
+    return write
+
+
+def _maxima_writer(steps: Steps, config: SimtConfig, target_of: Callable) -> Callable[..., None]:
+    """Likewise for a search. A thread takes one token's tile."""
+    as_merit, block_m = merit_maker(steps.metric), config.block_m
+
+    @device
+    def write(params: GemmParams, m_block: MBlock, first: int, totals: Any) -> None:
+        tile, token = divmod(cuda.threadIdx.x, block_m)
+        row, start, best = target_of(params, m_block, token), tile * TILE_N, NO_MERIT
+        if row >= 0 and start < min(TILE_K, params.n - first):
+            for offset in range(start, start + TILE_N):
+                scale, addend = as_merit(params, first + offset, _ONE)
+                best = larger((best, finish(totals[token, offset], scale, addend)))
+            store(best, maximum_at(params, row, first + start))
+
+    return write
 
 
 def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfig) -> Kernel:
@@ -40,7 +96,6 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
     example, m_blocks, m_block_at, _, target_of, element = addressing(variant.mode, block_m)
     threads_n = TILE_K // THREAD_N
     thread_m = block_m * threads_n // threads
-    one = np.float32(1)  # the decoded weights already have their channel scales
     zeros = (np.float32(0),) * (thread_m * THREAD_N)
     carries, double_zeros = config.carries, (np.float64(0),) * len(zeros)
     # An odd pitch spreads a column over the banks of shared memory.
@@ -56,21 +111,8 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
             output, summed = (column, row) if transposed else (row, column)
             stage[output, summed] = values[slot] if low <= summed < high else np.float32(0)
 
-    apply_steps, has_gates = step_applier(variant.steps), bool(variant.steps.gate)
-    has_residual = bool(variant.steps.residual)
-    residual_kind = KINDS[as_dtype(variant.steps.residual or "float32")]
-
-    @device
-    def write(params: GemmParams, value: np.float32, row: int, column: int) -> None:
-        fused, gate, residual = params.fused, one, one
-        if has_gates:
-            gate = load_float(fused.gates, row * fused.gates_pitch + column, params.kind)
-        if has_residual:
-            residual = load_float(
-                fused.residual, row * fused.residual_pitch + column, residual_kind
-            )
-        value = apply_steps(value, gate, residual)
-        store_float(value, params.out, row * params.out_pitch + column, params.kind)
+    writer = _maxima_writer if variant.steps.metric else _values_writer
+    write = writer(variant.steps, config, target_of)
 
     def kernel(params: GemmParams) -> None:
         thread, (number, block) = cuda.threadIdx.x, divmod(cuda.blockIdx.x, params.n_blocks)
@@ -113,11 +155,6 @@ def simt_kernel(gpu: Device, scheme: Scheme, variant: Variant, config: SimtConfi
             token, offset = along_m * thread_m + at // THREAD_N, along_n + at % THREAD_N * threads_n
             x_stage[token, offset] = carried[at] + totals[at] if carries else totals[at]
         cuda.syncthreads()
-        for cell in range(thread, block_m * TILE_K, threads):
-            token, offset = divmod(cell, TILE_K)
-            row, column = target_of(params, m_block, token), first + offset - m_block.n_start
-            if row >= 0 and 0 <= column < params.n:
-                total = finish(x_stage[token, offset], one, load_addend(params, m_block, column))
-                write(params, total, row, column)
+        write(params, m_block, first - m_block.n_start, x_stage)
 
     return Kernel(kernel, example, threads)

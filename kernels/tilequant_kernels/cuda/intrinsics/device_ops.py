@@ -28,6 +28,7 @@ __all__ = [
     "exchange_float",
     "exp2",
     "fma",
+    "larger",
     "load",
     "load_floats",
     "ops_for",
@@ -103,6 +104,7 @@ load_floats = ptx("ld.global.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "l")
 prefetch_if = ptx("{.reg .pred p; setp.ne.u32 p, $1, 0; @p prefetch.global.L2 [$0];}", "", "lr")
 store_four = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 fma = ptx("fma.rn.f32 $0, $1, $2, $3;", "f", "fff", pure=True)
+larger = ptx("max.f32 $0, $1, $2;", "f", "ff", pure=True)  # of a pair. It is NaN only if both are.
 to_half = ptx("cvt.rn.f16.f32 $0, $1;", "h", "f", pure=True)
 
 _of_lane = ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "f", "fr")

@@ -80,7 +80,7 @@ def _atomically(combine: Callable[[int, int], int]) -> Callable[[Address, int], 
 
 atomic_add, atomic_max = _atomically(operator.add), _atomically(max)
 atomic_and, atomic_or = _atomically(operator.and_), _atomically(operator.or_)
-exp2, reciprocal = np.exp2, np.reciprocal
+exp2, reciprocal, larger = np.exp2, np.reciprocal, np.fmax.reduce
 
 
 def sine_and_cosine(angle: np.float32) -> tuple[np.float32, np.float32]:

@@ -1,17 +1,19 @@
-"""Prepares a search on a GPU.
+"""Prepares a search on a GPU. A query's best `k` vectors lie in its best `k` tiles, and so:
 
-The tuned product takes a span of the vectors at a time, and writes to a workspace that stays in
-L2. A kernel after it keeps the best. The product is float32 whatever the queries are, since scores
-that were rounded to 16 bits would tie.
+1. The tuned product keeps each tile's greatest merit, for a span of the vectors at a time.
+2. `select.py` lists each query's best tiles.
+3. `rescore.py` scores the vectors in those, and `select.py` picks the best again.
+
+So the product's time does not depend on the order of the scores, as it would with a running bound.
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from tilequant_kernels.cuda.gemm.copying import CopyingLaunch
+from tilequant_kernels.cuda.gemm.configs import Steps
+from tilequant_kernels.cuda.gemm.copying import Rows
 from tilequant_kernels.cuda.gemm.launch import (
     DeviceLaunch,
     KernelOperands,
@@ -21,107 +23,119 @@ from tilequant_kernels.cuda.gemm.launch import (
 )
 from tilequant_kernels.cuda.gemm.params import NOTHING_FUSED
 from tilequant_kernels.cuda.gemm.plan import CudaPlan
-from tilequant_kernels.cuda.intrinsics.portable import FLOAT32, KINDS
+from tilequant_kernels.cuda.gemm.planning import plan_product
+from tilequant_kernels.cuda.intrinsics.portable import KINDS
 from tilequant_kernels.cuda.runtime.current import runtime
 from tilequant_kernels.cuda.runtime.kernel import LaunchShape
-from tilequant_kernels.cuda.runtime.strided_copy import copy
 from tilequant_kernels.cuda.runtime.workspace import Scratch, Workspace
-from tilequant_kernels.cuda.storage import pack
 from tilequant_kernels.cuda.storage.column_permutation import DeviceOrder
-from tilequant_kernels.cuda.storage.dense_io import WARPS, Dense
 from tilequant_kernels.cuda.storage.layout import TILE_N, rows_of
 from tilequant_kernels.cuda.storage.matrix import DeviceMatrix
 from tilequant_kernels.jit.params import Address
-from tilequant_kernels.layout.counting import ceil_div, round_up
-from tilequant_kernels.layout.numbers import F32
+from tilequant_kernels.layout.counting import ceil_div
+from tilequant_kernels.layout.numbers import F32, as_dtype
+from tilequant_kernels.planning.plan import Plan
 from tilequant_kernels.planning.search import DOT, METRICS, Planner, SearchProblem
-from tilequant_kernels.storage.views import Operands, View
+from tilequant_kernels.storage.views import View
 
-from .select import ROUND, SearchParams, TermParams, find_terms, merge_lists, scan_span
+from . import norms
+from .rescore import RescoreParams, rescore_tiles
+from .select import ROUND, SearchParams, merge_lists, scan_span
 
 WORKSPACE_FLOATS = 4 << 20  # 16 MiB, which is under half the L2 of an A100 or an H100
 WAVE_QUERIES = 512, 16384  # the fewest that are worth a pass over the vectors, and the most
 _BLOCKS_PER_PROCESSOR = 4
-_LISTS_PER_PART = 8  # a part has at least this many times `k` scores, or merging would cost more
-_SPAN_LATE = "weights.codes", "weights.scales", "weights.factors"
-_SCAN_LATE = "dots", "origin", "first", "limit", "lists", "query_terms", "row_terms"
+_LISTS_PER_PART = 8  # a part has at least this many times `k` tiles, or merging would cost more
+_SPAN_LATE = "n", "weights.codes", "weights.scales", "weights.factors"
+_SCAN_LATE = "maxima", "lists", "origin", "first", "limit"
+_RESCORE_LATE = "x", "shortlists", "keys", "query_terms", "row_terms"
 
 
-class _Selection(NamedTuple):
-    """What one call brings to the kernel that scans."""
-
-    lists: Address
-    query_terms: Address
-    row_terms: Address
-
-
-class _Wave:
-    """Searches for as many queries as `x` has rows.
-
-    Every span is as wide, and the last overlaps the one before it. So one plan serves them all, and
-    equal vectors get equal scores wherever they lie.
-    """
-
-    def __init__(
-        self,
-        matrix: DeviceMatrix,
-        order: DeviceOrder | None,
-        planner: Planner,
-        problem: SearchProblem,
-        x: View,
-        kind: int,
-    ) -> None:
-        gpu, height, n_tiles = matrix.gpu, x.shape[0], ceil_div(matrix.rows, TILE_N)
-        spans = ceil_div(n_tiles, max(1, WORKSPACE_FLOATS // (height * TILE_N)))
-        span = TILE_N * ceil_div(n_tiles, spans)
-        useful_parts = span // max(ROUND, _LISTS_PER_PART * problem.k)
-        parts = max(1, min(_BLOCKS_PER_PROCESSOR * gpu.processors // height, useful_parts))
-        params = SearchParams(problem.metric, problem.k, parts, span, kind)
-        self._dots_bytes, self._lists_bytes = 4 * height * span, 8 * height * parts * problem.k
-        self._merge = runtime.launcher(gpu, merge_lists).prepare(
-            params, ("lists", "scores", "indices"), LaunchShape(height)
-        )
-        scan = runtime.launcher(gpu, scan_span).prepare(
-            params, _SCAN_LATE, LaunchShape(height * parts)
-        )
-        plan = planner(height, span)
-        assert isinstance(plan, CudaPlan)
-        prepare = functools.partial(_spans_launch, matrix, plan, scan)
-        if plan.variant.dtype == "float32":  # on tensor cores
-            prepare = functools.partial(splitting_launch, prepare, plan)
-        operands = Operands(x, View.dense(0, (height, span), F32.dtype))
-        self._scan_spans = CopyingLaunch(plan, operands, order, NOTHING_FUSED, prepare).run
-
-    def run(
-        self, x: Address, terms: tuple[Address, Address], space: Workspace, *results: Address
-    ) -> None:
-        with Scratch(space) as scratch:
-            dots, lists = scratch.take(self._dots_bytes), scratch.take(self._lists_bytes)
-            runtime.clear(lists, self._lists_bytes, space.stream)
-            self._scan_spans(x, 0, dots, _Selection(lists, *terms), space)
-            self._merge(space.stream, lists, *results)
+def _search_plan(product: Plan, matrix: DeviceMatrix, dtype: np.dtype, metric: int) -> CudaPlan:
+    """If float32 queries may be rounded, bfloat16 loses the least, and has the fastest kernels."""
+    assert isinstance(product, CudaPlan)
+    name = "bfloat16" if product.x_type and dtype == F32.dtype else dtype.name
+    problem, steps = product.problem._replace(dtype=name), Steps(metric=METRICS[metric])
+    flags = matrix.range_flags
+    return plan_product(product.device, product.scheme, product.field, problem, flags, None, steps)
 
 
 def _spans_launch(
     matrix: DeviceMatrix, plan: CudaPlan, scan: Callable[..., None], operands: KernelOperands
 ) -> DeviceLaunch:
-    """A product's launch that takes a `_Selection` for its table, so `x` is made ready once."""
+    """A product's launch that takes the lists for its table, so `x` is made ready once.
+
+    Every span is as wide, and the last overlaps the one before it. So one plan serves them all, and
+    equal vectors get equal merits wherever they lie.
+    """
     gemm = prepare_gemm(plan, gemm_params(matrix, plan, operands), _SPAN_LATE)
-    width, spans = plan.problem.n, []
-    for first in range(0, matrix.rows, width):
-        origin = min(first, round_up(matrix.rows, TILE_N) - width)
-        weights = rows_of(matrix.packed, matrix.scheme, origin, width)
-        columns = origin, first, min(first + width, matrix.rows)
-        spans.append(((weights.codes, weights.scales, weights.factors), columns))
+    tiles, width, spans = ceil_div(matrix.rows, TILE_N), plan.problem.n // TILE_N, []
+    for first in range(0, tiles, width):
+        origin = min(first, tiles - width)
+        rows = min(plan.problem.n, matrix.rows - origin * TILE_N)
+        span = rows_of(matrix.packed, matrix.scheme, origin * TILE_N, rows)
+        spans.append(((rows, span.codes, span.scales, span.factors), origin, first))
 
     def launch(
-        x: Address, bias: Address, dots: Address, selection: _Selection, space: Workspace
+        x: Address, terms: Address, maxima: Address, lists: Address, space: Workspace
     ) -> None:
-        for weights, columns in spans:
-            gemm(space, x, bias, dots, *weights)
-            scan(space.stream, dots, *columns, *selection)
+        for weights, origin, first in spans:
+            gemm(space, x, terms and terms + 4 * TILE_N * origin, maxima, 0, 0, 0, *weights)
+            scan(space.stream, maxima, lists, origin, first, origin + width)
 
     return launch
+
+
+class _Wave:
+    """Searches for as many queries as `x` has rows."""
+
+    def __init__(
+        self, matrix: DeviceMatrix, planner: Planner, problem: SearchProblem, x: View
+    ) -> None:
+        gpu, (height, columns), (_, k, metric) = matrix.gpu, x.shape, problem
+        n_tiles, kind = ceil_div(matrix.rows, TILE_N), KINDS[x.dtype]
+        span = ceil_div(n_tiles, ceil_div(n_tiles, max(1, WORKSPACE_FLOATS // height)))
+        kept, useful_parts = min(k, n_tiles), span // max(ROUND, _LISTS_PER_PART * k)
+        parts = max(1, min(_BLOCKS_PER_PROCESSOR * gpu.processors // height, useful_parts))
+        of_tiles = SearchParams(metric, kept, height, kept * parts, parts)
+        of_vectors = SearchParams(metric, k, height, k + TILE_N * kept, kind=kind)
+        self._sizes = 8 * height * of_vectors.pitch, 8 * height * of_tiles.pitch, 4 * height * span
+        self._gpu, self._k = gpu, k
+
+        plan = _search_plan(planner(height, TILE_N * span), matrix, x.dtype, metric)
+        scan = runtime.launcher(gpu, scan_span).prepare(
+            of_tiles, _SCAN_LATE, LaunchShape(height * parts)
+        )
+        prepare = functools.partial(_spans_launch, matrix, plan, scan)
+        if plan.variant.dtype == "float32":  # on tensor cores
+            prepare = functools.partial(splitting_launch, prepare, plan)
+        self._x = Rows.of(x, columns, as_dtype(plan.problem.dtype), alignment=16, must_copy=False)
+        operands = KernelOperands(height, self._x.used_pitch, height, None, None, NOTHING_FUSED)
+        self._scan_spans = prepare(operands)
+
+        merge, by_query = runtime.launcher(gpu, merge_lists), LaunchShape(height)
+        self._merge_parts = merge.prepare(of_tiles, ("lists",), by_query) if parts > 1 else None
+        self._pick = merge.prepare(of_vectors, ("lists", "scores", "indices"), by_query)
+        pitches = x.strides[0] // x.dtype.itemsize, of_tiles.pitch, of_vectors.pitch
+        self._rescore = runtime.launcher(gpu, rescore_tiles, plan.scheme, plan.field, kind).prepare(
+            RescoreParams(matrix.packed, metric, kept, *pitches),
+            _RESCORE_LATE,
+            LaunchShape(height * kept),
+        )
+
+    def run(
+        self, x: Address, terms: tuple[Address, Address], space: Workspace, *results: Address
+    ) -> None:
+        stream = space.stream
+        with Scratch(space) as scratch:
+            keys = scratch.take(sum(self._sizes))
+            shortlists = keys + self._sizes[0]
+            maxima, queries = shortlists + self._sizes[1], self._x.usable(self._gpu, x, scratch, 0)
+            self._scan_spans(queries, terms[1], maxima, shortlists, space)
+            if self._merge_parts:
+                self._merge_parts(stream, shortlists)
+            self._rescore(stream, x, shortlists, keys + 8 * self._k, *terms)
+            self._pick(stream, keys, *results)
 
 
 class DeviceSearch:
@@ -137,41 +151,43 @@ class DeviceSearch:
         dtype: np.dtype,
     ) -> None:
         assert not matrix.gap  # only a stack has any
-        fewest, most = WAVE_QUERIES
-        self._x, self._is_dense = x, x.is_dense(F32.dtype)
-        self._problem, self._score_bytes = problem, dtype.itemsize
+        (fewest, most), (queries, k, metric), columns = WAVE_QUERIES, problem, matrix.columns
+        self._problem, self._order = problem, order
+        self._x = Rows.of(x, columns, dtype, alignment=1, must_copy=bool(order))
+        pitch, address = self._x.used_pitch, 0 if self._x.pitch is None else x.address
+        self._strides = pitch * dtype.itemsize, dtype.itemsize
+        floats = max(ceil_div(matrix.rows, TILE_N), 2 * TILE_N * k)  # of maxima, or of keys
         # A multiple of `fewest`, so that every wave's queries are aligned as the first's are.
-        fitting = WORKSPACE_FLOATS // matrix.rows // fewest * fewest
-        self._height, self._waves = min(problem.queries, most, max(fewest, fitting)), {}
+        fitting = WORKSPACE_FLOATS // floats // fewest * fewest
+        self._height, self._waves = min(queries, most, max(fewest, fitting)), {}
         with runtime.using(matrix.device):
-            for height in {self._height, problem.queries % self._height} - {0}:
-                rows = View.dense(x.address * self._is_dense, (height, matrix.columns), F32.dtype)
-                self._waves[height] = _Wave(matrix, order, planner, problem, rows, KINDS[dtype])
+            for height in {self._height, queries % self._height} - {0}:
+                rows = View(address, (height, columns), self._strides, dtype)
+                self._waves[height] = _Wave(matrix, planner, problem, rows)
+            if metric != DOT:
+                self._find_terms = runtime.launcher(matrix.gpu, norms.find_terms).prepare(
+                    norms.TermParams(metric, columns, pitch, KINDS[dtype]),
+                    ("vectors", "terms"),
+                    LaunchShape(queries),
+                )
 
     def run(
         self, matrix: DeviceMatrix, x: Address, scores: Address, indices: Address, space: Workspace
     ) -> None:
         """`matrix` is not kept, since it keeps this."""
-        queries, k, metric = self._problem
+        (queries, k, metric), (row_bytes, score_bytes) = self._problem, self._strides
         query_terms = row_terms = 0
         with runtime.using(matrix.device), Scratch(space) as scratch:
-            if not self._is_dense:
-                dense = View.dense(scratch.take(4 * self._x.size), self._x.shape, F32.dtype)
-                copy(matrix.gpu, self._x.at(x), dense, space.stream)
-                x = dense.address
+            x = self._x.usable(matrix.gpu, x, scratch, self._order.columns_at if self._order else 0)
             if metric != DOT:
-                row_terms, query_terms = (
-                    _row_terms(matrix, metric, space),
-                    scratch.take(4 * queries),
-                )
-                params = TermParams(metric, matrix.columns, x, query_terms)
-                runtime.launcher(matrix.gpu, find_terms)(params, queries, space.stream)
+                row_terms = norms.row_terms(matrix, metric, space)
+                self._find_terms(space.stream, x, query_terms := scratch.take(4 * queries))
             for first in range(0, queries, self._height):
                 self._waves[min(self._height, queries - first)].run(
-                    x + 4 * first * matrix.columns,
+                    x + first * row_bytes,
                     (query_terms and query_terms + 4 * first, row_terms),
                     space,
-                    scores + self._score_bytes * first * k,
+                    scores + score_bytes * first * k,
                     indices + 8 * first * k,
                 )
 
@@ -197,36 +213,3 @@ class HostSearch:
             self._search.run(matrix, scratch.upload(x), scores_at, indices_at, space)
             runtime.download(scores_at, scores)
             runtime.download(indices_at, indices)
-
-
-def _row_terms(matrix: DeviceMatrix, metric: int, space: Workspace) -> Address:
-    """It decodes only the rows that no search has met, and waits, since any stream may follow."""
-    kept, gpu = matrix.row_terms, matrix.gpu
-    if (known := kept.known.get(metric, 0)) >= matrix.rows:
-        return kept.memory[metric].address
-    if runtime.is_capturing(space.stream):
-        raise ValueError(
-            f"topk: {METRICS[metric]} needs the vectors' norms, which a graph cannot keep. Make "
-            "this call once before capturing it."
-        )
-    if metric not in kept.memory:
-        kept.memory.setdefault(metric, runtime.allocate(4 * kept.capacity, unset=4 * kept.capacity))
-    terms, start = kept.memory[metric].address, known // TILE_N * TILE_N
-    height = min(
-        matrix.rows - start, round_up(1 + WORKSPACE_FLOATS // (matrix.columns + 1), TILE_N)
-    )
-    decode = runtime.launcher(gpu, pack.read_values, matrix.scheme, FLOAT32)
-    with Scratch(space) as scratch:
-        vectors = scratch.take(4 * height * matrix.columns)
-        for first in range(start, matrix.rows, height):
-            band = rows_of(matrix.packed, matrix.scheme, first, min(height, matrix.rows - first))
-            decode(
-                pack.DequantizeParams(band, Dense(vectors, band.rows, band.columns)),
-                ceil_div(ceil_div(band.rows, TILE_N) * band.k_tiles, WARPS),
-                space.stream,
-            )
-            params = TermParams(metric, band.columns, vectors, terms + 4 * first)
-            runtime.launcher(gpu, find_terms)(params, band.rows, space.stream)
-    runtime.synchronize(space.stream)
-    kept.known[metric] = matrix.rows
-    return terms

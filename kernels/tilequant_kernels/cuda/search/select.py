@@ -1,4 +1,4 @@
-"""The kernels that pick each query's best rows. None knows a format, and the simulator runs them.
+"""The kernels that pick each query's best keys. None knows a format, and the simulator runs them.
 
 A thread block owns a list of `k` keys in global memory, best first. It takes candidates a round at
 a time, and gathers those that beat the list's last. Few do, so it sorts them simply by counting.
@@ -10,13 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from tilequant_kernels.cuda.intrinsics.portable import BASIC_OPS, device, load, store, store_float
+from tilequant_kernels.cuda.intrinsics.portable import (
+    BASIC_OPS,
+    device,
+    load,
+    pdl_waiter,
+    store,
+    store_float,
+)
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.cuda.storage.layout import WARP
 from tilequant_kernels.jit.casts import i64
 from tilequant_kernels.jit.params import Address
 from tilequant_kernels.layout.target import Device
-from tilequant_kernels.planning.search import DOT, ranking
+from tilequant_kernels.planning.search import ranking
 
 THREADS = 128
 ROUND = 1024
@@ -27,24 +33,24 @@ term_of, merit_of, key_of, _, result_of = ranking(
 
 
 class SearchParams(NamedTuple):
-    """`dots` is float32 [queries, span]: the products with the vectors from `origin` on.
+    """`lists` is int64 [queries, pitch]. Each part of a query has `k` of those keys, in turn.
 
-    parts                   the thread blocks that share a query, each with a list of its own
-    lists                   int64 [queries, parts, k], at first zeros
-    query_terms, row_terms  float32, or null for the dot product
-    first, limit            the vectors to offer
-    scores, indices         [queries, k], of floats of a `kind` and of int64
+    For `scan_span`:
+      maxima           float32 [tiles, queries], for the tiles from `origin` on
+      first, limit     the tiles to offer. Lists begin anew at tile 0.
+      parts            the thread blocks that share a query
+    For `merge_lists`:
+      scores, indices  [queries, k], of floats of a `kind` and of int64; or null
     """
 
     metric: int = 0
     k: int = 0
+    queries: int = 0
+    pitch: int = 0
     parts: int = 0
-    span: int = 0
     kind: int = 0
     lists: Address = 0
-    dots: Address = 0
-    query_terms: Address = 0
-    row_terms: Address = 0
+    maxima: Address = 0
     origin: int = 0
     first: int = 0
     limit: int = 0
@@ -126,75 +132,59 @@ def _offerer(candidate: Callable[[SearchParams, int, int], int]) -> Callable[...
     return offer
 
 
+@device
+def _clear(best: Address, k: int) -> None:
+    for at in range(i64(cuda.threadIdx.x), k, THREADS):
+        store(np.int64(0), best + 8 * at)
+
+
 def scan_span(gpu: Device) -> Kernel:
-    """A thread block offers one part of one query's scores to its list."""
+    """A thread block offers one part of one query's tiles to its list."""
 
     @device
-    def candidate(params: SearchParams, query: int, column: int) -> int:
-        merit = load(np.float32, params.dots + 4 * (query * params.span + column - params.origin))
-        if params.metric != DOT:
-            query_term = load(np.float32, params.query_terms + 4 * query)
-            row_term = load(np.float32, params.row_terms + 4 * column)
-            merit = merit_of(params.metric, merit, query_term, row_term)
-        return key_of(merit, column)
+    def candidate(params: SearchParams, query: int, tile: int) -> int:
+        at = (tile - params.origin) * params.queries + query
+        return key_of(load(np.float32, params.maxima + 4 * at), tile)
 
-    offer = _offerer(candidate)
+    offer, pdl_wait = _offerer(candidate), pdl_waiter(gpu)
 
     def kernel(params: SearchParams) -> None:
-        block, count = i64(cuda.blockIdx.x), params.limit - params.first
-        query, part = divmod(block, params.parts)
+        (part, query), count = (
+            divmod(i64(cuda.blockIdx.x), params.queries),
+            params.limit - params.first,
+        )
         first = params.first + part * count // params.parts
         limit = params.first + (part + 1) * count // params.parts
-        best = params.lists + 8 * block * params.k
+        best = params.lists + 8 * (query * params.pitch + part * params.k)
+        pdl_wait()
+        if params.first == 0:
+            _clear(best, params.k)
         offer(params, query, best, first, limit)
 
-    return Kernel(kernel, SearchParams(), THREADS)
+    return Kernel(kernel, SearchParams(), THREADS, uses_pdl=gpu.capability >= 90)
 
 
 def merge_lists(gpu: Device) -> Kernel:
-    """A thread block offers a query's other lists to its first, and writes that out."""
+    """A thread block offers a query's other keys to its first list.
+
+    If it is given `scores`, that list begins empty, and is then written out.
+    """
 
     @device
     def candidate(params: SearchParams, query: int, at: int) -> int:
-        return load(np.int64, params.lists + 8 * (query * params.parts * params.k + at))
+        return load(np.int64, params.lists + 8 * (query * params.pitch + at))
 
-    offer = _offerer(candidate)
+    offer, pdl_wait = _offerer(candidate), pdl_waiter(gpu)
 
     def kernel(params: SearchParams) -> None:
         query, k = i64(cuda.blockIdx.x), params.k
-        best = params.lists + 8 * query * params.parts * k
-        offer(params, query, best, k, params.parts * k)
-        for at in range(i64(cuda.threadIdx.x), k, THREADS):
+        best, written = params.lists + 8 * query * params.pitch, k if params.scores else 0
+        pdl_wait()
+        _clear(best, written)
+        offer(params, query, best, k, params.pitch)
+        for at in range(i64(cuda.threadIdx.x), written, THREADS):
             score, column = result_of(params.metric, load(np.int64, best + 8 * at))
             store_float(score, params.scores, query * k + at, params.kind)
             store(np.int64(column), params.indices + 8 * (query * k + at))
 
-    return Kernel(kernel, SearchParams(), THREADS)
-
-
-class TermParams(NamedTuple):
-    """`vectors` are dense rows of float32."""
-
-    metric: int = 0
-    columns: int = 0
-    vectors: Address = 0
-    terms: Address = 0
-
-
-def find_terms(gpu: Device) -> Kernel:
-    """A warp takes a row. It sums in float64, where no square overflows or underflows."""
-
-    def kernel(params: TermParams) -> None:
-        lane, row, squares = i64(cuda.threadIdx.x), i64(cuda.blockIdx.x), np.float64(0)
-        sums = cuda.shared.array(WARP, np.float64)
-        for column in range(lane, params.columns, WARP):
-            value = load(np.float32, params.vectors + 4 * (row * params.columns + column))
-            squares += np.float64(value) * np.float64(value)
-        sums[lane] = squares
-        cuda.syncthreads()
-        if lane == 0:
-            for other in range(1, WARP):
-                squares += sums[other]
-            store(term_of(params.metric, squares), params.terms + 4 * row)
-
-    return Kernel(kernel, TermParams(), WARP)
+    return Kernel(kernel, SearchParams(), THREADS, uses_pdl=gpu.capability >= 90)
