@@ -42,6 +42,25 @@ def decoded_twin(model, name):
     return twin
 
 
+@pytest.mark.parametrize("name", [LLAMA, "MixtralForCausalLM"])
+def test_a_model_left_in_floats_saves_as_transformers_would(tmp_path, name):
+    original = saved(tmp_path / "a", name)
+    from_pretrained(tmp_path / "a").float().save_pretrained(tmp_path / "b")
+    assert "tilequant" not in (tmp_path / "b" / "config.json").read_text()
+    assert set(tq.load(tmp_path / "b")) == set(tq.load(tmp_path / "a"))
+    assert torch.equal(output_of(Auto.from_pretrained(tmp_path / "b")), output_of(original))
+
+
+def test_a_config_that_packed_nothing_opens_again(tmp_path):
+    original = saved(tmp_path / "a")
+    config = Config("q4_0", exclude="*")
+    Auto.from_pretrained(tmp_path / "a", quantization_config=config).save_pretrained(tmp_path / "b")
+    for again in from_pretrained(tmp_path / "b"), Auto.from_pretrained(tmp_path / "b"):
+        assert torch.equal(output_of(again), output_of(original))
+    packed = from_pretrained(tmp_path / "b", format="q8_0")
+    assert isinstance(packed.lm_head.weight, tq.QuantizedTensor)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tied_weights_are_stored_once_and_stay_tied(tmp_path, dtype):
     saved(tmp_path / "a")

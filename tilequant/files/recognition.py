@@ -64,7 +64,9 @@ def recognise(
         doubts.of_contents(foreign),
     )
     unread = list(islice(of_tensors, _MOST_WARNINGS))
-    if settings.get("quant_method") and not owners and not unread:
+    # Our own layers describe themselves, so a model of ours that has none is simply floats.
+    is_another_method = settings.get("quant_method") and settings.method != "tilequant"
+    if is_another_method and not owners and not unread:
         unread.append(
             f"no layer of quant_method {quoted(settings.method)} is recognised in this model. "
             "Its parts are given as they are stored."

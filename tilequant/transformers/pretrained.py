@@ -14,10 +14,12 @@ from transformers.utils import cached_file
 from tilequant.core import hardware
 from tilequant.files import folders, load
 from tilequant.files.entries import listed
+from tilequant.torch.packed import PackedTensor
 
 from . import gguf_models
 from .config import METHOD, Config, Formats
 from .loading import NotLoaded
+from .quantizer import disown
 
 _OP = "from_pretrained"
 _FOR_THE_HUB = "cache_dir force_download local_files_only revision subfolder token"
@@ -100,6 +102,8 @@ def from_pretrained(
     vars(model.config).pop("transformers_weights", None)
     if format is None and stored.get("quant_method") == METHOD:
         settings.format = stored.get("format")
+    if not any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
+        disown(model)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     return model
 

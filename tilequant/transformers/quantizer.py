@@ -141,3 +141,12 @@ def _finish(model: nn.Module, quantizer: Quantizer) -> None:
 def adopt(model: nn.Module, format: Formats, activations: str | None) -> None:
     """After `quantize_`, so that `save_pretrained` writes what `from_pretrained` opens."""
     _finish(model, Quantizer(Config(format, activations=activations)))
+
+
+def disown(model: PreTrainedModel) -> None:
+    """For a model with nothing packed, so that it converts and saves as transformers' own would."""
+    quantizer = model.hf_quantizer
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            quantizer.remove_quantization_config(module)
+            vars(module.config).pop("_is_quantized", None)
