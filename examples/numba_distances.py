@@ -50,7 +50,8 @@ def main() -> None:
     vectors = random.standard_normal((N, K), np.float32)
     w, query = tq.quantize(vectors, "q4_0"), vectors[1234]
     exact = abs(w.dequantize(np.float64) - query).sum(axis=1)
-    for device in tq.devices()[:2]:
+    # The CUDA simulator would compile `l1_distance` for the CPU.
+    for device in tq.devices()[: 1 if numba.config.ENABLE_CUDASIM else 2]:
         distances = (on_cpu if device.name == "cpu" else on_gpu)(w.to(device), query)
         error = np.linalg.norm(distances - exact) / np.linalg.norm(exact)
         print(f"{device.name}: row {distances.argmin()} is nearest, relative error {error:.1e}")

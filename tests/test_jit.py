@@ -182,9 +182,50 @@ def test_inside_prange():
 def test_no_refusal_is_lost_inside_prange(w, stray):
     """Numba itself drops those of every thread but the first."""
     picks = np.where(np.arange(200) == stray, 70, 0)
-    with pytest.raises((IndexError, SystemError)) as caught:
+    with pytest.raises((IndexError, ValueError), match="index"):
         in_parallel(gaussian(200, 96), w, picks, np.empty(200))
-    assert isinstance(caught.value.__cause__ or caught.value, IndexError | ValueError)
+
+
+_PICKING = """
+import numba, numpy as np, tilequant as tq
+from tilequant import jit
+
+@numba.njit(parallel=True)
+def pick(tensors, ids):
+    values = np.empty(len(ids))
+    for i in numba.prange(len(ids)):
+        values[i] = jit.value(tensors[0], ids[i], 0)
+    return values
+
+w, ids = tq.quantize(np.ones((4, 64)), "int8"), np.array([0, 1, 2, 99])
+try:
+    pick((w,), ids)
+except ValueError as error:
+    print(error)
+
+import logging, sys
+logging.basicConfig(stream=sys.stdout)
+pick(numba.typed.List([w]), ids)
+"""
+
+
+def test_nor_by_the_first_array_that_is_returned_nor_by_a_container():
+    """Numba imports modules to box its first array, which would clear a pending exception."""
+    raised, logged = output_of(start_python(_PICKING, NUMBA_NUM_THREADS=2)).splitlines()
+    assert raised.startswith("A shape or an index did not fit")
+    assert logged.startswith("ERROR:tilequant:A shape or an index did not fit")
+
+
+def test_a_tensor_from_an_objmode_block(w):
+    kind = numba.typeof(w)
+
+    @numba.njit
+    def corner():
+        with numba.objmode(made=kind):
+            made = tq.quantize(np.full((2, 96), 3.0), "q4_0")
+        return jit.value(made, 0, 0)
+
+    assert corner() == 3
 
 
 def test_threads_share_a_tensor_without_the_lock():
@@ -264,6 +305,7 @@ def test_a_decoder_needs_a_field():
         jit.decoder(tq.FORMATS["mxfp4"])
     with pytest.raises(ValueError, match="not a value type"):
         jit.decoder("mxfp4")
+    assert jit.decoder("u4")(0xF7, 1) == 15
 
 
 CACHED = """

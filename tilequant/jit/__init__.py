@@ -81,7 +81,7 @@ def decoder(field: Field | str) -> Callable[[Any, Any], Any]:
     (np.float32(-6.0), np.float32(-1.0))
     """
     if isinstance(field, str):
-        field = Format(field, "row", "f32").scheme.field
+        field = Format(field, "row", "f32", zero_point=field.lower().startswith("u")).scheme.field
     if not isinstance(field, Field):
         raise TypeError(
             f"jit.decoder: needs a field of tilequant.layout, such as Quant(E2M1) or Index(4), but "

@@ -1,6 +1,7 @@
 """How a tensor enters a compiled function: its Numba type, and the loan of its packed memory."""
 
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,10 @@ from tilequant_kernels.jit.native_threads import get_ident
 from tilequant_kernels.jit.params import Address, flatten
 
 _KEPT_PRODUCTS = 256  # past this many counts of rows, the next call starts afresh
+_MAY_BE_LOST = (
+    "%s For a tensor in a typed container or a jitclass, Numba may raise nothing, and the results "
+    "are then wrong. To get an exception, pass it as an argument, or in a tuple."
+)
 
 
 class _Binding:
@@ -65,7 +70,7 @@ class Loan:
     That code reads a `Matrix` at `address`, and calls the methods.
     """
 
-    __slots__ = "_error", "_storage", "_tensor", "_thread", "address", "binding"
+    __slots__ = "_caller", "_error", "_storage", "_tensor", "address", "binding"
 
     def __init__(self, w: QuantizedTensor) -> None:
         storage: Any = w._handle.laid_out()
@@ -74,7 +79,8 @@ class Loan:
         if binding is None or len(binding.products) > _KEPT_PRODUCTS:
             call.keep(storage, key, binding := _Binding(w, storage))
         self.binding, self.address = binding, binding.address
-        self._tensor, self._storage, self._thread = w, storage, get_ident()
+        self._tensor, self._storage = w, storage
+        self._caller: int | None = get_ident()  # the thread that will call `end`
         self._error: BaseException | None = None
 
     def view(self, *axes: int) -> QuantizedTensor:
@@ -106,18 +112,24 @@ class Loan:
     def note_refusal(self) -> int:
         self.remember(
             ValueError(
-                "A shape or an index did not fit a QuantizedTensor inside prange, and some of the "
-                "loop did not run. Call the function without parallel=True to see which."
+                "A shape or an index did not fit a QuantizedTensor. Inside prange, that skips some "
+                "of the loop: call the function without parallel=True to see which."
             )
         )
         return 0
 
     def remember(self, error: BaseException) -> None:
-        """Numba drops what is raised on the other threads of a `prange`, so `end` raises it."""
-        if get_ident() != self._thread:
+        """Numba drops what is raised on the other threads of a `prange`, so `end` raises it.
+
+        A tensor in a container outlives the call that lent it, and then only a log can tell.
+        """
+        if self._caller is None:
+            logging.getLogger("tilequant").error(_MAY_BE_LOST, error)
+        elif get_ident() != self._caller:
             self._error = error
 
     def end(self) -> None:
+        self._caller = None
         if self._error:
             raise self._error
 

@@ -309,6 +309,11 @@ def unbox_loan(c: Any, kind: Any, given: Any, lend: str) -> Any:
     def end() -> None:
         with builder.if_then(_is_null(builder, python.err_occurred())):
             python.decref(python.call_method(loan, "end"))
+        # Numba would go on to box the result, which can clear the exception. This is not the
+        # function that Python called if the tensor came out of an `objmode` block.
+        if builder.function.ftype.return_type == python.pyobj:
+            with builder.if_then(builder.not_(_is_null(builder, python.err_occurred()))):
+                builder.ret(python.pyobj(None))
 
     return NativeValue(builder.load(result), is_error=has_failed, cleanup=end)
 
