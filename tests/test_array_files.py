@@ -35,6 +35,15 @@ def test_a_npy_file_is_mapped_and_listed(run, tmp_path):
     assert tensor["nbytes"] == 3 * 5 * 64 * 4
 
 
+def test_compare_samples_the_whole_of_a_long_array(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "SAMPLE_VALUES", 512 * 128)
+    x = np.vstack([np.ones((2048, 128), np.float32), 50 * weights(2048, 128)])
+    np.save(path := tmp_path / "sorted.npy", x)
+    (found,) = run("compare", path, "--formats", "tq.Format('q4s', 32, 'f16')")["formats"]
+    w = tq.quantize(x, tq.Format("q4s", 32, "f16"))
+    assert found["error"] == pytest.approx(relative_error(w.dequantize(), x), rel=0.1)
+
+
 @pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, lambda x: x.astype(">f8")])
 def test_compare_takes_an_array_of_any_name_and_custom_formats(run, tmp_path, stored):
     x, formats = weights(40, 128), [tq.FORMATS["q4_0"], COMPILED["q3s"]]

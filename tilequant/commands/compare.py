@@ -25,17 +25,21 @@ from .output import print_json, print_table, require_plottable, size_text
 from .timing import copies, rest_after_blas, seconds
 from .weights import Choice, Weight, matrices_of
 
-SAMPLES, SAMPLE_VALUES = 12, 1 << 22  # tensors, and the values taken from the top of each
+SAMPLES, SAMPLE_VALUES = 12, 1 << 22  # tensors, and the most values taken from each
+BAND_ROWS = 128  # taken together, so that a tile's rows still share its scale
 ROWS = 1, 64
 
 
 def _samples(weights: dict[str, Weight]) -> dict[str, np.ndarray]:
-    """Evenly spaced tensors, in float32."""
+    """Evenly spaced bands of evenly spaced tensors, in float32."""
     names, samples = list(weights), {}
     for at in np.linspace(0, len(names) - 1, min(SAMPLES, len(names))).astype(int):
         source = weights[names[at]].source()
-        rows = min(prod(source.shape[:-1]), max(1, SAMPLE_VALUES // source.shape[-1]))
-        samples[names[at]] = host_arrays.as_float32(source.values(slice(0, rows)))
+        rows, wanted = prod(source.shape[:-1]), max(1, SAMPLE_VALUES // source.shape[-1])
+        height = rows if rows <= wanted else min(BAND_ROWS, wanted)
+        starts = height * np.linspace(0, rows // height - 1, min(rows, wanted) // height).round()
+        bands = [source.values(slice(start, start + height)) for start in map(int, starts)]
+        samples[names[at]] = np.concatenate([*map(host_arrays.as_float32, bands)])
     return samples
 
 
@@ -159,7 +163,7 @@ def _print(found: dict[str, Any], activations: str | None) -> None:
             result["format"],
             f"{result['bits_per_weight']:.2f}",
             size_text(result["nbytes"]),
-            f"{result['error']:.2%}",
+            f"{result['error']:.2%}" if result["speed"] or result["error"] else "",
             *(f"{result['speed'][str(m)]:.1f}x" if result["speed"] else "" for m in ROWS),
             result["misfits"] or "",
         )
@@ -167,8 +171,8 @@ def _print(found: dict[str, Any], activations: str | None) -> None:
     ]
     print_table(("format", "bits", "size", "error", *(f"M = {m}" for m in ROWS), "misfits"), rows)
     print(
-        f"\nSizes are of all {found['tensors']} matrices, and errors of {len(found['sampled'])}, "
-        "against their present values.\n"
+        f"\nSizes are of all {found['tensors']} matrices, and errors of rows sampled from "
+        f"{len(found['sampled'])}, against their present values.\n"
         f"Speeds are multiples of NumPy's, for shape {found['timed_shape']} and "
         f"{activations or 'float32'} x, on {host().processors} threads.\n"
         "Misfits have rows that are not whole blocks. They take a 32-wide format, or are left."

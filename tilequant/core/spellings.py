@@ -42,6 +42,7 @@ def call_that_makes(name: str) -> str | None:
 
 def format_called(text: str) -> Format | None:
     """From a call with literal arguments, which is parsed and never run. None for other text."""
+    text = text.removeprefix("tq.")
     if not text.startswith("Format("):
         return None
     refusal = f"cannot read {text[:80]!r}. Give literals, as in Format('e3m0', 32, 'f16')."
