@@ -251,6 +251,33 @@ def test_a_large_tensor_is_decoded_only_with_a_warning():
         assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.parametrize(
+    ("call", "culprit"),
+    [
+        (lambda w: w.T @ w, "two tensors"),
+        (lambda w: np.dot(w.T, w), r"np\.dot"),
+        (lambda w: np.r_[w, w[:1]], "numpy's"),
+        (lambda w: pytest.importorskip("scipy.linalg").norm(w, axis=1), "scipy's norm"),
+    ],
+)
+def test_so_is_one_that_a_library_or_a_product_converts(call, culprit, monkeypatch):
+    monkeypatch.setattr(decoding, "QUIET_BYTES", 1000)
+    with pytest.warns(UserWarning, match=f"{culprit}.* cannot .* decodes") as caught:
+        call(quantized("int8", 16, 64))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_other_spellings_of_a_product():
+    w, x, out = quantized("int8", 6, 40), doubles(40), np.empty(6, np.float32)
+    assert np.dot(w, x, out) is out
+    np.testing.assert_array_equal(np.dot(w, b=x), out)
+    assert_as_decoded(np.vecdot, w, w, axis=1)
+    assert np.inner(x.astype(object), w[0]) == pytest.approx(x @ w[0].dequantize())
+    assert np.einsum("k,k", x.astype(object), w[0]) == pytest.approx(x @ w[0].dequantize())
+    with pytest.raises(TypeError, match=r"tq\.quantize"):
+        np.ones(3, like=w)
+
+
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "imul", "lt", "ge"])
 def test_arithmetic_says_what_to_do(name):
     w = quantized("int8", 3, 40)

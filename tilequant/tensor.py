@@ -131,7 +131,7 @@ class QuantizedTensor(TensorBase):
         return products.as_operator("rmatmat", self.T, x)
 
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self, other)
+        return products.operator_product(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
@@ -142,8 +142,9 @@ class QuantizedTensor(TensorBase):
         if ufunc is not np.matmul or method != "__call__" or (options and options.keys() - _TAKEN):
             return functions.call_ufunc(ufunc, method, operands, options)
         if not options:
-            return matmul(*operands)
-        return matmul(*operands, out=options.get("out", [None])[0], dtype=options.get("dtype"))
+            return products.operator_product(*operands)
+        out, dtype = options.get("out", [None])[0], options.get("dtype")
+        return products.operator_product(*operands, out=out, dtype=dtype)
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
         return functions.call_function(function, operands, options)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
+from types import FrameType
 
 import numpy as np
 
@@ -20,7 +21,8 @@ from tilequant_kernels.storage.views import View
 QUIET_BYTES = 64_000_000
 _BAND_VALUES = 1 << 18  # float32 that stay in L2 between decoding and reading
 _GPU_BAND_VALUES = 1 << 22  # each band costs a wait for the GPU
-_LIBRARIES = {"numpy", "tilequant", "tilequant_kernels"}
+_CONVERTERS = {"numpy", "scipy"}  # whose functions may call `np.asarray` without asking the tensor
+_LIBRARIES = {*_CONVERTERS, "tilequant", "tilequant_kernels"}
 
 
 @dataclass
@@ -43,24 +45,35 @@ def on_behalf_of(name: str) -> Iterator[None]:
 
 
 def warn_if_large(w: TensorBase) -> None:
-    """Before all of `w` is decoded. `np.asarray` asks for that outright, so it never warns."""
-    if (call := _numpy_call.get()) is None or call.decoded_bytes > QUIET_BYTES:
+    """Before all of `w` is decoded. A script's own `np.asarray` asks for that, so it is quiet."""
+    call, nbytes = _numpy_call.get(), 4 * prod(w.shape)
+    if call is None and nbytes > QUIET_BYTES:
+        call = _converting_call()
+    if call is None or call.decoded_bytes > QUIET_BYTES:
         return
-    call.decoded_bytes += 4 * prod(w.shape)
+    call.decoded_bytes += nbytes
     if call.decoded_bytes > QUIET_BYTES:
         warnings.warn(
             f"{call.name} cannot work on packed weights, so it decodes "
             f"{call.decoded_bytes / 1e6:.0f} MB of floats. Call it on a few rows at a time, as in "
             "w[i : i + 1000], or on np.asarray(w) if you mean to decode them all.",
-            stacklevel=_callers_level(),
+            stacklevel=len(_library_frames()),
         )
 
 
-def _callers_level() -> int:
-    """The `stacklevel`, for our caller, of the first frame outside NumPy and this package."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
-    return len([*itertools.takewhile(_LIBRARIES.__contains__, packages)])
+def _package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _library_frames() -> list[FrameType]:
+    """From this function's own, up to the last before the script's."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [*itertools.takewhile(lambda frame: _package_of(frame) in _LIBRARIES, frames)]
+
+
+def _converting_call() -> _Call | None:
+    package = _package_of(outermost := _library_frames()[-1])
+    return _Call(f"{package}'s {outermost.f_code.co_qualname}") if package in _CONVERTERS else None
 
 
 def boxes(w: TensorBase) -> Iterator[tuple[slice, ...]]:

@@ -23,10 +23,9 @@ _UFUNCS = {"matvec": "...ij,...j->...i", "vecmat": "...i,...ij->...j", "vecdot":
 
 def call_function(function: Any, operands: tuple, options: dict[str, Any]) -> Any:
     """For `__array_function__`. A handler that returns NotImplemented passes the call on."""
-    is_dot = function is np.dot and len(operands) == 2 and {*map(np.ndim, operands)} <= {1, 2}
-    if is_dot or function is np.linalg.matmul:
-        return matmul(*operands, **options)
     name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
+    if not hasattr(function, "_implementation"):
+        raise TypeError(f"{name} cannot make an array `like` a QuantizedTensor. Use tq.quantize.")
     with decoding.on_behalf_of(name):
         handler = _HANDLERS.get(function)
         if handler and (result := handler(*operands, **options)) is not NotImplemented:
@@ -37,8 +36,8 @@ def call_function(function: Any, operands: tuple, options: dict[str, Any]) -> An
 def call_ufunc(ufunc: Any, method: str, operands: tuple, options: dict[str, Any]) -> Any:
     """For `__array_ufunc__`, but for `np.matmul`."""
     name = ufunc.__name__
-    if name == "vecdot" and options.get("axis") == -1:  # `np.linalg.vecdot` spells the default out
-        del options["axis"]
+    if name == "vecdot" and all(options.get("axis") in (-1, np.ndim(one) - 1) for one in operands):
+        del options["axis"]  # the default, spelt out
     if name not in _UFUNCS or method != "__call__" or options.keys() - {"out", "dtype"}:
         raise TypeError(f"np.{name} cannot work on packed weights. Call dequantize() first.")
     (out,) = options.pop("out", (None,))
@@ -79,6 +78,8 @@ def _mismatch(op: str, a: Any, b: Any) -> ValueError:
 
 
 def _contracted(op: str, terms: list[Term], output: Labels, sample: Any) -> Any:
+    if not hasattr(sample, "dtype"):  # a sum of Python objects
+        return NotImplemented
     is_packed = any(term.is_packed for term in terms)
     result = contract(op, terms, output, sample.dtype) if is_packed else NotImplemented
     if result is NotImplemented:
@@ -207,12 +208,19 @@ def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: An
     return _norm(np.linalg.vector_norm, x, ord, axis, keepdims)
 
 
+def _dot(a: Any, b: Any, out: Any = None) -> Any:
+    is_matmul = {np.ndim(a), np.ndim(b)} <= {1, 2}
+    return products.operator_product(a, b, out=out) if is_matmul else NotImplemented
+
+
 def _size(a: Any, axis: Any = None) -> int:
     """Not `a.size`, which is a method of torch's packed parameter."""
     return np.size(np.broadcast_to(np.int8(0), a.shape), axis)
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
+    np.dot: _dot,
+    np.linalg.matmul: products.operator_product,
     np.einsum: _einsum,
     np.tensordot: _tensordot,
     np.inner: _inner,

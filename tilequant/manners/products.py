@@ -1,5 +1,6 @@
 """Products whose dtype follows NumPy's promotion, as SciPy's solvers and `einsum` expect."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,17 @@ import numpy as np
 from tilequant.core.tensor_base import TensorBase
 from tilequant.ops.matmul import matmul
 
+from . import decoding
+
 DTYPES = {np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")}
+
+
+def operator_product(a: Any, b: Any, **options: Any) -> Any:
+    """`a @ b`. Of two tensors, `matmul` decodes the smaller, which a script may not expect."""
+    if isinstance(a, TensorBase) and isinstance(b, TensorBase):
+        with decoding.on_behalf_of("A product of two tensors"):
+            decoding.warn_if_large(min(a, b, key=lambda w: prod(w.shape)))
+    return matmul(a, b, **options)
 
 
 def product(x: np.ndarray, w: TensorBase, dtype: np.dtype, is_left: bool = False) -> Any:

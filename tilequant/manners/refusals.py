@@ -5,6 +5,8 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tilequant.core.tensor_base import TensorBase
 
 _ARITHMETIC = {
@@ -41,10 +43,13 @@ def _unary(spelling: str) -> Callable[..., Any]:
 
 def _equals(self: Any, other: Any) -> Any:
     """Identity, so that tensors can be keys. It cannot raise: `w in [0, w]` asks it too."""
-    if type(other) in (bool, int, float, complex, list):
+    is_foreign_array = hasattr(other, "__dlpack__") and not isinstance(
+        other, np.ndarray | TensorBase
+    )
+    if is_foreign_array or type(other) in (bool, int, float, complex, list, tuple):
         warnings.warn(
-            "== and != on a QuantizedTensor compare identity, so it never equals a number or a "
-            "list. To compare its values, use w.dequantize().",
+            "== and != on a QuantizedTensor compare identity, so it never equals a number or "
+            "an array. To compare its values, use w.dequantize().",
             stacklevel=2,
         )
     return True if other is self else NotImplemented

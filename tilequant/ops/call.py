@@ -129,7 +129,8 @@ def checked(
             bias_view = bias_view._replace(shape=(1,), strides=(bias_view.dtype.itemsize,))
     if out:
         if not (x.library or out.library or host_arrays.is_array(out.given)):
-            raise TypeError(f"{op}: out must be an array, but got {type(out.given).__name__}.")
+            kind = type(out.given).__name__
+            raise TypeError(f"{op}: out must be an array that can be written to, but got {kind}.")
         _require_with(op, out, x, w)
         shapes.require_out(op, out_view := out.view(op), gemm.result, dtype)
     if gemm.problem.is_k_grouped and not gemm.problem.transposed:
