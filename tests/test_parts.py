@@ -1,4 +1,4 @@
-"""Parts become values as docs/formats.md says."""
+"""Parts become values as docs/custom-formats.md says."""
 
 import math
 

@@ -1,6 +1,6 @@
 """The epilogue: what turns finished sums into values of the result. Every loop nest uses it.
 
-It works on lines of NR sums, one for each row of `x`. docs/architecture.md says how to add a step.
+It works on lines of NR sums, one for each row of `x`. docs/extending.md says how to add a step.
 """
 
 import functools
