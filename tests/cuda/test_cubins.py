@@ -261,7 +261,11 @@ def test_the_kernels_that_select_compile():
     from tilequant_kernels.cuda.intrinsics.portable import FLOAT16
     from tilequant_kernels.cuda.search import norms, rescore, select
 
-    for make, capability in (select.scan_span, 75), (select.merge_lists, 120):
+    for make, capability in (
+        (select.scan_span, 75),
+        (select.merge_lists, 120),
+        (select.pick_best, 90),
+    ):
         text = compiled(make, capability)
         assert "atom." in text
         assert "ld.global.nc" not in text  # a list is read again after other threads write it

@@ -99,7 +99,7 @@ def test_it_finds_the_best(launch, monkeypatch, name, m, n, columns, k, metric):
     [
         ("int8", 13, 2001, 384, "l2"),
         ("int8", 300, 2001, 136, "cosine"),
-        ("q4_0", 45, 209, 4096, "l2"),  # so few tiles that the blocks of a cluster split K
+        ("fp8_e4m3", 45, 209, 4096, "l2"),  # so few tiles that the blocks of a cluster split K
         ("nf4", 45, 2001, 128, "dot"),
     ],
 )
@@ -125,6 +125,36 @@ def test_rounded_queries_only_choose_the_tiles():
     np.testing.assert_allclose(scores, np.take_along_axis(exact, indices, 1), rtol=1e-5)
     wanted = best_first(exact, 10)[1]
     assert (indices[..., None] == wanted[:, None]).sum() >= 0.99 * wanted.size
+
+
+@gpu
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+@pytest.mark.parametrize(("dtype", "activations"), [(BFLOAT16, None), (np.float32, "int8")])
+def test_a_vector_is_found_among_its_near_copies(dtype, activations, metric):
+    """Weights that were rounded to 16 bits would not match their norms."""
+    vectors = gaussian(1024, 256)
+    vectors[::16] = vectors[0] + 0.02 * gaussian(64, 256, seed=1)
+    w = tq.quantize(vectors, "q8_0")
+    x = to_device(w.dequantize()[:640:16].astype(dtype))
+    found = tq.topk(x, w.to("cuda").T, 1, metric=metric, activations=activations)
+    assert on_host(found)[1].ravel().tolist() == list(range(0, 640, 16))
+
+
+@gpu
+@pytest.mark.parametrize(("scale", "metric"), [(np.inf, "dot"), (3e37, "cosine")])
+def test_a_vector_whose_score_is_nan_displaces_no_other(scale, metric):
+    codes, scales = np.ones((64, 32), np.int8), np.ones((64, 1), np.float32)
+    codes[:, 0], codes[40, 0], scales[2] = 0, 1, scale
+    w = tq.from_parts("int8", codes, scales).to("cuda")
+    found = tq.topk(to_device(np.ones(32, np.float16)), w.T, 1, metric=metric)
+    assert on_host(found)[1] == [40]
+
+
+@gpu
+def test_a_large_k_takes_fewer_queries_at_once(launch, monkeypatch):
+    monkeypatch.setattr(launch, "KEY_BYTES", 0)
+    x, w = gaussian(17, 64), quantized("int8", 300, 64)
+    assert_best(tq.topk(x, w.to("cuda").T, 50), x, w, 50, "dot")
 
 
 @gpu

@@ -211,8 +211,8 @@ def _maxima_writer(
         upper, lower = scales_of(params, m_block, output)
         upper, upper_addend = as_merit(params, output, upper)
         lower, lower_addend = as_merit(params, output + 1, lower)
-        pair = output % TILE_N // 2
-        token, is_stored = token + pair, pair < 2 and output - 2 * pair < params.n
+        pair, tile_start = output % TILE_N // 2, output & -TILE_N
+        token, is_stored = token + pair, pair < 2 and tile_start < params.n
         target = maximum_at(params, m_block.position + token, output)
         room = i32(m_block.rows - token if is_stored else 0)
         return _Place(token, output, target, room, (upper, lower), (upper_addend, lower_addend))
@@ -223,6 +223,7 @@ def _maxima_writer(
     ) -> None:
         first = larger(finished(place, 0, sums, NO_INPUTS))
         second = larger(finished(place, 1, sums, NO_INPUTS))
+        # Odd pairs keep the second token and even ones the first, so three shuffles serve both.
         best, sent = (second, first) if cuda.threadIdx.x & QUAD else (first, second)
         for step in unroll(3):
             best = sent = larger((best, exchange_float(sent, QUAD << step)))

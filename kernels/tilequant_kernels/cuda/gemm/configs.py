@@ -61,7 +61,8 @@ class Steps(NamedTuple):
 
     @property
     def are_any(self) -> bool:
-        return any(self)
+        """Of those that a product fuses."""
+        return any(self._replace(metric=None))
 
     @property
     def is_paired(self) -> bool:

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     """An array of rows, as the caller has it and as its copy in scratch would be.
 
     `pitch` is the elements from one of the caller's rows to the next, or None if it needs the copy.
+    A kernel that reads whole pieces of `alignment` bytes may read a copy's padding.
     """
 
     given: View
@@ -36,6 +37,7 @@ class Rows(NamedTuple):
     copy: View
     copy_pitch: int
     copy_bytes: int
+    is_padding_read: bool
 
     @staticmethod
     def of(view: View, width: int, dtype: np.dtype, alignment: int, must_copy: bool) -> "Rows":
@@ -48,7 +50,14 @@ class Rows(NamedTuple):
         else:
             pitch = row_bytes // size
         copy = View(0, view.shape, strides, dtype)
-        return Rows(view, pitch, copy, copy_pitch, prod(leading) * copy_pitch * size)
+        return Rows(
+            view,
+            pitch,
+            copy,
+            copy_pitch,
+            prod(leading) * copy_pitch * size,
+            bool(width * size % alignment),
+        )
 
     @property
     def used_pitch(self) -> int:
@@ -59,7 +68,7 @@ class Rows(NamedTuple):
         if self.pitch is not None:
             return address
         target = self.copy.at(scratch.take(self.copy_bytes))
-        if self.copy_bytes > target.size * target.dtype.itemsize:  # kernels read the padding of `x`
+        if self.is_padding_read:
             runtime.clear(target.address, self.copy_bytes, scratch.stream)
         copy(gpu, self.given.at(address), target, scratch.stream, picks=picks)
         return target.address

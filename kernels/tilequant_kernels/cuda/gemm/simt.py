@@ -76,7 +76,12 @@ def _values_writer(steps: Steps, config: SimtConfig, target_of: Callable) -> Cal
 
 def _maxima_writer(steps: Steps, config: SimtConfig, target_of: Callable) -> Callable[..., None]:
     """Likewise for a search. A thread takes one token's tile."""
-    as_merit, block_m = merit_maker(steps.metric), config.block_m
+    as_merit, block_m, is_cosine = (
+        merit_maker(steps.metric),
+        config.block_m,
+        steps.metric == "cosine",
+    )
+    assert block_m * TILE_K // TILE_N <= config.threads
 
     @device
     def write(params: GemmParams, m_block: MBlock, first: int, totals: Any) -> None:
@@ -85,7 +90,10 @@ def _maxima_writer(steps: Steps, config: SimtConfig, target_of: Callable) -> Cal
         if row >= 0 and start < min(TILE_K, params.n - first):
             for offset in range(start, start + TILE_N):
                 scale, addend = as_merit(params, first + offset, _ONE)
-                best = larger((best, finish(totals[token, offset], scale, addend)))
+                merit = finish(totals[token, offset], scale, addend)
+                if is_cosine:  # as in `merit_of`, a sum that overflowed gives NaN
+                    merit += merit * np.float32(0)
+                best = larger((best, merit))
             store(best, maximum_at(params, row, first + start))
 
     return write

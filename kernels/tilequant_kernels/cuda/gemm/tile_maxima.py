@@ -1,7 +1,8 @@
 """A search's epilogue, which keeps only the greatest merit among each tile's `TILE_N` vectors.
 
 `out` is float32 [tiles, rows of `x`], so that a warp's stores are neighbours. `bias` holds the
-vectors' terms. A query's own term changes no order, and is left out. The simulator runs this too.
+vectors' terms. A query's own term is the same for all of them, and is left out.
+The simulator runs this module too.
 """
 
 from collections.abc import Callable

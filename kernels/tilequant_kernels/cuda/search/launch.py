@@ -40,9 +40,10 @@ from tilequant_kernels.storage.views import View
 
 from . import norms
 from .rescore import RescoreParams, rescore_tiles
-from .select import ROUND, SearchParams, merge_lists, scan_span
+from .select import ROUND, SearchParams, merge_lists, pick_best, scan_span
 
 WORKSPACE_FLOATS = 4 << 20  # 16 MiB, which is under half the L2 of an A100 or an H100
+KEY_BYTES = 64 << 20  # for the vectors that are scored again, unless eight queries need more
 WAVE_QUERIES = 512, 16384  # the fewest that are worth a pass over the vectors, and the most
 _BLOCKS_PER_PROCESSOR = 4
 _LISTS_PER_PART = 8  # a part has at least this many times `k` tiles, or merging would cost more
@@ -51,11 +52,25 @@ _SCAN_LATE = "maxima", "lists", "origin", "first", "limit"
 _RESCORE_LATE = "x", "shortlists", "keys", "query_terms", "row_terms"
 
 
-def _search_plan(product: Plan, matrix: DeviceMatrix, dtype: np.dtype, metric: int) -> CudaPlan:
-    """If float32 queries may be rounded, bfloat16 loses the least, and has the fastest kernels."""
+def _choosing_dtype(matrix: DeviceMatrix, given: np.dtype, may_round: bool, metric: int) -> str:
+    """Of the product that chooses the tiles. The 16-bit kernels are several times the faster.
+
+    But they round weights that have group scales. A dot product then errs as `matmul` does, while a
+    distance would lose a vector among its near copies, since the norms are not rounded alike.
+    """
+    scheme, flags = matrix.scheme, matrix.range_flags
+    keeps_weights = not scheme.group_scales and scheme.codes().fits_bfloat16
+    if flags.non_finite or flags.extreme:  # then only float32 finds the NaN that rescoring will
+        return "float32"
+    if given == F32.dtype:
+        return "bfloat16" if may_round and keeps_weights else "float32"
+    return given.name if keeps_weights or metric == DOT else "float32"
+
+
+def _search_plan(product: Plan, matrix: DeviceMatrix, given: np.dtype, metric: int) -> CudaPlan:
     assert isinstance(product, CudaPlan)
-    name = "bfloat16" if product.x_type and dtype == F32.dtype else dtype.name
-    problem, steps = product.problem._replace(dtype=name), Steps(metric=METRICS[metric])
+    dtype = _choosing_dtype(matrix, given, bool(product.x_type), metric)
+    problem, steps = product.problem._replace(dtype=dtype), Steps(metric=METRICS[metric])
     flags = matrix.range_flags
     return plan_product(product.device, product.scheme, product.field, problem, flags, None, steps)
 
@@ -63,7 +78,9 @@ def _search_plan(product: Plan, matrix: DeviceMatrix, dtype: np.dtype, metric: i
 def _spans_launch(
     matrix: DeviceMatrix, plan: CudaPlan, scan: Callable[..., None], operands: KernelOperands
 ) -> DeviceLaunch:
-    """A product's launch that takes the lists for its table, so `x` is made ready once.
+    """Multiplies and scans every span. It stands for one product, so that `x` is split only once.
+
+    So the terms, the maxima and the lists come in the places of the bias, the result and the table.
 
     Every span is as wide, and the last overlaps the one before it. So one plan serves them all, and
     equal vectors get equal merits wherever they lie.
@@ -80,7 +97,7 @@ def _spans_launch(
         x: Address, terms: Address, maxima: Address, lists: Address, space: Workspace
     ) -> None:
         for weights, origin, first in spans:
-            gemm(space, x, terms and terms + 4 * TILE_N * origin, maxima, 0, 0, 0, *weights)
+            gemm(space, x, terms and terms + 4 * TILE_N * origin, maxima, *weights)
             scan(space.stream, maxima, lists, origin, first, origin + width)
 
     return launch
@@ -99,7 +116,10 @@ class _Wave:
         parts = max(1, min(_BLOCKS_PER_PROCESSOR * gpu.processors // height, useful_parts))
         of_tiles = SearchParams(metric, kept, height, kept * parts, parts)
         of_vectors = SearchParams(metric, k, height, k + TILE_N * kept, kind=kind)
-        self._sizes = 8 * height * of_vectors.pitch, 8 * height * of_tiles.pitch, 4 * height * span
+        # Scratch: | each query's best vectors, then its candidates | its best tiles | maxima |
+        self._shortlists_at = 8 * height * of_vectors.pitch
+        self._maxima_at = self._shortlists_at + 8 * height * of_tiles.pitch
+        self._nbytes = self._maxima_at + 4 * height * span
         self._gpu, self._k = gpu, k
 
         plan = _search_plan(planner(height, TILE_N * span), matrix, x.dtype, metric)
@@ -113,9 +133,12 @@ class _Wave:
         operands = KernelOperands(height, self._x.used_pitch, height, None, None, NOTHING_FUSED)
         self._scan_spans = prepare(operands)
 
-        merge, by_query = runtime.launcher(gpu, merge_lists), LaunchShape(height)
-        self._merge_parts = merge.prepare(of_tiles, ("lists",), by_query) if parts > 1 else None
-        self._pick = merge.prepare(of_vectors, ("lists", "scores", "indices"), by_query)
+        by_query, self._merge = LaunchShape(height), None
+        if parts > 1:
+            self._merge = runtime.launcher(gpu, merge_lists).prepare(of_tiles, ("lists",), by_query)
+        self._pick = runtime.launcher(gpu, pick_best).prepare(
+            of_vectors, ("lists", "scores", "indices"), by_query
+        )
         pitches = x.strides[0] // x.dtype.itemsize, of_tiles.pitch, of_vectors.pitch
         self._rescore = runtime.launcher(gpu, rescore_tiles, plan.scheme, plan.field, kind).prepare(
             RescoreParams(matrix.packed, metric, kept, *pitches),
@@ -126,16 +149,16 @@ class _Wave:
     def run(
         self, x: Address, terms: tuple[Address, Address], space: Workspace, *results: Address
     ) -> None:
-        stream = space.stream
+        stream, (_, row_terms) = space.stream, terms
         with Scratch(space) as scratch:
-            keys = scratch.take(sum(self._sizes))
-            shortlists = keys + self._sizes[0]
-            maxima, queries = shortlists + self._sizes[1], self._x.usable(self._gpu, x, scratch, 0)
-            self._scan_spans(queries, terms[1], maxima, shortlists, space)
-            if self._merge_parts:
-                self._merge_parts(stream, shortlists)
-            self._rescore(stream, x, shortlists, keys + 8 * self._k, *terms)
-            self._pick(stream, keys, *results)
+            best = scratch.take(self._nbytes)
+            candidates, shortlists = best + 8 * self._k, best + self._shortlists_at
+            queries = self._x.usable(self._gpu, x, scratch, picks=0)
+            self._scan_spans(queries, row_terms, best + self._maxima_at, shortlists, space)
+            if self._merge:
+                self._merge(stream, shortlists)
+            self._rescore(stream, x, shortlists, candidates, *terms)
+            self._pick(stream, best, *results)
 
 
 class DeviceSearch:
@@ -156,10 +179,10 @@ class DeviceSearch:
         self._x = Rows.of(x, columns, dtype, alignment=1, must_copy=bool(order))
         pitch, address = self._x.used_pitch, 0 if self._x.pitch is None else x.address
         self._strides = pitch * dtype.itemsize, dtype.itemsize
-        floats = max(ceil_div(matrix.rows, TILE_N), 2 * TILE_N * k)  # of maxima, or of keys
-        # A multiple of `fewest`, so that every wave's queries are aligned as the first's are.
-        fitting = WORKSPACE_FLOATS // floats // fewest * fewest
-        self._height, self._waves = min(queries, most, max(fewest, fitting)), {}
+        # Multiples of eight, so that every wave's queries are aligned as the first's are.
+        by_maxima = max(fewest, WORKSPACE_FLOATS // ceil_div(matrix.rows, TILE_N) // 8 * 8)
+        by_keys = max(8, KEY_BYTES // (8 * (k + min(TILE_N * k, matrix.rows))) // 8 * 8)
+        self._height, self._waves = min(queries, most, by_maxima, by_keys), {}
         with runtime.using(matrix.device):
             for height in {self._height, queries % self._height} - {0}:
                 rows = View(address, (height, columns), self._strides, dtype)

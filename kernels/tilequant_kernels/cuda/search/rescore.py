@@ -91,7 +91,7 @@ def rescore_tiles(gpu: Device, scheme: Scheme, field: Field, kind: int) -> Kerne
         (warp, lane), sums = divmod(thread, WARP), cuda.shared.array(_SUMS_SHAPE, np.float32)
         pdl_wait()
         key = load(np.int64, params.shortlists + 8 * (query * params.shortlists_pitch + place))
-        tile, upper, lower = result_of(DOT, key)[1], np.float64(0), np.float64(0)
+        (_, tile), upper, lower = result_of(DOT, key), np.float64(0), np.float64(0)
         for k_tile in range(warp, params.weights.k_tiles, WARPS):
             first, second = strand_sums(params, query, k_tile, tile, lane)
             upper, lower = upper + first, lower + second  # float64, for the sake of long rows

@@ -39,8 +39,8 @@ class SearchParams(NamedTuple):
       maxima           float32 [tiles, queries], for the tiles from `origin` on
       first, limit     the tiles to offer. Lists begin anew at tile 0.
       parts            the thread blocks that share a query
-    For `merge_lists`:
-      scores, indices  [queries, k], of floats of a `kind` and of int64; or null
+    For `pick_best`:
+      scores, indices  [queries, k], of floats of a `kind` and of int64
     """
 
     metric: int = 0
@@ -164,26 +164,35 @@ def scan_span(gpu: Device) -> Kernel:
     return Kernel(kernel, SearchParams(), THREADS, uses_pdl=gpu.capability >= 90)
 
 
+@device
+def _listed(params: SearchParams, query: int, at: int) -> int:
+    return load(np.int64, params.lists + 8 * (query * params.pitch + at))
+
+
 def merge_lists(gpu: Device) -> Kernel:
-    """A thread block offers a query's other keys to its first list.
+    """A thread block offers a query's other lists to its first."""
+    offer, pdl_wait = _offerer(_listed), pdl_waiter(gpu)
 
-    If it is given `scores`, that list begins empty, and is then written out.
-    """
+    def kernel(params: SearchParams) -> None:
+        query = i64(cuda.blockIdx.x)
+        pdl_wait()
+        offer(params, query, params.lists + 8 * query * params.pitch, params.k, params.pitch)
 
-    @device
-    def candidate(params: SearchParams, query: int, at: int) -> int:
-        return load(np.int64, params.lists + 8 * (query * params.pitch + at))
+    return Kernel(kernel, SearchParams(), THREADS, uses_pdl=gpu.capability >= 90)
 
-    offer, pdl_wait = _offerer(candidate), pdl_waiter(gpu)
+
+def pick_best(gpu: Device) -> Kernel:
+    """A thread block lists the best of the keys that follow a query's list, and writes them out."""
+    offer, pdl_wait = _offerer(_listed), pdl_waiter(gpu)
 
     def kernel(params: SearchParams) -> None:
         query, k = i64(cuda.blockIdx.x), params.k
-        best, written = params.lists + 8 * query * params.pitch, k if params.scores else 0
+        best = params.lists + 8 * query * params.pitch
         pdl_wait()
-        _clear(best, written)
+        _clear(best, k)
         offer(params, query, best, k, params.pitch)
-        for at in range(i64(cuda.threadIdx.x), written, THREADS):
-            score, column = result_of(params.metric, load(np.int64, best + 8 * at))
+        for at in range(i64(cuda.threadIdx.x), k, THREADS):
+            score, column = result_of(params.metric, _listed(params, query, at))
             store_float(score, params.scores, query * k + at, params.kind)
             store(np.int64(column), params.indices + 8 * (query * k + at))
 
