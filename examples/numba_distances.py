@@ -11,7 +11,7 @@ import numpy as np
 import tilequant as tq
 from tilequant import jit
 
-N, K, THREADS = 2000, 96, 128
+N, K, THREADS = 20_000, 96, 128
 
 
 @numba.njit

@@ -49,6 +49,13 @@ def test_parts_break_ties_alike_and_put_nan_last(launch, monkeypatch):
 
 
 @portable
+@pytest.mark.parametrize("k", [1, 23, 75])
+def test_lists_shorter_and_longer_than_a_round(k):
+    x, w = small_integers(1, 75, 4)
+    assert_found(tq.topk(x, w.to("cuda").T, k), best_first(exact_scores(x, w, "dot")[0], k))
+
+
+@portable
 @pytest.mark.parametrize("metric", METRICS)
 def test_rows_past_the_end_never_win_a_tile(metric):
     """Both padding and a truncated row would outscore every vector."""
@@ -167,7 +174,7 @@ def test_a_nan_vector_hides_none_of_its_tile():
 
 
 @gpu
-@pytest.mark.parametrize("k", [1, 100, 1500])
+@pytest.mark.parametrize("k", [1, 100, 1500, 5000])
 def test_ties_go_to_the_lower_index(k):
     x, w = small_integers(3, 30_000)
     expected = best_first(exact_scores(x, w, "l2")[0], k, "l2")

@@ -1,7 +1,7 @@
 """The kernels that pick each query's best keys. None knows a format, and the simulator runs them.
 
 A thread block owns a list of `k` keys in global memory, best first. It takes candidates a round at
-a time, and gathers those that beat the list's last. Few do, so it sorts them simply by counting.
+a time, and gathers those that beat the list's last. When they fill a round, it sorts them in.
 """
 
 from collections.abc import Callable
@@ -10,22 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from tilequant_kernels.cuda.intrinsics.isa import SIMULATED
 from tilequant_kernels.cuda.intrinsics.portable import (
     BASIC_OPS,
     device,
     load,
     pdl_waiter,
+    registers,
     store,
     store_float,
 )
 from tilequant_kernels.cuda.runtime.kernel import Kernel
-from tilequant_kernels.jit.casts import i64
+from tilequant_kernels.jit.casts import i32, i64
 from tilequant_kernels.jit.params import Address
+from tilequant_kernels.jit.unroll import unroll
 from tilequant_kernels.layout.target import Device
 from tilequant_kernels.planning.search import ranking
 
-THREADS = 128
-ROUND = 1024
+THREADS = 4 if SIMULATED else 256  # so few that the simulator's small tests take several rounds
+_EACH = 4  # the loads that a thread has in flight
+ROUND = _EACH * THREADS
+_ROOM, _NO_KEYS = 2 * ROUND, (0,) * _EACH
 
 term_of, merit_of, key_of, _, result_of = ranking(
     device, BASIC_OPS.above, BASIC_OPS.to_bits, BASIC_OPS.from_bits
@@ -79,26 +84,44 @@ _better_in_shared = _counter(device(lambda keys, at: keys[at]))
 
 
 @device
-def _insert(best: Address, k: int, found: Any, count: int, ranked: Any, places: Any) -> None:
-    """Put `count` keys into a list. The whole block calls it."""
+def _sort(keys: Any, count: int) -> None:
+    """Best first. Every step of this bitonic network orders a pair so, and it needs no padding.
+
+    The whole block calls it, as it does `_insert`.
+    """
+    run = i32(2)
+    while run < 2 * count:
+        step, partner = i32(run >> 1), i32(run - 1)  # the first step mirrors each run
+        while step:
+            pair = i32(cuda.threadIdx.x)
+            while 2 * pair < count + step:
+                low = i32(2 * pair - (pair & step - 1))
+                high, pair = i32(low ^ partner), i32(pair + THREADS)
+                if high < count and keys[high] > keys[low]:
+                    keys[low], keys[high] = keys[high], keys[low]
+            cuda.syncthreads()
+            step = partner = i32(step >> 1)
+        run = i32(2 * run)
+
+
+@device
+def _insert(best: Address, k: int, found: Any, count: int, places: Any) -> None:
+    """Put `count` sorted keys into a list."""
     thread = i64(cuda.threadIdx.x)
     for at in range(thread, count, THREADS):
-        key, rank = found[at], 0
-        for other in range(count):
-            rank += 1 if found[other] > key else 0
-        ranked[rank], places[rank] = key, rank + _better_in_list(best, k, key)
+        places[at] = at + _better_in_list(best, k, found[at])
     cuda.syncthreads()
     # Old keys only move toward the end. Starting there, none is overwritten before it is read.
     for limit in range(k, i64(places[0]), -THREADS):
         at = limit - 1 - thread
         key = i64(load(np.int64, best + 8 * max(at, 0)))
         cuda.syncthreads()
-        place = at + _better_in_shared(ranked, count, key)
+        place = at + _better_in_shared(found, count, key)
         if 0 <= at < place < k:
             store(np.int64(key), best + 8 * place)
     for at in range(thread, count, THREADS):
         if places[at] < k:
-            store(np.int64(ranked[at]), best + 8 * i64(places[at]))
+            store(np.int64(found[at]), best + 8 * i64(places[at]))
     cuda.syncthreads()
 
 
@@ -107,27 +130,28 @@ def _offerer(candidate: Callable[[SearchParams, int, int], int]) -> Callable[...
 
     @device
     def offer(params: SearchParams, query: int, best: Address, first: int, limit: int) -> None:
-        found = cuda.shared.array(ROUND, np.int64)
-        ranked = cuda.shared.array(ROUND, np.int64)
-        places = cuda.shared.array(ROUND, np.uint32)
+        found = cuda.shared.array(_ROOM, np.int64)
+        places = cuda.shared.array(_ROOM, np.uint32)
         counter, thread = cuda.shared.array(1, np.int32), i64(cuda.threadIdx.x)
         while first < limit:
             if thread == 0:
                 counter[0] = 0
             cuda.syncthreads()
-            worst = load(np.int64, best + 8 * (params.k - 1))
-            # Until the list is full every key gets in, and sorting takes the square of their count.
-            stop = min(first + (ROUND if worst or params.k > ROUND else THREADS), limit)
-            for at in range(first + thread, stop, THREADS):
-                key = candidate(params, query, at)
-                if key > worst:
-                    found[cuda.atomic.add(counter, 0, 1)] = key
-            cuda.syncthreads()
-            count = i64(counter[0])
-            cuda.syncthreads()
+            worst, count = load(np.int64, best + 8 * (params.k - 1)), i32(0)
+            while first < limit and count < ROUND:
+                keys = registers(_NO_KEYS)
+                for turn in unroll(_EACH):
+                    at = first + turn * THREADS + thread
+                    keys[turn] = candidate(params, query, min(at, limit - 1)) * (at < limit)
+                for turn in unroll(_EACH):
+                    if keys[turn] > worst:
+                        found[cuda.atomic.add(counter, 0, 1)] = keys[turn]
+                cuda.syncthreads()
+                first, count = first + ROUND, i32(counter[0])
+                cuda.syncthreads()
             if count:
-                _insert(best, params.k, found, count, ranked, places)
-            first = stop
+                _sort(found, count)
+                _insert(best, params.k, found, min(count, params.k), places)
 
     return offer
 
