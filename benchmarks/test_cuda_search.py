@@ -13,7 +13,8 @@ VECTORS, COLUMNS = 500_000, 384
 
 @pytest.mark.parametrize("engine", ["torch dense", "tilequant int8"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(("m", "k"), [(1, 10), (256, 10), (1, 1000), (256, 1000)])
+@pytest.mark.parametrize("k", [10, 100, 1000])
+@pytest.mark.parametrize("m", [1, 256])
 def test_search(benchmark, record, m, k, dtype, engine):
     vectors = torch.nn.functional.normalize(torch.randn(VECTORS, COLUMNS, device="cuda"))
     queries, b = vectors[:m].to(dtype), vectors.to(dtype).T
