@@ -1,6 +1,6 @@
 """Prints the table in docs/formats.md: each format's size, error on real weights, and speed.
 
-With `--custom` it measures some unusual widths instead. It downloads SmolLM2-135M-Instruct once.
+With `--custom` it prints that in docs/custom-formats.md. It downloads SmolLM2-135M-Instruct once.
 """
 
 import functools
@@ -51,4 +51,5 @@ def main(formats: list[tq.Format]) -> None:
 
 if __name__ == "__main__":
     named = [format for format in tq.FORMATS.values() if format.recipe]
-    main([tq.Format(one, 32, "f16") for one in UNUSUAL] if "--custom" in sys.argv else named)
+    custom = [tq.Format(value, 32, "f16") for value in UNUSUAL]
+    main([tq.FORMATS["q4_0"], tq.FORMATS["q8_0"], *custom] if "--custom" in sys.argv else named)
